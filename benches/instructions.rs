@@ -1,0 +1,118 @@
+//! Counts the instructions of an 8-byte write and its completion over verbs, against a device that does nothing.
+//!
+//! It runs itself under callgrind once for each case. The count includes the loop and the device's own few.
+
+use std::hint::black_box;
+use std::process::{Command, ExitCode};
+
+use farwrite::{Config, Node, Queue, RemoteSegment, Result, Segment, Transport};
+
+const WRITES: usize = 1 << 16;
+const BATCH: usize = 32;
+const WORDS: usize = 1024;
+
+struct Bench {
+    queue: Queue,
+    source: Segment<u64>,
+    target: RemoteSegment<u64>,
+}
+
+type Case = fn(&mut Bench) -> Result<()>;
+
+/// Each case, and the most instructions that one write may take.
+const CASES: [(&str, Case, f64); 5] = [
+    ("write from a slice", |bench| singly(bench, |b, i| b.queue.write(&[i as u64], b.target.slice(i..i + 1))), 150.0),
+    (
+        "write from a segment",
+        |bench| singly(bench, |b, i| b.queue.write(b.source.slice(i..i + 1), b.target.slice(i..i + 1))),
+        150.0,
+    ),
+    (
+        "write and notify",
+        |bench| singly(bench, |b, i| b.queue.write_notify(&[i as u64], b.target.slice(i..i + 1), 0)),
+        150.0,
+    ),
+    (
+        "batch from slices",
+        |bench| batched(bench, |queue, _, target, i| queue.write(&[i as u64], target.slice(i..i + 1))),
+        80.0,
+    ),
+    (
+        "batch from a segment",
+        |bench| batched(bench, |queue, source, target, i| queue.write(source.slice(i..i + 1), target.slice(i..i + 1))),
+        // Above the goal of 80; docs/performance.md has the profile.
+        95.0,
+    ),
+];
+
+fn singly(bench: &mut Bench, write: impl Fn(&mut Bench, usize) -> Result<farwrite::Ticket>) -> Result<()> {
+    for i in 0..WRITES {
+        let ticket = write(bench, i % WORDS)?;
+        bench.queue.wait(ticket)?;
+    }
+    Ok(())
+}
+
+fn batched(
+    Bench { queue, source, target }: &mut Bench,
+    write: impl Fn(&mut Queue, &Segment<u64>, &RemoteSegment<u64>, usize) -> Result<farwrite::Ticket>,
+) -> Result<()> {
+    for first in (0..WRITES).step_by(BATCH).map(|i| i % WORDS) {
+        queue.batch(|queue| {
+            for i in first..first + BATCH {
+                write(queue, source, target, i)?;
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// The one function that callgrind counts. The flush has every completion collected within it.
+#[inline(never)]
+fn measured(case: Case, bench: &mut Bench) -> Result<()> {
+    black_box(black_box(case)(bench).and_then(|()| bench.queue.flush()))
+}
+
+fn run(case: Case) -> Result<()> {
+    let mut config = Config::default();
+    (config.transport, config.device) = (Some(Transport::Verbs), Some("sim/null".into()));
+    config.secret = Some("instructions".into());
+    let node = Node::listen_with("127.0.0.1:0", &config)?;
+    let (source, _target) = (node.pool().alloc("source", WORDS)?, node.pool().alloc::<u64>("target", WORDS)?);
+    let peer = node.connect(node.address())?;
+    let mut bench = Bench { queue: peer.queue()?, source, target: peer.segment("target")? };
+    case(&mut bench)?;
+    measured(case, &mut bench)?;
+    let stats = peer.stats()?;
+    assert_eq!((stats.operations, stats.bytes), (2 * WRITES as u64, 16 * WRITES as u64));
+    Ok(())
+}
+
+fn count(name: &str) -> f64 {
+    let profile = format!("{}/callgrind-{}", env!("CARGO_TARGET_TMPDIR"), name.replace(' ', "-"));
+    let status = Command::new("valgrind")
+        .args(["--quiet", "--tool=callgrind", "--dump-instr=yes", "--toggle-collect=instructions::measured"])
+        .arg(format!("--callgrind-out-file={}", profile.replace('%', "%%")))
+        .args([std::env::current_exe().unwrap().as_os_str(), name.as_ref()])
+        .status();
+    assert!(status.expect("valgrind must be installed").success());
+    let profile = std::fs::read_to_string(profile).unwrap();
+    let total: u64 = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok()).unwrap();
+    assert!(total > WRITES as u64, "callgrind did not find the measured function");
+    total as f64 / WRITES as f64
+}
+
+fn main() -> Result<ExitCode> {
+    let asked = std::env::args().nth(1);
+    if let Some((_, case, _)) = CASES.iter().find(|(name, ..)| asked.as_deref() == Some(name)) {
+        return run(*case).map(|()| ExitCode::SUCCESS);
+    }
+    println!("{:24}{:>14}{:>8}", "8 bytes over verbs", "instructions", "limit");
+    let within_limit = CASES.map(|(name, _, limit)| {
+        let each = count(name);
+        println!("{name:24}{each:14.1}{limit:8}");
+        each <= limit
+    });
+    Ok(ExitCode::from(u8::from(within_limit.contains(&false))))
+}

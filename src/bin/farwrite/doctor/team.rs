@@ -1,0 +1,221 @@
+//! Doctors on several hosts. They talk over TCP, so that a broken fabric cannot keep them from reporting it.
+//!
+//! Each introduces itself to rank 0, is told whom to visit, sends what it found there, and gets the verdict.
+
+use std::collections::{HashMap, HashSet};
+
+use farwrite::{Config, Error, Job, Node, Peer, Result, Transport};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::report::{Format, Report, Row, Status, host_name};
+use super::{compare, trial};
+
+/// The bytes in one message. A value takes as many as it needs, and then an empty one.
+const PIECE: usize = 8 << 10;
+const LARGEST_VALUE: usize = 16 << 20;
+/// The channel's tag is also the version of what crosses it.
+const TAG: u64 = u64::from_be_bytes(*b"\0doctor1");
+
+/// Where a doctor can be visited.
+#[derive(Clone, Serialize, Deserialize)]
+struct Door {
+    rank: usize,
+    host: String,
+    address: Option<String>,
+    has_rdma: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Plan {
+    visit: Option<Door>,
+    visitors: Vec<usize>,
+}
+
+/// Whether nothing failed, and the rows if the one who gets it is to print them too.
+type Verdict = (bool, Option<Vec<Row>>);
+
+struct Line(farwrite::Duplex<u8>);
+
+impl Line {
+    fn new(peer: &Peer) -> Result<Self> {
+        Peer::connect_to(peer, peer, TAG, PIECE).map(Self)
+    }
+
+    fn send(&mut self, value: &impl Serialize) -> Result<()> {
+        let bytes = serde_json::to_vec(value).expect("it is all text and numbers");
+        bytes.chunks(PIECE).chain([&[][..]]).try_for_each(|piece| self.0.write_remote(piece))
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let (mut bytes, mut piece) = (Vec::new(), [0; PIECE]);
+        while bytes.len() <= LARGEST_VALUE
+            && let len @ 1.. = self.0.read_remote(&mut piece)?
+        {
+            bytes.extend(&piece[..len]);
+        }
+        serde_json::from_slice(&bytes).map_err(|cause| Error::Protocol(format!("the peer is no doctor: {cause}")))
+    }
+}
+
+/// This doctor, and what it found on its own host.
+pub struct Member<'a> {
+    pub config: &'a Config,
+    pub format: Format,
+    pub rows: &'a [Row],
+    pub has_rdma: bool,
+}
+
+impl Member<'_> {
+    /// Visits come to the same port, so a firewall needs only that one open.
+    pub fn listen(&self, address: &str) -> Result<bool> {
+        let node = Node::listen_with(address, &trial::with_transport(self.config, Transport::Auto))?;
+        eprintln!("waiting for: farwrite doctor --connect {}", node.address());
+        self.lead(&node, vec![Ok(Line::new(&node.accept()?)?)], true)
+    }
+
+    pub fn connect(&self, address: &str) -> Result<bool> {
+        let peer = trial::private_node(self.config, Transport::Tcp)?.connect(address)?;
+        // The address that the user gave is known to work, which the listener's own idea of it is not.
+        self.follow(Line::new(&peer)?, 1, None, Some(address))
+    }
+
+    pub fn join(&self) -> Result<bool> {
+        let job = Job::from_env_with(&trial::with_transport(self.config, Transport::Tcp))?;
+        let config = trial::with_transport(self.config, Transport::Auto);
+        let node = match job.node().address().starts_with("127.0.0.1:") {
+            true => Node::listen_with("127.0.0.1:0", &config),
+            false => Node::listen_with("[::]:0", &config).or_else(|_| Node::listen_with("0.0.0.0:0", &config)),
+        }?;
+        let line = |rank| Line::new(&job.peer(rank)?);
+        match job.rank() {
+            0 => self.lead(&node, (1..job.size()).map(line).collect(), false),
+            rank => self.follow(line(0)?, rank, Some(&node), None),
+        }
+    }
+
+    fn door(&self, rank: usize, node: Option<&Node>) -> Door {
+        Door { rank, host: host_name(), address: node.map(|node| node.address().into()), has_rdma: self.has_rdma }
+    }
+
+    fn follow(&self, mut line: Line, rank: usize, node: Option<&Node>, address: Option<&str>) -> Result<bool> {
+        line.send(&(self.door(rank, node), self.rows))?;
+        let mut plan: Plan = line.receive()?;
+        if let Some((door, address)) = plan.visit.as_mut().zip(address) {
+            door.address = Some(address.into());
+        }
+        line.send(&self.carry_out(&plan, rank, node)?)?;
+        let (passed, rows): Verdict = line.receive()?;
+        Ok(rows.map_or(passed, |rows| self.format.print(&rows)))
+    }
+
+    /// `lines` lead to ranks 1 and up. One that breaks is a finding, and the others go on.
+    fn lead(&self, node: &Node, mut lines: Vec<Result<Line>>, all_print: bool) -> Result<bool> {
+        let mut introductions = vec![(self.door(0, Some(node)), self.rows.to_vec())];
+        each(&mut lines, |_, line| line.receive().map(|introduction| introductions.push(introduction)));
+        let (doors, findings): (Vec<_>, Vec<_>) = introductions.into_iter().unzip();
+        let plans = plans(&doors);
+        each(&mut lines, |rank, line| line.send(&plans.get(&rank).cloned().unwrap_or_default()));
+        let mut visits = self.carry_out(&plans[&0], 0, Some(node))?;
+        each(&mut lines, |_, line| line.receive().map(|rows: Vec<Row>| visits.extend(rows)));
+
+        let mut lost = Report::default();
+        for (rank, error) in (1..).zip(&lines).filter_map(|(rank, line)| Some((rank, line.as_ref().err()?))) {
+            let fix = "See that rank's own output, and let TCP through between all hosts.";
+            lost.add(None, "peer", format_args!("rank {rank} did not report: {error}")).mark(Status::Fail, fix);
+        }
+        let rows = merge(&doors, findings, [visits, lost.rows].concat());
+        // Printed first, because a launcher may end this rank as soon as another exits with a failure.
+        let verdict: Verdict = (self.format.print(&rows), all_print.then_some(rows));
+        each(&mut lines, |_, line| line.send(&verdict));
+        Ok(verdict.0)
+    }
+
+    fn carry_out(&self, plan: &Plan, rank: usize, node: Option<&Node>) -> Result<Vec<Row>> {
+        node.map_or(Ok(()), |node| plan.visitors.iter().try_for_each(|&visitor| trial::expect(node, visitor)))?;
+        let mut report = Report::default();
+        let Some(Door { host, address: Some(address), has_rdma, .. }) = &plan.visit else { return Ok(report.rows) };
+        for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {
+            let outcome = match transport {
+                // A try would only have the other doctor log a lost peer.
+                Transport::Shm if *host != host_name() => Err(Error::Unavailable("it is another host".into())),
+                _ => trial::visit(self.config, transport, address, rank),
+            };
+            let said = outcome.as_ref().map_or_else(Error::to_string, String::clone);
+            let row = report.add(None, &format!("peer {transport}"), format_args!("{host}: {said}"));
+            let (Err(error), is_asked_for) = (outcome, self.config.transport == Some(transport)) else { continue };
+            let (is_expected, fix) = match transport {
+                Transport::Shm if !is_asked_for && matches!(error, Error::Unavailable(_)) => {
+                    row.value = format!("{host}: not used, as it is another host or network namespace");
+                    continue;
+                }
+                Transport::Shm => (true, "shm works within one host and network namespace. Unset FARWRITE_TRANSPORT."),
+                Transport::Verbs if self.has_rdma && *has_rdma => (
+                    true,
+                    "Check that both ports are on one fabric and partition, that the GIDs can ping each other, and \
+                     that every switch takes the MTU. FARWRITE_DEVICE and FARWRITE_GID_INDEX choose others.",
+                ),
+                Transport::Verbs => (false, "Both hosts need a usable RDMA port: see their `devices` rows."),
+                _ => {
+                    // Every transport shakes hands over TCP, so the others would only fail alike.
+                    let fix = "Let TCP through to every port, or name the right network with FARWRITE_INTERFACE.";
+                    row.mark(Status::Fail, trial::remedy(&error, fix));
+                    break;
+                }
+            };
+            let is_needed = is_asked_for || is_expected && trial::may_use(self.config, transport);
+            row.mark(Status::fail_if(is_needed), trial::remedy(&error, fix));
+        }
+        Ok(report.rows)
+    }
+}
+
+/// Runs `step` on each line that works, with its rank. A line keeps its first error.
+fn each(lines: &mut [Result<Line>], mut step: impl FnMut(usize, &mut Line) -> Result<()>) {
+    for (rank, slot) in (1..).zip(lines) {
+        if let Ok(line) = slot
+            && let Err(error) = step(rank, line)
+        {
+            *slot = Err(error);
+        }
+    }
+}
+
+/// Each rank visits its like on the next host, so that a bad host shows on two links. On one host it visits the next rank.
+fn plans(doors: &[Door]) -> HashMap<usize, Plan> {
+    let mut hosts: Vec<Vec<&Door>> = Vec::new();
+    for door in doors {
+        match hosts.iter_mut().find(|ranks| ranks[0].host == door.host) {
+            Some(ranks) => ranks.push(door),
+            None => hosts.push(vec![door]),
+        }
+    }
+    if hosts.len() == 1 {
+        hosts = doors.iter().map(|door| vec![door]).collect();
+    }
+    let mut plans: HashMap<_, _> = doors.iter().map(|door| (door.rank, Plan::default())).collect();
+    for (ranks, next) in hosts.iter().zip(hosts.iter().cycle().skip(1)) {
+        for (from, &to) in ranks.iter().zip(next.iter().cycle()).filter(|(from, to)| from.rank != to.rank) {
+            plans.entry(from.rank).or_default().visit = Some(to.clone());
+            plans.entry(to.rank).or_default().visitors.push(from.rank);
+        }
+    }
+    plans
+}
+
+/// All rows, host by host. A host's first rank speaks for it, and its others add only their problems.
+fn merge(doors: &[Door], findings: Vec<Vec<Row>>, between_hosts: Vec<Row>) -> Vec<Row> {
+    let (mut order, mut rows, mut problems) = (HashMap::new(), Vec::new(), Vec::new());
+    for (door, found) in doors.iter().zip(findings) {
+        if *order.entry(&door.host).or_insert(door.rank) == door.rank {
+            rows.extend(found);
+        } else {
+            problems.extend(found.into_iter().filter(|row| row.status != Status::Ok));
+        }
+    }
+    let (differences, mut seen) = (compare::differences(&rows), HashSet::new());
+    rows.extend([problems, between_hosts, differences].concat());
+    rows.retain(|row| seen.insert(row.clone()));
+    rows.sort_by_key(|row| order.get(&row.host).copied());
+    rows
+}

@@ -1,0 +1,31 @@
+//! The ranks' reports of who had gone before them, from which the first failure is told from those that it caused.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+/// A file in memory, to which a rank's `Job` appends lines `WITNESS GONE`.
+pub struct Losses(File);
+
+impl Losses {
+    pub const VARIABLE: &str = "FARWRITE_RUN_LOSSES";
+
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(memfd_create("farwrite-losses-1", MemfdFlags::CLOEXEC)?.into()))
+    }
+
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+    }
+
+    /// Pairs of a witness and a rank that it saw gone.
+    pub fn read(&self) -> Vec<(u32, u32)> {
+        let pair = |line: &str| {
+            let (witness, gone) = line.split_once(' ')?;
+            witness.parse().ok().zip(gone.parse().ok())
+        };
+        std::fs::read_to_string(self.path()).unwrap_or_default().lines().filter_map(pair).collect()
+    }
+}

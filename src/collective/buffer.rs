@@ -1,0 +1,158 @@
+//! The caller's memory in a collective. Plain memory is used in place, and a segment through copies of one piece.
+
+use std::ops::Range;
+
+use crate::{Element, Result, Segment, Slice};
+
+/// What a collective can read: a slice, array or vector by reference, a [`Segment`] or a [`Slice`].
+pub trait Buffer<'a, T: Element>: sealed::Buffer<'a, T> {}
+
+/// What a collective can fill: the same kinds as for a [`Buffer`], with mutable references to plain memory.
+pub trait BufferMut<'a, T: Element>: sealed::BufferMut<'a, T> {}
+
+mod sealed {
+    pub trait Buffer<'a, T> {
+        fn input(self) -> super::Input<'a, T>;
+    }
+
+    pub trait BufferMut<'a, T> {
+        fn output(self) -> super::Output<'a, T>;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Input<'a, T> {
+    Plain(&'a [T]),
+    Shared(Slice<'a, T>),
+}
+
+pub enum Output<'a, T> {
+    Plain(&'a mut [T]),
+    Shared(Slice<'a, T>),
+}
+
+macro_rules! buffers {
+    ($kind:ident $method:ident $view:ident; $([$($generics:tt)*] $type:ty => $make:expr;)*) => {$(
+        impl<'a, T: Element, $($generics)*> $kind<'a, T> for $type {}
+        impl<'a, T: Element, $($generics)*> sealed::$kind<'a, T> for $type {
+            #[inline(always)]
+            fn $method(self) -> $view<'a, T> {
+                $make(self)
+            }
+        }
+    )*};
+}
+
+buffers! { Buffer input Input;
+    [] &'a [T] => Input::Plain;
+    [const N: usize] &'a [T; N] => Input::Plain;
+    [] &'a Vec<T> => Input::Plain;
+    [] Slice<'a, T> => Input::Shared;
+    [] &'a Segment<T> => |segment: &'a Segment<T>| Input::Shared(segment.slice(..));
+}
+
+buffers! { BufferMut output Output;
+    [] &'a mut [T] => Output::Plain;
+    [const N: usize] &'a mut [T; N] => Output::Plain;
+    [] &'a mut Vec<T> => Output::Plain;
+    [] Slice<'a, T> => Output::Shared;
+    [] &'a Segment<T> => |segment: &'a Segment<T>| Output::Shared(segment.slice(..));
+}
+
+/// Reusable memory that is aligned for any element.
+#[derive(Default)]
+pub(super) struct Scratch(Vec<u64>);
+
+impl Scratch {
+    /// The first `len` elements, which keep what was last put there.
+    #[inline]
+    pub fn first<T: bytemuck::Pod>(&mut self, len: usize) -> &mut [T] {
+        let bytes = len * size_of::<T>();
+        if self.0.len() * 8 < bytes {
+            self.0.resize(bytes.div_ceil(8), 0);
+        }
+        bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<u64, u8>(&mut self.0)[..bytes])
+    }
+}
+
+impl<'a, T: Element> Input<'a, T> {
+    #[inline]
+    pub(super) fn len(self) -> usize {
+        match self {
+            Self::Plain(values) => values.len(),
+            Self::Shared(shared) => shared.len(),
+        }
+    }
+
+    /// Fails if it cannot be read.
+    #[inline]
+    pub(super) fn check(self) -> Result<()> {
+        self.copy_to(0, &mut [])
+    }
+
+    #[inline]
+    pub(super) fn copy_to(self, start: usize, into: &mut [T]) -> Result<()> {
+        match self {
+            Self::Plain(values) => into.copy_from_slice(&values[start..start + into.len()]),
+            Self::Shared(shared) => shared.copy_to(start, into)?,
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn view(self, range: Range<usize>, scratch: &'a mut Scratch) -> Result<&'a [T]> {
+        if let Self::Plain(values) = self {
+            return Ok(&values[range]);
+        }
+        let copy = scratch.first(range.len());
+        self.copy_to(range.start, copy)?;
+        Ok(copy)
+    }
+}
+
+impl<T: Element> Output<'_, T> {
+    #[inline]
+    pub(super) fn as_input(&self) -> Input<'_, T> {
+        match self {
+            Self::Plain(values) => Input::Plain(values),
+            Self::Shared(shared) => Input::Shared(*shared),
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.as_input().len()
+    }
+
+    /// Fails if it cannot be written.
+    #[inline]
+    pub(super) fn check(&mut self) -> Result<()> {
+        self.copy_from(0, &[])
+    }
+
+    #[inline]
+    pub(super) fn copy_from(&mut self, start: usize, from: &[T]) -> Result<()> {
+        match self {
+            Self::Plain(values) => values[start..start + from.len()].copy_from_slice(from),
+            Self::Shared(shared) => shared.copy_from(start, from)?,
+        }
+        Ok(())
+    }
+
+    /// Lets `change` read and write `range`.
+    #[inline]
+    pub(super) fn update<R>(
+        &mut self,
+        range: Range<usize>,
+        scratch: &mut Scratch,
+        change: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
+        if let Self::Plain(values) = self {
+            return Ok(change(&mut values[range]));
+        }
+        let copy = scratch.first(range.len());
+        self.as_input().copy_to(range.start, copy)?;
+        let outcome = change(copy);
+        self.copy_from(range.start, copy).map(|()| outcome)
+    }
+}

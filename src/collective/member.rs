@@ -1,0 +1,231 @@
+//! One rank's part in a group: it checks the arguments, picks the algorithm and remembers a failure.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::agree::{Message, Verdict};
+use super::buffer::{Input, Output, Scratch};
+use super::call::{Call, Kind};
+use super::links::{Links, Roster, SMALL, Step, malformed};
+use super::ring::{self, Ring, share};
+use super::{Reduce, Reducible};
+use crate::memory::reduce::Reducer;
+use crate::{Element, Error, Job, Result};
+
+/// It holds no [`Job`], so that a job can hold one.
+pub(crate) struct Member {
+    pub(super) roster: Roster,
+    order: u16,
+    links: Links,
+    message: Message,
+    scratch: [Scratch; 2],
+    failure: Option<Error>,
+}
+
+fn or(ours: &mut [u8], theirs: &[u8]) {
+    ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs);
+}
+
+impl Member {
+    pub(super) fn new(roster: Roster, order: u16) -> Self {
+        let (links, message, scratch) = Default::default();
+        Self { roster, order, links, message, scratch, failure: None }
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.roster.me
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.roster.size()
+    }
+
+    pub(super) fn open(&mut self, job: &Job) -> Result<()> {
+        let opened = self.links.open(job, &self.roster);
+        self.settle(job, opened)
+    }
+
+    pub fn barrier(&mut self, job: &Job) -> Result<()> {
+        self.message.resize::<u8>(0);
+        self.agree(job, Call::bare(Kind::Barrier), or).map(drop)
+    }
+
+    /// Takes part in a call only to make it fail on the other ranks too, and returns `error`.
+    #[cold]
+    pub fn refuse(&mut self, job: &Job, error: Error) -> Error {
+        self.message.resize::<u8>(0);
+        let _ = self.agree(job, Call::bare(Kind::Refused), or);
+        error
+    }
+
+    pub fn broadcast<T: Element>(&mut self, job: &Job, mut values: Output<'_, T>, root: usize) -> Result<()> {
+        let (len, size) = (values.len(), self.size());
+        if root == self.rank() {
+            return self.broadcast_from_here(job, values.as_input());
+        }
+        let no_root = || Error::InvalidArgument(format!("there is no root {root} in a group of {size}"));
+        if root < size { values.check() } else { Err(no_root()) }.map_err(|error| self.refuse(job, error))?;
+        self.message.resize::<T>(0);
+        let piece = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), or)?;
+        if len > SMALL / size_of::<T>() {
+            self.on_ring(job, piece, |ring| ring.receive_all(&mut values, root))?;
+            self.barrier(job)
+        } else if self.message.payload::<u8>().len() == len * size_of::<T>() {
+            values.copy_from(0, self.message.payload())
+        } else {
+            self.settle(job, Err(malformed(root)))
+        }
+    }
+
+    pub fn broadcast_from_here<T: Element>(&mut self, job: &Job, values: Input<'_, T>) -> Result<()> {
+        let (len, is_small) = (values.len(), values.len() <= SMALL / size_of::<T>());
+        let loaded = values.copy_to(0, self.message.resize(if is_small { len } else { 0 }));
+        loaded.map_err(|error| self.refuse(job, error))?;
+        let piece = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, self.rank()), or)?;
+        if is_small {
+            return Ok(());
+        }
+        self.on_ring(job, piece, |ring| ring.send_all(values))?;
+        // Or the root would succeed although a rank was lost before the last piece reached it.
+        self.barrier(job)
+    }
+
+    /// Without an `input`, this member's part is in its place in `output` already.
+    pub fn allgather<T: Element>(
+        &mut self,
+        job: &Job,
+        input: Option<Input<'_, T>>,
+        mut output: Output<'_, T>,
+    ) -> Result<()> {
+        let (total, size) = (output.len(), self.size());
+        let (len, is_small) = (input.map_or(total / size, Input::len), total <= SMALL / size_of::<T>());
+        let mine = share(total, size, self.rank());
+        let ready = output.check().and_then(|()| {
+            if len.checked_mul(size) != Some(total) {
+                return Err(Error::InvalidArgument(format!(
+                    "allgather of {len} elements from each of {size} ranks needs an output of {}, not {total}",
+                    len.saturating_mul(size)
+                )));
+            }
+            let payload = self.message.resize::<T>(if is_small { total } else { 0 });
+            payload.fill(T::zeroed());
+            let place = payload.get_mut(mine.clone()).unwrap_or_default();
+            match input {
+                Some(input) => input.copy_to(0, place),
+                None => output.as_input().copy_to(mine.start, place),
+            }
+        });
+        ready.map_err(|error| self.refuse(job, error))?;
+        let piece = self.agree(job, Call::new(Kind::Allgather, T::DTYPE, len, 0), or)?;
+        if is_small {
+            return output.copy_from(0, self.message.payload());
+        }
+        let placed = input.map_or(Ok(()), |input| ring::copy(input, &mut output, mine.start, &mut self.scratch[0]));
+        self.settle(job, placed)?;
+        self.on_ring(job, piece, |ring| ring.allgather(&mut output))
+    }
+
+    pub fn reduce_scatter<T: Reducible>(
+        &mut self,
+        job: &Job,
+        input: Input<'_, T>,
+        mut output: Output<'_, T>,
+        op: Reduce,
+    ) -> Result<()> {
+        let (len, size, me) = (input.len(), self.size(), self.rank());
+        let (mine, how) = (share(len, size, me), op.among(size));
+        let ready = output.check().and_then(|()| match output.len() {
+            given if given == mine.len() => input.check(),
+            given => Err(Error::InvalidArgument(format!(
+                "reduce_scatter of {len} elements among {size} ranks gives member {me} an output of {}, not {given}",
+                mine.len()
+            ))),
+        });
+        ready.map_err(|error| self.refuse(job, error))?;
+        match self.reduce_small(job, Kind::ReduceScatter, input, op, how)? {
+            _ if size == 1 => {
+                let copied = ring::copy(input, &mut output, 0, &mut self.scratch[0]);
+                self.settle(job, copied)
+            }
+            Some(piece) => self.on_ring(job, piece, |ring| ring.reduce_scatter(input, &mut output, how)),
+            None => {
+                output.update(0..mine.len(), &mut self.scratch[0], |out| how.end(&self.message.payload()[mine], out))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn allreduce<T: Reducible>(&mut self, job: &Job, mut values: Output<'_, T>, op: Reduce) -> Result<()> {
+        let how = op.among(self.size());
+        values.check().map_err(|error| self.refuse(job, error))?;
+        match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, how)? {
+            Some(piece) => self.on_ring(job, piece, |ring| ring.allreduce(&mut values, how)),
+            None => values.update(0..values.len(), &mut self.scratch[0], |out| how.end(self.message.payload(), out)),
+        }
+    }
+
+    /// Opens a reduction. A small one is then in the message, and for a large one this returns the size of a piece.
+    #[inline]
+    fn reduce_small<T: Reducible>(
+        &mut self,
+        job: &Job,
+        kind: Kind,
+        input: Input<'_, T>,
+        op: Reduce,
+        how: Reducer,
+    ) -> Result<Option<usize>> {
+        let is_small = input.len() <= SMALL / size_of::<T::Wide>();
+        let len = if is_small { input.len() } else { 0 };
+        match input.view(0..len, &mut self.scratch[0]) {
+            Ok(values) => how.start(values, self.message.resize(len)),
+            Err(error) => return Err(self.refuse(job, error)),
+        }
+        let merge = |ours: &mut [u8], theirs: &[u8]| {
+            how.partial::<T::Wide, T::Wide>(cast_slice(theirs), None, cast_slice_mut(ours));
+        };
+        let piece = self.agree(job, Call::new(kind, T::DTYPE, input.len(), op as usize), merge)?;
+        Ok((!is_small).then_some(piece))
+    }
+
+    #[inline]
+    fn agree(&mut self, job: &Job, mut call: Call, merge: impl Fn(&mut [u8], &[u8])) -> Result<usize> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        if self.links.piece == 0 {
+            self.open(job)?;
+        }
+        call.order = self.order;
+        let verdict = self.message.exchange(job, &mut self.links, &self.roster, call, merge);
+        let verdict = self.settle(job, verdict)?;
+        self.links.count_exchange();
+        match verdict {
+            Verdict::Agreed(piece) => Ok(piece),
+            Verdict::Disputed(dispute) => Err(dispute.error()),
+        }
+    }
+
+    fn on_ring(&mut self, job: &Job, piece: usize, run: impl FnOnce(&mut Ring<'_>) -> Step) -> Result<()> {
+        if self.size() == 1 {
+            return Ok(());
+        }
+        let outcome = run(&mut Ring::new(&mut self.links, &self.roster, &mut self.scratch, piece));
+        self.settle(job, outcome)
+    }
+
+    /// An error in the middle of a call leaves the ranks out of step, so it fails the group for good.
+    #[inline]
+    fn settle<R>(&mut self, job: &Job, outcome: Step<R>) -> Result<R> {
+        outcome.map_err(|broken| {
+            let error = self.links.fail(job, &self.roster, *broken);
+            self.failure = Some(match &error {
+                Error::Timeout { .. } | Error::Interrupted => {
+                    Error::Closed(format!("the group failed in an earlier call, so make a new one: {error}"))
+                }
+                other => other.clone(),
+            });
+            error
+        })
+    }
+}

@@ -1,0 +1,26 @@
+//! Groups of ranks, their collective operations, and gradient compression.
+//!
+//! Every call starts with the same exchange, whatever its arguments (`agree`), so ranks that disagree find out instead
+//! of waiting for each other. Small buffers travel with that exchange. Large ones then go round a ring (`ring`).
+
+mod agree;
+mod buffer;
+mod call;
+mod compressed;
+pub(crate) mod encoding;
+mod group;
+mod links;
+mod member;
+mod note;
+mod ring;
+
+pub use buffer::{Buffer, BufferMut};
+pub use call::{Reduce, Reducible};
+pub use compressed::{CompressedReceiver, CompressedSender};
+pub use encoding::Threshold;
+pub use group::Group;
+#[cfg(feature = "ffi")]
+pub(crate) use {
+    buffer::{Input, Output},
+    member::Member,
+};

@@ -1,0 +1,249 @@
+//! What a node's handles and threads share, and how it starts and stops.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr};
+
+use super::address::{self, Address};
+use super::message::Identity;
+use super::peers::Peers;
+use super::progress::Progress;
+use super::worker::Worker;
+use super::{Session, secret};
+use crate::config::{Config, Settings, Transport};
+use crate::error::{Error, Result};
+use crate::memory::fork::{self, Epoch};
+use crate::memory::{Bell, Deadline, Socket, detached, lock, random};
+use crate::registry::Registry;
+use crate::transport::verbs::Nics;
+use crate::transport::{Pump, Status, Wait};
+
+/// The kernel lowers this to its own limit.
+const LISTEN_QUEUE: i32 = 4096;
+
+pub(crate) struct Core {
+    pub identity: Identity,
+    pub settings: Arc<Settings>,
+    pub registry: Arc<Registry>,
+    pub pump: Arc<Pump>,
+    pub nics: Nics,
+    /// Rung whenever the control plane has got further.
+    pub news: Bell,
+    pub(super) secret: Vec<u8>,
+    pub(super) bound: SocketAddr,
+    pub(super) peers: Mutex<Peers>,
+    pub(super) worker: Worker,
+    /// Some peer waits for a name.
+    pub(super) watched: AtomicBool,
+    pub(super) warned_of_fallback: AtomicBool,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Core {
+    pub fn start(listen: &str, config: &Config) -> Result<Arc<Self>> {
+        let settings = Arc::new(Settings::new(config)?);
+        let secret = secret::load(settings.config.secret.as_deref())?;
+        let (pump, registry) = (Pump::new(settings.timeout)?, Arc::new(Registry::new()?));
+        let nics = Nics::new(settings.clone(), pump.clone(), registry.clone());
+        if settings.transport == Transport::Verbs {
+            nics.ends().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
+        }
+        let (listener, bound) = bind(listen, &Deadline::after(settings.timeout))?;
+        let identity = Identity {
+            id: u64::from_ne_bytes(random()?),
+            address: address::advertised(bound, &settings)?,
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            transport: settings.transport,
+            liveness: settings.liveness,
+        };
+        let mut listeners = vec![listener];
+        if settings.transport.allows(Transport::Shm) {
+            let listener = local_name(identity.id).and_then(|name| listen_on(&name));
+            listeners.push(listener.map_err(|cause| Error::os("listen on a Unix socket", cause))?);
+        }
+        let (worker, work) = Worker::new();
+        let core = Arc::new(Self {
+            identity,
+            settings,
+            registry,
+            pump,
+            nics,
+            news: Bell::default(),
+            secret,
+            bound,
+            peers: Mutex::default(),
+            worker,
+            watched: AtomicBool::new(false),
+            warned_of_fallback: AtomicBool::new(false),
+            threads: Mutex::default(),
+        });
+        let progress = Progress::new(core.clone(), listeners)?;
+        core.spawn("farwrite-worker", work)?;
+        core.spawn("farwrite", move || progress.run())?;
+        close_at_exit(&core);
+        tracing::debug!(address = core.identity.address, id = format_args!("{:016x}", core.identity.id), "listening");
+        Ok(core)
+    }
+
+    fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        lock(&self.threads).push(thread.map_err(|cause| Error::os("start a thread", cause))?);
+        Ok(())
+    }
+
+    /// Waits for the control plane.
+    pub fn wait<T>(&self, what: impl Fn() -> String, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        self.pump.wait(Wait::Sleep, &self.news, what, |_| poll())
+    }
+
+    /// Fails unless the node takes new work.
+    pub fn check_running(&self) -> Result<()> {
+        self.pump.epoch.check()?;
+        match self.pump.status() {
+            Status::Running => Ok(()),
+            Status::Closing | Status::Closed => Err(Error::node_closed()),
+            Status::Aborted => Err(Error::Aborted),
+        }
+    }
+
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        lock(&self.peers).all.values().cloned().collect()
+    }
+
+    /// The next peer that dialled us and was not yet handed out.
+    pub fn next_arrival(&self) -> Result<Option<Arc<Session>>> {
+        self.pump.epoch.check()?;
+        let mut peers = lock(&self.peers);
+        self.check_running().map(|()| peers.arrivals.pop_front())
+    }
+
+    /// Tells the peers that wait for a name to look again.
+    pub fn announce(&self) {
+        if self.watched.swap(false, SeqCst) {
+            self.sessions().iter().for_each(|session| session.announce());
+        }
+    }
+
+    /// How long leaving may wait for delivery.
+    pub fn parting_limit(&self) -> Duration {
+        self.settings.timeout.min(self.settings.liveness)
+    }
+
+    /// Delivers what was posted, takes leave of every peer, and stops the threads.
+    pub fn close(self: &Arc<Self>) {
+        if !self.pump.epoch.is_current() {
+            return;
+        }
+        // A user's destructor, running on one of our threads, may drop the last handle.
+        if std::thread::current().name().is_some_and(|name| name == "farwrite" || name == "farwrite-worker") {
+            let core = self.clone();
+            return drop(std::thread::Builder::new().spawn(move || core.close()));
+        }
+        let mut threads = lock(&self.threads);
+        if self.pump.advance(Status::Closing) {
+            self.news.ring();
+            let sessions = self.sessions();
+            sessions.iter().for_each(|session| session.take_leave(Error::node_closed()));
+            let all_ended = || Ok(sessions.iter().all(|session| session.has_ended()).then_some(()));
+            if let Err(error) =
+                detached(self.parting_limit(), || self.wait(|| "peers to take delivery".into(), all_ended))
+            {
+                tracing::warn!(%error, "closed the node before all that was posted had arrived");
+            }
+        }
+        self.halt(Status::Closed);
+        self.worker.stop();
+        threads.drain(..).for_each(|thread| drop(thread.join()));
+        drop(threads);
+        let peers = std::mem::take(&mut *lock(&self.peers));
+        peers.all.values().for_each(|session| session.discard());
+        self.registry.close();
+        self.nics.close();
+    }
+
+    /// Ends every wait and every connection now.
+    pub fn abort(&self) {
+        if self.pump.epoch.is_current() {
+            self.halt(Status::Aborted);
+        }
+    }
+
+    fn halt(&self, status: Status) {
+        self.pump.advance(status);
+        let error = self.pump.check().err().unwrap_or(Error::Aborted);
+        for session in self.sessions() {
+            session.abandon(error.clone(), if status == Status::Aborted { "it was aborted" } else { "it closed" });
+            session.fence();
+        }
+        self.news.ring();
+    }
+}
+
+/// A node's name among the abstract Unix sockets. Reaching it shows that a peer shares this host, and it is no file.
+pub(super) fn local_name(node: u64) -> std::io::Result<SockAddr> {
+    SockAddr::unix(format!("\0farwrite-{node:016x}"))
+}
+
+fn listen_on(address: &SockAddr) -> std::io::Result<Socket> {
+    let socket = Socket::new(address.domain())?;
+    if address.domain() == Domain::IPV6 {
+        socket.set_only_v6(false)?;
+    }
+    // Lets a job restart on its port while the last run's connections linger.
+    socket.set_reuse_address(!address.is_unix())?;
+    socket.bind(address)?;
+    socket.listen(LISTEN_QUEUE)?;
+    Ok(socket)
+}
+
+fn bind(text: &str, deadline: &Deadline) -> Result<(Socket, SocketAddr)> {
+    let Address { endpoints, node } = Address::parse(text)?;
+    let ([endpoint], None) = (&endpoints[..], node) else {
+        return Err(Error::InvalidArgument(format!("cannot listen on {text:?}: give one host:port")));
+    };
+    let mut candidates =
+        endpoint.resolve(deadline)?.map_err(|reason| Error::InvalidArgument(format!("cannot listen: {reason}")))?;
+    candidates.sort_by_key(SocketAddr::is_ipv6);
+    if candidates.iter().any(|candidate| candidate.is_ipv6() && candidate.ip().is_unspecified()) {
+        candidates.push(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), endpoint.port));
+    }
+    let mut failure = std::io::Error::from(std::io::ErrorKind::AddrNotAvailable);
+    for candidate in candidates {
+        match listen_on(&candidate.into()).and_then(|socket| Ok((socket.local_addr()?, socket))) {
+            Ok((bound, socket)) => return Ok((socket, bound.as_socket().unwrap_or(candidate))),
+            Err(cause) if cause.kind() == std::io::ErrorKind::AddrInUse => {
+                let port = endpoint.port;
+                return Err(Error::Unavailable(format!(
+                    "cannot listen on {endpoint}: port {port} is taken. Choose another."
+                )));
+            }
+            Err(cause) => failure = cause,
+        }
+    }
+    Err(Error::os(format_args!("listen on {endpoint}"), failure))
+}
+
+/// `exit` runs no destructors, but what was written before it must still arrive.
+fn close_at_exit(core: &Arc<Core>) {
+    static OPEN: Mutex<Vec<(Epoch, Weak<Core>)>> = Mutex::new(Vec::new());
+    static HANDLER: Once = Once::new();
+    extern "C" fn close_all() {
+        let open = fork::without_forks(|| std::mem::take(&mut *lock(&OPEN)));
+        for core in open.iter().filter(|(epoch, _)| epoch.is_current()).filter_map(|(_, core)| core.upgrade()) {
+            // The exiting thread has lost its thread-locals by now.
+            let _ = std::thread::Builder::new().spawn(move || core.close()).map(JoinHandle::join);
+        }
+    }
+    HANDLER.call_once(|| fork::at_exit(close_all));
+    fork::without_forks(|| {
+        let mut open = lock(&OPEN);
+        open.retain(|(_, core)| core.strong_count() > 0);
+        open.push((core.pump.epoch, Arc::downgrade(core)));
+    });
+}

@@ -1,0 +1,186 @@
+//! What we know of a peer's names, and forgetting one when the peer revokes it.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use super::Session;
+use super::message::{Description, MAX_NAMES, Message, Placement, Reply, Request};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Deadline, Extent, Mapping, Region, lock};
+use crate::registry::{MAX_COUNTERS, check_name};
+use crate::transport::Target;
+
+#[derive(Default)]
+pub(super) struct Directory {
+    by_name: HashMap<Arc<str>, Arc<Target>>,
+    by_id: HashMap<u64, Arc<Target>>,
+    /// A mapping lasts as long as some target lies in it.
+    regions: HashMap<u64, Weak<Region>>,
+    /// A revocation can be handled before the thread that looked the name up has its answer.
+    revoked_meanwhile: HashSet<u64>,
+    lookups: usize,
+    pub publications: u64,
+    closed: bool,
+}
+
+impl Directory {
+    pub fn revoke_all(&mut self) {
+        self.by_id.values().for_each(|target| target.revoke());
+        *self = Self { closed: true, lookups: self.lookups, ..Self::default() };
+    }
+}
+
+impl Session {
+    /// Asks the peer for `name`, and waits until it is published.
+    pub fn wait_for_name(&self, name: &str) -> Result<Arc<Target>> {
+        self.check()?;
+        Deadline::after(self.core.settings.timeout).enter(|| {
+            loop {
+                let seen = lock(&self.directory).publications;
+                if let Some(target) = self.look_up(&[name], true)?.pop().flatten() {
+                    return Ok(target);
+                }
+                let news = || self.unless_ended(|| (lock(&self.directory).publications != seen).then_some(()));
+                self.core.wait(|| format!("{} to publish {name:?}", self.name()), news)?;
+            }
+        })
+    }
+
+    /// The targets of `names`. Only those not known yet are sent, but one round trip is always made: its answer
+    /// follows every revocation that the peer sent before this call.
+    pub fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
+        self.look_up(&[], false)?;
+        let directory = lock(&self.directory);
+        let mut targets: Vec<_> = names.iter().map(|&name| directory.by_name.get(name).cloned()).collect();
+        drop(directory);
+        let unknown: Vec<_> = (0..names.len()).filter(|&index| targets[index].is_none()).collect();
+        for page in unknown.chunks(MAX_NAMES) {
+            let found = self.look_up(&page.iter().map(|&index| names[index]).collect::<Vec<_>>(), false)?;
+            page.iter().zip(found).for_each(|(&index, target)| targets[index] = target);
+        }
+        Ok(targets)
+    }
+
+    pub fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
+        names.iter().try_for_each(|name| check_name(name))?;
+        self.check()?;
+        lock(&self.directory).lookups += 1;
+        let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
+        let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
+        let targets = self.call(&what, request, None).and_then(|answer| match answer {
+            (Reply::Found(found), _) if found.len() == names.len() => {
+                let install =
+                    |(name, found): (&&str, Option<_>)| found.map_or(Ok(None), |found| self.install(name, found));
+                names.iter().zip(found).map(install).collect()
+            }
+            _ => Err(self.violated("it answered a look-up with something else")),
+        });
+        let mut directory = lock(&self.directory);
+        directory.lookups -= 1;
+        if directory.lookups == 0 {
+            directory.revoked_meanwhile = HashSet::new();
+        }
+        targets
+    }
+
+    pub(super) fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
+        let id = description.id;
+        if let Some(known) = lock(&self.directory).by_id.get(&id) {
+            return Ok(Some(known.clone()));
+        }
+        let shared = description.placement.map(|placement| self.map(id, placement, description.meta.bytes)).transpose();
+        let target = shared.and_then(|shared| self.target(name, description, shared));
+        let mut directory = lock(&self.directory);
+        if directory.revoked_meanwhile.contains(&id) {
+            return Ok(None);
+        }
+        if directory.closed {
+            return Err(self.error());
+        }
+        let target = directory.by_id.entry(id).or_insert(Arc::new(target?)).clone();
+        directory.by_name.insert(target.name.clone(), target.clone());
+        Ok(Some(target))
+    }
+
+    pub(super) fn target(&self, name: &str, description: Description, shared: Option<Extent>) -> Result<Target> {
+        let Description { id, meta, address, remote_key, first_counter, atomics, .. } = description;
+        if !meta.is_consistent() || meta.counters > MAX_COUNTERS {
+            return Err(self.violated("it described a segment that cannot exist"));
+        }
+        let (revoked, writer) = (false.into(), if meta.read_only { 0 } else { self.token }.into());
+        Ok(Target {
+            id,
+            session: self.token,
+            name: name.into(),
+            meta,
+            address,
+            remote_key,
+            first_counter,
+            atomics,
+            shared,
+            revoked,
+            writer,
+        })
+    }
+
+    fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
+        let known = lock(&self.directory).regions.get(&placement.region).and_then(Weak::upgrade);
+        if let Some(region) = known {
+            return self.place(&region, placement, len);
+        }
+        let (_, file) = self.call(&|| "shared memory".into(), Request::Map { segment }, None)?;
+        let extent = self.map_file(file, placement, len)?;
+        let mut directory = lock(&self.directory);
+        if directory.regions.len() == directory.regions.capacity() {
+            directory.regions.retain(|_, region| region.strong_count() > 0);
+        }
+        directory.regions.insert(placement.region, Arc::downgrade(&extent.region));
+        Ok(extent)
+    }
+
+    pub(super) fn map_file(&self, file: Option<OwnedFd>, placement: Placement, len: usize) -> Result<Extent> {
+        let file = file.ok_or_else(|| Error::os("receive a peer's memory", rustix::io::Errno::MFILE))?;
+        let access = if placement.writable { Access::Everyone } else { Access::Nobody };
+        self.place(&Region::mapped(Mapping::of_peer(&file, placement.writable)?, access), placement, len)
+    }
+
+    fn place(&self, region: &Arc<Region>, placement: Placement, len: usize) -> Result<Extent> {
+        region.extent(placement.offset, len, None).ok_or_else(|| self.violated("it placed a segment outside its file"))
+    }
+
+    pub fn names(&self) -> Result<Vec<String>> {
+        let (mut names, mut after) = (Vec::new(), 0);
+        loop {
+            let (Reply::Names(page), _) = self.call(&|| "its names".into(), Request::Names { after }, None)? else {
+                return Err(self.violated("it answered a listing with something else"));
+            };
+            let last = page.last().map(|(id, _)| *id).filter(|&id| id > after && page.len() == MAX_NAMES);
+            names.extend(page.into_iter().map(|(_, name)| name));
+            match last {
+                Some(id) => after = id,
+                None => return Ok(names),
+            }
+        }
+    }
+
+    pub(super) fn on_revoke(&self, segment: u64) {
+        let mut directory = lock(&self.directory);
+        if directory.lookups > 0 {
+            directory.revoked_meanwhile.insert(segment);
+        }
+        let Some(target) = directory.by_id.remove(&segment) else {
+            return self.send(&Message::Revoked { segment });
+        };
+        target.revoke();
+        if directory.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
+            directory.by_name.remove(&target.name);
+        }
+        drop(directory);
+        let session = self.arc();
+        self.after_drain(Box::new(move || {
+            drop(target);
+            session.send(&Message::Revoked { segment });
+        }));
+    }
+}

@@ -1,0 +1,243 @@
+//! What nodes say to each other on a control socket. A frame is a 4-byte header and a postcard message.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use serde::de::{self, SeqAccess};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::handshake::Key;
+use crate::config::Transport;
+use crate::error::{Error, ErrorKind};
+use crate::registry::{DType, Meta};
+use crate::transport::Atomics;
+use crate::transport::verbs::{End, QpAddress, Route};
+
+pub(crate) const HEADER: usize = 4;
+pub(crate) const MAX_FRAME: usize = 4 << 20;
+/// Names in one look-up or one page of a listing, so that the longest fit in a frame.
+pub(crate) const MAX_NAMES: usize = 2048;
+const HAS_DESCRIPTOR: u32 = 1 << 31;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub id: u64,
+    pub address: String,
+    pub host: String,
+    pub pid: u32,
+    pub transport: Transport,
+    pub liveness: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Introduces a control connection. The answer is `Welcome` or `Duplicate`.
+    Hello(Identity),
+    Welcome(Identity),
+    /// These two nodes have, or are making, another connection.
+    Duplicate,
+    /// Introduces a data connection, to be parked until a queue asks for it. The answer is `Attached`.
+    Attach {
+        node: u64,
+        socket: u64,
+        binding: Key,
+    },
+    Attached,
+
+    /// The dialler's choice of transport. Over shm both sides send it, with their counter tables.
+    Ready(Choice),
+    Ping,
+    /// All that the sender posted has landed, and it will post no more.
+    Goodbye,
+    /// The sender is dropping the connection, for this reason.
+    Abandon(String),
+    Call {
+        id: u64,
+        request: Request,
+    },
+    Reply {
+        id: u64,
+        reply: Result<Reply, Failure>,
+    },
+    /// Something has been published since a look-up that asked to watch.
+    Published,
+    Revoke {
+        segment: u64,
+    },
+    /// Nothing of the sender's touches that segment any more.
+    Revoked {
+        segment: u64,
+    },
+    CloseQueue {
+        queue: u64,
+        how: Closing,
+    },
+    ReaderGone {
+        queue: u64,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Closing {
+    /// All that was posted has landed.
+    Delivered,
+    /// An operation was given up half way.
+    Failed,
+    /// Opening it failed, so nothing was posted.
+    Unused,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Choice {
+    Shm,
+    /// As the receiver sees it.
+    Verbs(Route),
+    Tcp {
+        fallback: Option<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Ends,
+    Lookup {
+        #[serde(deserialize_with = "page")]
+        names: Vec<String>,
+        watch: bool,
+    },
+    Names {
+        after: u64,
+    },
+    /// Asks for the memory file that holds a segment.
+    Map {
+        segment: u64,
+    },
+    /// Asks the dialler for a data connection, since it may not be reachable itself.
+    DialBack {
+        socket: u64,
+    },
+    Open {
+        queue: u64,
+        path: OpenPath,
+        ring: Option<RingSpec>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum OpenPath {
+    /// A ring that the sender maps needs no far end.
+    Mapped,
+    /// A stream on the descriptor that comes with the call.
+    Passed,
+    Parked {
+        socket: u64,
+    },
+    Verbs {
+        route: Route,
+        qp: QpAddress,
+    },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct RingSpec {
+    pub tag: u64,
+    pub dtype: DType,
+    pub capacity: usize,
+    /// The sender's counter of consumed messages.
+    pub credit_slot: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done,
+    Ends(Vec<End>),
+    Found(#[serde(deserialize_with = "page")] Vec<Option<Description>>),
+    Names(#[serde(deserialize_with = "page")] Vec<(u64, String)>),
+    Opened { qp: Option<QpAddress>, ring: Option<Description> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub id: u64,
+    pub meta: Meta,
+    pub address: u64,
+    pub remote_key: u32,
+    pub first_counter: u32,
+    pub atomics: Atomics,
+    pub placement: Option<Placement>,
+}
+
+/// Where a segment lies in a memory file that a shm peer can map.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    pub region: u64,
+    pub offset: usize,
+    pub writable: bool,
+}
+
+impl Placement {
+    /// A ring fills its file.
+    pub const WHOLE: Self = Self { region: 0, offset: 0, writable: true };
+}
+
+/// Why a call failed at the node that served it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Failure {
+    Exhausted(String),
+    Unavailable(String),
+    /// It is ending the connection, though its goodbye may come later.
+    Leaving,
+}
+
+impl Failure {
+    pub fn new(error: &Error) -> Self {
+        match error.kind() {
+            ErrorKind::Exhausted => Self::Exhausted(error.to_string()),
+            _ => Self::Unavailable(error.to_string()),
+        }
+    }
+
+    pub fn at(self, peer: &str) -> Error {
+        match self {
+            Self::Exhausted(reason) => Error::Exhausted(format!("at {peer}: {reason}")),
+            Self::Unavailable(reason) => Error::Unavailable(format!("at {peer}: {reason}")),
+            Self::Leaving => Error::PeerLost { peer: peer.into(), reason: "it closed the connection".into() },
+        }
+    }
+}
+
+/// A list of at most [`MAX_NAMES`]. An item can take a hundred times the memory of its encoding.
+fn page<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    struct Page<T>(PhantomData<T>);
+    impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Page<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            write!(f, "at most {MAX_NAMES} items")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Vec<T>, A::Error> {
+            let items = std::iter::from_fn(|| items.next_element().transpose());
+            let page = items.take(MAX_NAMES + 1).collect::<Result<Vec<T>, _>>()?;
+            if page.len() > MAX_NAMES { Err(de::Error::invalid_length(page.len(), &self)) } else { Ok(page) }
+        }
+    }
+    deserializer.deserialize_seq(Page(PhantomData))
+}
+
+pub(crate) fn encode(message: &Message, has_descriptor: bool) -> Vec<u8> {
+    let mut frame = postcard::to_extend(message, vec![0; HEADER]).expect("every message can be encoded");
+    let header = (frame.len() - HEADER) as u32 | if has_descriptor { HAS_DESCRIPTOR } else { 0 };
+    frame[..HEADER].copy_from_slice(&header.to_le_bytes());
+    frame
+}
+
+/// The length of the message, and whether a descriptor was sent with it.
+pub(crate) fn parse_header(header: [u8; HEADER]) -> (usize, bool) {
+    let header = u32::from_le_bytes(header);
+    ((header & !HAS_DESCRIPTOR) as usize, header & HAS_DESCRIPTOR != 0)
+}
+
+pub(crate) fn decode(body: &[u8]) -> Option<Message> {
+    postcard::take_from_bytes(body).ok().and_then(|(message, rest)| rest.is_empty().then_some(message))
+}

@@ -1,0 +1,210 @@
+//! The progress thread: it accepts connections, greets them, serves sessions and keeps time.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+
+use super::handshake::{self, Challenge, Greeter, Greeting, Key, Refusal};
+use super::message::{self, Identity, Message};
+use super::session::Connection;
+use super::{Core, Session};
+use crate::error::{Error, Result};
+use crate::memory::{Socket, SpanMut, lock, random};
+use crate::transport::{Status, Token};
+
+/// How many connections may be in their handshake, and for how long. The oldest makes way for a new one.
+const MAX_STRANGERS: usize = 256;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
+const LONGEST_TICK: Duration = Duration::from_millis(500);
+
+struct Stranger {
+    socket: Socket,
+    greeter: Greeter,
+    since: Instant,
+}
+
+pub(super) struct Progress {
+    core: Arc<Core>,
+    listeners: Vec<(Token, Socket)>,
+    strangers: BTreeMap<Token, Stranger>,
+    /// Accepting failed, and is not tried again before the next tick.
+    paused: bool,
+    /// At most one refusal a tick is a warning, so that a port scan cannot fill the log.
+    has_warned: bool,
+}
+
+impl Progress {
+    pub fn new(core: Arc<Core>, listeners: Vec<Socket>) -> Result<Self> {
+        let listeners: Vec<_> = listeners.into_iter().map(|listener| (core.pump.token(), listener)).collect();
+        listeners.iter().try_for_each(|(token, listener)| core.pump.watch(listener.as_fd(), *token))?;
+        Ok(Self { core, listeners, strangers: BTreeMap::new(), paused: false, has_warned: false })
+    }
+
+    pub fn run(mut self) {
+        // With this thread gone, every wait here and at the peers would run to its deadline.
+        if catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() {
+            tracing::error!("the progress thread panicked, so the node is aborted");
+            self.core.abort();
+        }
+        // A child between its fork and its exec may hold a copy, which must not keep the port.
+        self.listeners.iter().for_each(|(_, listener)| drop(listener.shutdown(std::net::Shutdown::Both)));
+    }
+
+    fn serve(&mut self) {
+        let pump = self.core.pump.clone();
+        let (mut last_tick, mut lease_tick) = (Instant::now(), Instant::now());
+        while matches!(pump.status(), Status::Running | Status::Closing) {
+            let period = lock(&self.core.peers).shortest_tick.unwrap_or(LONGEST_TICK).min(LONGEST_TICK);
+            pump.turn(period.saturating_sub(last_tick.elapsed()), &mut lease_tick, |token| self.on_ready(token));
+            if last_tick.elapsed() >= period {
+                // Time for which this process was stopped is not the peers' silence.
+                self.tick(last_tick.elapsed().min(2 * period), period);
+                last_tick = Instant::now();
+            }
+        }
+    }
+
+    fn tick(&mut self, elapsed: Duration, period: Duration) {
+        let sessions = self.core.sessions();
+        sessions.iter().for_each(|session| session.tick(elapsed, period));
+        let mut peers = lock(&self.core.peers);
+        peers.shortest_tick = peers.live.values().map(|session| session.tick_period()).min();
+        drop(peers);
+        while self.strangers.first_key_value().is_some_and(|(_, oldest)| oldest.since.elapsed() > HANDSHAKE_LIMIT) {
+            self.drop_oldest_stranger();
+        }
+        if std::mem::take(&mut self.paused) {
+            self.listen(EventFlags::IN);
+        }
+        self.has_warned = false;
+    }
+
+    fn listen(&self, interest: EventFlags) {
+        self.listeners.iter().for_each(|(token, listener)| self.core.pump.rewatch(listener.as_fd(), *token, interest));
+    }
+
+    fn drop_oldest_stranger(&mut self) -> bool {
+        let Some((_, stranger)) = self.strangers.pop_first() else { return false };
+        self.core.pump.unwatch(stranger.socket.as_fd());
+        tracing::debug!(from = origin(&stranger.socket), "dropped a connection that did not finish its handshake");
+        true
+    }
+
+    fn on_ready(&mut self, token: Token) {
+        if let Some(index) = self.listeners.iter().position(|(listener, _)| *listener == token) {
+            self.accept(index);
+        } else if let Some(stranger) = self.strangers.remove(&token) {
+            self.greet(token, stranger);
+        } else {
+            let session = lock(&self.core.peers).all.get(&token).cloned();
+            session.inspect(|session| session.on_ready());
+        }
+    }
+
+    fn accept(&mut self, index: usize) {
+        for _ in 0..16 {
+            let challenged = match self.listeners[index].1.accept() {
+                Ok(socket) => self.challenge(socket),
+                Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
+                    return;
+                }
+                Err(cause) => Err(Error::os("accept a connection", cause)),
+            };
+            if let Err(error) = challenged {
+                tracing::warn!(%error, "not accepting for a moment");
+                self.paused = true;
+                return self.listen(EventFlags::empty());
+            }
+        }
+    }
+
+    fn challenge(&mut self, socket: Socket) -> Result<()> {
+        let Identity { id, address, .. } = &self.core.identity;
+        let fingerprint = if is_unix(&socket) { handshake::LOCAL } else { handshake::fingerprint(address) };
+        let challenge = Challenge { node: *id, fingerprint, nonce: random()? };
+        let _ = socket.set_tcp_nodelay(true);
+        if socket.send_whole(&challenge.encode()).is_ok() {
+            let token = self.core.pump.token();
+            self.core.pump.watch(socket.as_fd(), token)?;
+            self.strangers.insert(token, Stranger { socket, greeter: Greeter::new(challenge), since: Instant::now() });
+            if self.strangers.len() > MAX_STRANGERS {
+                self.drop_oldest_stranger();
+            }
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, token: Token, mut stranger: Stranger) {
+        let (socket, mut buffer) = (&stranger.socket, [0; handshake::MAX_INTRODUCTION]);
+        let introduction = loop {
+            let wanted = stranger.greeter.wanted();
+            let greeting = match socket.receive_span(SpanMut::new(&mut buffer[..wanted])) {
+                Ok(0) => return drop(self.strangers.insert(token, stranger)),
+                Ok(count) => stranger.greeter.take(&self.core.secret, &buffer[..count]),
+                Err(_) => break None,
+            };
+            match greeting {
+                Greeting::Incomplete => {}
+                Greeting::Reply(bytes) if socket.send_whole(&bytes).is_ok() => {}
+                Greeting::Reply(_) => break None,
+                Greeting::Refuse(why, bytes) => {
+                    let _ = socket.send_whole(&bytes);
+                    self.log_refusal(socket, why);
+                    break None;
+                }
+                Greeting::Done(key, introduction) => break Some((key, *introduction)),
+            }
+        };
+        self.core.pump.unwatch(socket.as_fd());
+        match introduction {
+            Some((key, Message::Hello(peer))) => self.welcome(stranger.socket, key, peer),
+            Some((key, Message::Attach { node, socket: id, binding })) => {
+                let session = lock(&self.core.peers).live.get(&node).cloned();
+                if let Some(session) = session.filter(|session| handshake::is_binding(&session.key, &key, &binding))
+                    && socket.send_whole(&message::encode(&Message::Attached, false)).is_ok()
+                {
+                    session.park(id, stranger.socket);
+                } else {
+                    tracing::debug!(from = origin(socket), "refused a data connection that belongs to no peer");
+                }
+            }
+            Some(_) => self.log_refusal(socket, Refusal::Malformed),
+            None => {}
+        }
+    }
+
+    fn log_refusal(&mut self, socket: &Socket, why: Refusal) {
+        match why == Refusal::NotFarwrite || std::mem::replace(&mut self.has_warned, true) {
+            true => tracing::debug!(from = origin(socket), "refused a connection: {why}"),
+            false => tracing::warn!(from = origin(socket), "refused a connection: {why}"),
+        }
+    }
+
+    fn welcome(&self, socket: Socket, key: Key, peer: Identity) {
+        let core = &self.core;
+        let mut peers = lock(&core.peers);
+        if core.check_running().is_err() || !peers.admits(core.identity.id, peer.id) {
+            return drop(socket.send_whole(&message::encode(&Message::Duplicate, false)));
+        }
+        if socket.send_whole(&message::encode(&Message::Welcome(core.identity.clone()), false)).is_ok() {
+            let is_local = is_unix(&socket);
+            let session = Session::new(core, peer, Connection { socket, far_end: None, key, dialled: None, is_local });
+            peers.insert(&session);
+            drop(peers);
+            session.start();
+        }
+    }
+}
+
+fn is_unix(socket: &Socket) -> bool {
+    socket.local_addr().is_ok_and(|address| address.is_unix())
+}
+
+fn origin(socket: &Socket) -> String {
+    socket.peer_addr().ok().and_then(|address| address.as_socket()).map_or("this host".into(), |from| from.to_string())
+}

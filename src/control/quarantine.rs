@@ -1,0 +1,115 @@
+//! Lending names to peers, and taking them back.
+//!
+//! A released entry stays reachable, with its memory and its counters, while any [`Quarantine`] handle lives. One is
+//! held for each peer that looked it up, until that peer acknowledges or is cut off, and one for each session whose
+//! queues used it as local memory, until they have drained.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::message::{Description, Message, Placement, Reply};
+use super::{Core, Path, Session};
+use crate::error::Result;
+use crate::memory::{Access, lock};
+use crate::registry::Entry;
+use crate::transport::Atomics;
+use crate::transport::verbs::Nic;
+
+struct Quarantine {
+    core: Arc<Core>,
+    entry: Option<Arc<Entry>>,
+    over: Arc<AtomicBool>,
+}
+
+impl Drop for Quarantine {
+    fn drop(&mut self) {
+        // A notification still in a completion queue would otherwise count for the slot's next owner.
+        self.core.pump.collect();
+        if let Some(entry) = self.entry.take() {
+            self.core.registry.retire(entry.id);
+        }
+        // When the node stops, quarantines end with no proof that the peers have.
+        self.over.store(self.core.pump.check().is_ok(), SeqCst);
+        self.core.news.ring();
+    }
+}
+
+/// The segments that a peer has looked up, each with its quarantine once it is released.
+#[derive(Default)]
+pub(super) struct Loans(HashMap<u64, Option<Arc<Quarantine>>>);
+
+/// Unpublishes `name`, and returns a flag that is set when its quarantine is over.
+pub(crate) fn release(core: &Arc<Core>, name: &str) -> Result<Arc<AtomicBool>> {
+    let (entry, users) = core.registry.unpublish(name)?;
+    entry.counters.bell().ring();
+    let (segment, over) = (entry.id, Arc::new(AtomicBool::new(false)));
+    let quarantine = Arc::new(Quarantine { core: core.clone(), entry: Some(entry), over: over.clone() });
+    for session in core.sessions() {
+        if let Some(loan) = lock(&session.loans).0.get_mut(&segment) {
+            *loan = Some(quarantine.clone());
+            session.send(&Message::Revoke { segment });
+        }
+        if session.user.is_among(users) {
+            let quarantine = quarantine.clone();
+            session.after_drain(Box::new(move || drop(quarantine)));
+        }
+    }
+    Ok(over)
+}
+
+impl Session {
+    pub(super) fn lend(&self, names: &[String], watch: bool) -> Result<Reply> {
+        // Before looking, so that a name published meanwhile is either found or announced.
+        if watch {
+            self.is_watching.store(true, SeqCst);
+            self.core.watched.store(true, SeqCst);
+        }
+        let nic = self.nic()?;
+        let lend = |name: &String| {
+            let Some(entry) = self.core.registry.find(name)? else { return Ok(None) };
+            let description = self.describe(&entry, nic.as_deref())?;
+            // A release marks the entry and then takes this lock, so it finds the loan or we find the mark.
+            let mut loans = lock(&self.loans);
+            Ok((!entry.is_released()).then(|| loans.0.entry(entry.id).or_default()).map(|_| description))
+        };
+        names.iter().map(lend).collect::<Result<_>>().map(Reply::Found)
+    }
+
+    /// The device through which this peer reaches us.
+    pub fn nic(&self) -> Result<Option<Arc<Nic>>> {
+        match self.path() {
+            Path::Verbs(route) => self.core.nics.nic(route.near.device).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn describe(&self, entry: &Entry, nic: Option<&Nic>) -> Result<Description> {
+        let region = &entry.extent.region;
+        let is_mappable = self.is_local && region.mapping.as_ref().is_some_and(|mapping| mapping.has_file());
+        Ok(Description {
+            id: entry.id,
+            meta: entry.meta.clone(),
+            address: entry.extent.address() as u64,
+            remote_key: nic.map_or(Ok((0, 0)), |nic| nic.keys(entry))?.1,
+            first_counter: entry.counters.first,
+            atomics: match &entry.atomic_unit {
+                None => Atomics::Cpu,
+                Some(unit) if nic.is_some_and(|nic| nic.number == unit.device()) => Atomics::SameNic,
+                Some(_) => Atomics::OtherNic,
+            },
+            placement: is_mappable.then(|| Placement {
+                region: region.id,
+                offset: entry.extent.address() - region.base,
+                writable: region.access == Access::Everyone,
+            }),
+        })
+    }
+
+    pub(super) fn on_revoked(&self, segment: u64) {
+        if let Some(Some(quarantine)) = lock(&self.loans).0.remove(&segment) {
+            self.core.worker.run(move || drop(quarantine));
+        }
+    }
+}

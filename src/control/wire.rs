@@ -1,0 +1,183 @@
+//! A control socket: framed messages, with descriptors where it is a Unix socket.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+use super::message::{self, HEADER, MAX_FRAME, Message};
+use crate::error::Result;
+use crate::memory::Socket;
+use crate::transport::{Pump, Token};
+
+/// A peer that leaves this much unread is not reading.
+const MAX_UNSENT: usize = 64 << 20;
+/// What an unsent descriptor counts for, so that 512 of them are too many.
+const DESCRIPTOR_COST: usize = MAX_UNSENT / 512;
+const MAX_UNCLAIMED_DESCRIPTORS: usize = 4;
+
+/// A message and its descriptor. That is missing also if this process had no room for one more.
+pub(super) type Received = (Message, Option<OwnedFd>);
+
+pub(super) struct Wire {
+    socket: Socket,
+    /// A node's connection to itself reads from the other end of a pair.
+    far_end: Option<Socket>,
+    pump: Arc<Pump>,
+    token: Token,
+    unsent: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
+    unsent_bytes: usize,
+    waits_to_send: bool,
+    input: Vec<u8>,
+    descriptors: VecDeque<Option<OwnedFd>>,
+}
+
+impl Wire {
+    pub fn new(socket: Socket, far_end: Option<Socket>, pump: Arc<Pump>, token: Token) -> Self {
+        let _ = socket.set_tcp_nodelay(true);
+        let (unsent, input, descriptors) = (VecDeque::new(), Vec::new(), VecDeque::new());
+        Self { socket, far_end, pump, token, unsent, unsent_bytes: 0, waits_to_send: false, input, descriptors }
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        std::iter::once(&self.socket).chain(&self.far_end)
+    }
+
+    pub fn watch(&self) -> Result<()> {
+        self.sockets().try_for_each(|socket| self.pump.watch(socket.as_fd(), self.token))
+    }
+
+    pub fn unwatch(&self) {
+        self.sockets().for_each(|socket| self.pump.unwatch(socket.as_fd()));
+    }
+
+    pub fn send(&mut self, message: &Message, descriptor: Option<OwnedFd>) {
+        let frame = message::encode(message, descriptor.is_some());
+        self.unsent_bytes += frame.len() + descriptor.as_ref().map_or(0, |_| DESCRIPTOR_COST);
+        self.unsent.push_back((frame, descriptor));
+        if !self.waits_to_send {
+            self.flush();
+        }
+    }
+
+    /// Sends what the socket takes. If it has failed, reading from it says how.
+    pub fn flush(&mut self) {
+        while let Some((frame, descriptor)) = self.unsent.front_mut() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut ancillary = SendAncillaryBuffer::new(&mut space);
+            let rights = descriptor.as_ref().map(|descriptor| [descriptor.as_fd()]);
+            rights.as_ref().map(|rights| ancillary.push(SendAncillaryMessage::ScmRights(rights)));
+            match rustix::net::sendmsg(&self.socket, &[IoSlice::new(frame)], &mut ancillary, SendFlags::NOSIGNAL) {
+                Ok(count) => {
+                    self.unsent_bytes -= count + descriptor.take().map_or(0, |_| DESCRIPTOR_COST);
+                    frame.drain(..count);
+                    self.unsent.pop_front_if(|(frame, _)| frame.is_empty());
+                }
+                Err(Errno::INTR) => {}
+                // The descriptors that a user has in flight count against their limit, until peers have read them.
+                Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => break,
+                Err(cause) => {
+                    tracing::debug!(%cause, "cannot send to a peer");
+                    self.finish_sending();
+                }
+            }
+        }
+        if self.waits_to_send == self.unsent.is_empty() {
+            self.waits_to_send = !self.unsent.is_empty();
+            let output = if self.waits_to_send { EventFlags::OUT } else { EventFlags::empty() };
+            self.pump.rewatch(self.socket.as_fd(), self.token, EventFlags::IN | output);
+        }
+    }
+
+    pub fn is_clogged(&self) -> bool {
+        self.unsent_bytes > MAX_UNSENT
+    }
+
+    pub fn finish_sending(&mut self) {
+        (self.unsent, self.unsent_bytes) = (VecDeque::new(), 0);
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Forgets bytes that make no sense, on a socket that is read only to see it close.
+    pub fn skip_input(&mut self) {
+        self.input.clear();
+        self.descriptors.clear();
+    }
+
+    /// Reads once, adds each whole message to `messages`, and says whether any byte came.
+    pub fn receive(&mut self, messages: &mut Vec<Received>) -> io::Result<bool> {
+        let mut buffer = [0; 16 << 10];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let (socket, parts) = (self.far_end.as_ref().unwrap_or(&self.socket), &mut [IoSliceMut::new(&mut buffer)]);
+        let received = match rustix::net::recvmsg(socket, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            outcome => outcome?,
+        };
+        let descriptor = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        if descriptor.is_some() || received.flags.contains(ReturnFlags::CTRUNC) {
+            self.descriptors.push_back(descriptor);
+        }
+        self.input.extend_from_slice(&buffer[..received.bytes]);
+        let invalid = |reason| io::Error::new(io::ErrorKind::InvalidData, reason);
+        let mut rest = &self.input[..];
+        while let Some((header, tail)) = rest.split_first_chunk::<HEADER>() {
+            let (len, has_descriptor) = message::parse_header(*header);
+            if len > MAX_FRAME || self.descriptors.len() > MAX_UNCLAIMED_DESCRIPTORS {
+                return Err(invalid("it sent a message over the limit of 4 MiB, or stray descriptors"));
+            }
+            let Some((body, after)) = tail.split_at_checked(len) else { break };
+            let message = message::decode(body).ok_or_else(|| invalid("it sent a malformed message"))?;
+            messages.push((message, if has_descriptor { self.descriptors.pop_front().flatten() } else { None }));
+            rest = after;
+        }
+        match rest.len() {
+            0 => self.input = Vec::new(),
+            left => drop(self.input.drain(..self.input.len() - left)),
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        if self.pump.epoch.is_current() {
+            self.unwatch();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_that_leaves_512_descriptors_unread_is_clogged() {
+        let (near, _far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let (socket, pump) = (Socket::received(near.into()).unwrap(), Pump::new(Duration::MAX).unwrap());
+        let mut wire = Wire::new(socket, None, pump.clone(), pump.token());
+        while wire.unsent.is_empty() {
+            wire.send(&Message::Ping, None);
+        }
+        for _ in 0..512 {
+            assert!(!wire.is_clogged());
+            wire.send(&Message::Ping, Some(std::fs::File::open("/dev/null").unwrap().into()));
+        }
+        assert!(wire.is_clogged());
+    }
+}

@@ -1,0 +1,57 @@
+//! The thread for work that may block: registering memory, visiting queues, running users' destructors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+
+/// Work that is called again, after a pause, until it returns true.
+type Task = Box<dyn FnMut() -> bool + Send>;
+
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+
+pub(super) struct Worker(Sender<Option<Task>>);
+
+impl Worker {
+    /// The handle, and the body of the thread.
+    pub fn new() -> (Self, impl FnOnce() + Send) {
+        let (sender, receiver) = channel();
+        (Self(sender), move || work(&receiver))
+    }
+
+    /// Jobs run in the order given.
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) {
+        let mut job = Some(job);
+        self.repeat(move || job.take().map(|job| job()).is_some());
+    }
+
+    pub fn repeat(&self, task: impl FnMut() -> bool + Send + 'static) {
+        // After the thread has ended there is nothing left for the task to act on.
+        let _ = self.0.send(Some(Box::new(task)));
+    }
+
+    /// Ends the thread after the jobs given so far.
+    pub fn stop(&self) {
+        let _ = self.0.send(None);
+    }
+}
+
+fn work(receiver: &Receiver<Option<Task>>) {
+    // A user's destructor may panic, and the node must outlive that.
+    let is_done = |task: &mut Task| catch_unwind(AssertUnwindSafe(task)).unwrap_or(true);
+    let (mut unfinished, mut pause) = (Vec::<Task>::new(), FIRST_PAUSE);
+    loop {
+        let first = match receiver.recv_timeout(if unfinished.is_empty() { Duration::MAX } else { pause }) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            first => first.ok(),
+        };
+        pause = if first.is_some() { FIRST_PAUSE } else { (pause + pause / 2).min(LONGEST_PAUSE) };
+        unfinished.retain_mut(|task| !is_done(task));
+        for task in first.into_iter().chain(receiver.try_iter().take(64)) {
+            let Some(mut task) = task else { return };
+            if !is_done(&mut task) {
+                unfinished.push(task);
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Element types, and the local memory of an operation.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::arguments::check_array;
+use super::handle::{fw_handle, get};
+use crate::{Byte, DType, Error, RawSlice, Result, Segment};
+
+/// An element type, from `FW_BYTES` to `FW_FLOAT8_E5M2`.
+pub type fw_dtype = u32;
+/// Untyped bytes. `FW_UINT8` memory fits a segment or channel of this type too.
+pub const FW_BYTES: fw_dtype = 0;
+/// One byte, where anything but 0 is true.
+pub const FW_BOOL: fw_dtype = 1;
+pub const FW_UINT8: fw_dtype = 2;
+pub const FW_UINT16: fw_dtype = 3;
+pub const FW_UINT32: fw_dtype = 4;
+pub const FW_UINT64: fw_dtype = 5;
+pub const FW_INT8: fw_dtype = 6;
+pub const FW_INT16: fw_dtype = 7;
+pub const FW_INT32: fw_dtype = 8;
+pub const FW_INT64: fw_dtype = 9;
+pub const FW_FLOAT16: fw_dtype = 10;
+pub const FW_BFLOAT16: fw_dtype = 11;
+pub const FW_FLOAT32: fw_dtype = 12;
+pub const FW_FLOAT64: fw_dtype = 13;
+pub const FW_FLOAT8_E4M3FN: fw_dtype = 14;
+pub const FW_FLOAT8_E5M2: fw_dtype = 15;
+
+// The header needs literals. This holds them to the numbers of `DType`.
+const _: () = {
+    use DType::*;
+    let pairs = [
+        (FW_BYTES, Bytes),
+        (FW_BOOL, Bool),
+        (FW_UINT8, U8),
+        (FW_UINT16, U16),
+        (FW_UINT32, U32),
+        (FW_UINT64, U64),
+        (FW_INT8, I8),
+        (FW_INT16, I16),
+        (FW_INT32, I32),
+        (FW_INT64, I64),
+        (FW_FLOAT16, F16),
+        (FW_BFLOAT16, BF16),
+        (FW_FLOAT32, F32),
+        (FW_FLOAT64, F64),
+        (FW_FLOAT8_E4M3FN, F8E4M3),
+        (FW_FLOAT8_E5M2, F8E5M2),
+    ];
+    let mut index = 0;
+    while index < DType::ALL.len() {
+        assert!(pairs[index].0 == pairs[index].1 as fw_dtype);
+        index += 1;
+    }
+};
+
+#[inline]
+pub(super) fn dtype(code: fw_dtype) -> Result<DType> {
+    let known = DType::ALL.get(code as usize).copied();
+    known.ok_or_else(|| Error::InvalidArgument(format!("{code} is not the number of an element type")))
+}
+
+/// The bytes of `count` elements from `offset` on, if `name`, with its `len` elements, has them.
+#[inline]
+pub(super) fn byte_range(name: &str, dtype: DType, len: usize, offset: usize, count: usize) -> Result<Range<usize>> {
+    match offset.checked_add(count) {
+        Some(end) if end <= len => Ok(offset * dtype.size()..end * dtype.size()),
+        end => Err(Error::OutOfBounds { name: name.into(), start: offset, end: end.unwrap_or(usize::MAX), len }),
+    }
+}
+
+/// Contiguous local memory: `count` elements of `dtype`, at `data` or, if `segment` is not 0, in it from `offset` on.
+///
+/// Plain memory may be reused when the call returns. A segment is used where it is, with no copy over verbs.
+#[repr(C)]
+pub struct fw_buffer {
+    pub(super) data: *mut c_void,
+    pub(super) segment: fw_handle,
+    pub(super) offset: usize,
+    pub(super) count: usize,
+    pub(super) dtype: fw_dtype,
+    /// Must be 0, which is the host's memory.
+    pub(super) place: u32,
+}
+
+/// Other kinds of memory, such as a GPU's, would have other numbers.
+#[inline]
+pub(super) fn check_place(place: u32) -> Result<()> {
+    if place == 0 { Ok(()) } else { Err(Error::InvalidArgument(format!("place must be 0, not {place}"))) }
+}
+
+/// A checked [`fw_buffer`].
+pub(super) enum Local<'a> {
+    Plain(RawSlice<'a, Byte>),
+    Segment(Arc<Segment<Byte>>, Range<usize>),
+}
+
+/// Evaluates `$body` with `$memory` as a `Source` and `Destination` of `Byte`s.
+macro_rules! with_local {
+    ($local:expr, |$memory:ident| $body:expr) => {
+        match $local {
+            $crate::ffi::buffer::Local::Plain($memory) => $body,
+            $crate::ffi::buffer::Local::Segment(segment, range) => {
+                let $memory = segment.slice(range);
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_local;
+
+impl fw_buffer {
+    /// Checks it as the other side of a copy to or from `name`, which holds `expected`.
+    #[inline]
+    pub(super) fn local(&self, name: &str, expected: DType) -> Result<Local<'_>> {
+        let dtype = check_place(self.place).and(dtype(self.dtype))?;
+        if dtype != expected && (dtype, expected) != (DType::U8, DType::Bytes) {
+            return Err(expected.mismatch(dtype, name));
+        }
+        if self.segment == 0 {
+            // SAFETY: the C caller vouches for the memory, and for its being writable where it is a destination.
+            return Ok(Local::Plain(unsafe { RawSlice::new_mut(self.data.cast(), self.plain_bytes(dtype)?) }));
+        }
+        let segment = get::<Segment<Byte>>(self.segment)?;
+        segment.dtype().check(dtype, segment.name())?;
+        let range = byte_range(segment.name(), dtype, segment.len() / dtype.size(), self.offset, self.count)?;
+        Ok(Local::Segment(segment, range))
+    }
+
+    #[inline]
+    fn plain_bytes(&self, dtype: DType) -> Result<usize> {
+        if self.offset != 0 {
+            return Err(Error::InvalidArgument("a buffer has an offset only if it is in a segment".into()));
+        }
+        let bytes = self.count.saturating_mul(dtype.size());
+        check_array(self.data.cast::<u8>(), bytes, "the buffer's data").map(|()| bytes)
+    }
+}

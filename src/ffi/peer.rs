@@ -1,0 +1,98 @@
+//! Peers.
+
+use super::arguments::{fw_string, required};
+use super::call::{blocking, call, fw_status};
+use super::handle::{Blob, Object, create, create_if_any, fw_handle, get};
+use crate::{Byte, Error, Peer};
+
+impl Object for Peer {
+    const KIND: &'static str = "peer";
+}
+
+/// A peer's state, and what this node has done towards it over all its queues and channels.
+#[repr(C)]
+pub struct fw_peer_state {
+    /// That node's id.
+    id: u64,
+    /// Writes, notifications, reads, atomics and messages that were accepted.
+    operations: u64,
+    /// The payload of those operations.
+    bytes: u64,
+    /// Times that a post had to wait for room or for credit.
+    stalls: u64,
+    /// Operations that timed out or failed. Bad arguments are not counted.
+    errors: u64,
+    /// Whether it is connected, as far as this node knows.
+    alive: bool,
+}
+
+/// Gives a peer's state and counters. `size` is `sizeof *state`, since later releases may add fields.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_get_state(peer: fw_handle, state: Option<&mut fw_peer_state>, size: usize) -> fw_status {
+    call(|| {
+        if size != size_of::<fw_peer_state>() {
+            return Err(Error::InvalidArgument(format!("{size} is not the size of this release's fw_peer_state")));
+        }
+        let peer = get::<Peer>(peer)?;
+        let crate::Stats { operations, bytes, stalls, errors } = peer.stats()?;
+        *required(state, "state")? =
+            fw_peer_state { id: peer.id(), operations, bytes, stalls, errors, alive: peer.is_alive() };
+        Ok(())
+    })
+}
+
+/// Gives a blob that lists at least seven strings: the transport, the peer's address, its host, what errors call it, the
+/// RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_describe(peer: fw_handle, blob: Option<&mut fw_handle>) -> fw_status {
+    call(|| {
+        let peer = get::<Peer>(peer)?;
+        let ((near, far), name) = (peer.devices().unwrap_or_default(), peer.to_string());
+        let fallback = peer.fallback_reason().unwrap_or_default();
+        let facts = [peer.transport().name(), peer.address(), peer.host(), &name, &near, &far, fallback];
+        create(blob, || Ok(Blob::list(facts)))
+    })
+}
+
+/// Gives the peer a name for errors and logs.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_set_label(peer: fw_handle, label: fw_string) -> fw_status {
+    call(|| {
+        get::<Peer>(peer)?.set_label(label.get("the label")?);
+        Ok(())
+    })
+}
+
+/// Gives the peer's segment of this name, and waits until it is published.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_segment(
+    peer: fw_handle,
+    name: fw_string,
+    timeout: f64,
+    remote: Option<&mut fw_handle>,
+) -> fw_status {
+    blocking(timeout, || create(remote, || get::<Peer>(peer)?.segment::<Byte>(name.get("the name")?)))
+}
+
+/// Gives the peer's segment of this name, or 0 if it has none now.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_find(
+    peer: fw_handle,
+    name: fw_string,
+    timeout: f64,
+    remote: Option<&mut fw_handle>,
+) -> fw_status {
+    blocking(timeout, || create_if_any(remote, || get::<Peer>(peer)?.find::<Byte>(name.get("the name")?)))
+}
+
+/// Gives a blob that lists the names that the peer has published, oldest first.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_names(peer: fw_handle, timeout: f64, blob: Option<&mut fw_handle>) -> fw_status {
+    blocking(timeout, || create(blob, || get::<Peer>(peer)?.names().map(Blob::list)))
+}
+
+/// Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_close(peer: fw_handle, timeout: f64) -> fw_status {
+    blocking(timeout, || get::<Peer>(peer)?.close())
+}

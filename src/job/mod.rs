@@ -1,0 +1,285 @@
+//! Jobs: ranks `0..n`, mapped to nodes by a launcher.
+
+mod barrier;
+mod hosts;
+mod launcher;
+mod local;
+mod place;
+mod rendezvous;
+pub(crate) mod waits;
+mod witness;
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::time::Duration;
+
+use crate::{Config, Duplex, Element, Error, Node, Peer, Pool, Receiver, Result, Sender, within};
+use barrier::Barrier;
+pub use launcher::Launcher;
+use place::Endpoint;
+use witness::Witness;
+
+/// The first of the channel tags that this module uses.
+const TAGS: u64 = 1 << 63 | 1 << 56;
+
+/// One rank's view of a job. It knows every rank's address, and connects to a rank when it is first used.
+///
+/// Clones share one node, which closes in good order when they and all handles got from them are dropped.
+///
+/// ```
+/// let job = farwrite::Job::from_env()?;
+/// println!("rank {} of {}", job.rank(), job.size());
+/// job.barrier()?;
+/// # Ok::<(), farwrite::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Job(Arc<Inner>);
+
+struct Inner {
+    rank: usize,
+    local_rank: usize,
+    addresses: Arc<[String]>,
+    barrier: Mutex<Barrier>,
+    collectives: OnceLock<Box<dyn Any + Send + Sync>>,
+    peers: Box<[OnceLock<Peer>]>,
+    node: Node,
+    closed: AtomicBool,
+    witness: Option<Witness>,
+    /// Shared by the ranks of a local job.
+    first_panic: Arc<OnceLock<usize>>,
+}
+
+impl Inner {
+    fn is_open(&self) -> bool {
+        !self.closed.load(Ordering::SeqCst) && self.node.check().is_ok()
+    }
+
+    fn report_departed(&self) {
+        if let Some(witness) = self.witness.as_ref().filter(|_| self.is_open()) {
+            let is_gone = |&rank: &usize| self.peers[rank].get().is_some_and(|peer| !peer.is_alive());
+            witness.report((0..self.peers.len()).filter(is_gone));
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.report_departed();
+        // Before the node closes, which may make other ranks panic in their turn.
+        if std::thread::panicking() {
+            self.first_panic.get_or_init(|| self.rank);
+        }
+    }
+}
+
+impl Job {
+    /// Joins the job that the launcher's variables describe, and waits until every rank has. With no launcher it is
+    /// a job of one. [`Launcher`] tells what would be joined.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Config::default())
+    }
+
+    /// [`Job::from_env`], with settings that win over the variables.
+    pub fn from_env_with(config: &Config) -> Result<Self> {
+        let launcher = Launcher::detect(config)?.unwrap_or_else(Launcher::alone);
+        let (rank, local_rank) = (launcher.rank(), launcher.local_rank());
+        let config = Config { rank: Some(rank), size: Some(launcher.size()), local_rank, ..config.clone() };
+        let (node, addresses) = rendezvous::join(&launcher, &config.with_env()?)?;
+        if addresses.len() != launcher.size() {
+            let count = addresses.len();
+            return Err(Error::Protocol(format!("rank 0 sent {count} addresses for {} ranks", launcher.size())));
+        }
+        Ok(Self::new(node, rank, local_rank, addresses.into(), Witness::new(rank), Arc::default()))
+    }
+
+    /// Makes a job of nodes that are already listening, given each one's [`Node::address`] in rank order. Any
+    /// all-gather that the program has can collect them. Nothing is sent until a rank is used.
+    pub fn from_addresses<A: AsRef<str>>(
+        node: Node,
+        rank: usize,
+        addresses: impl IntoIterator<Item = A>,
+    ) -> Result<Self> {
+        let addresses: Arc<[String]> = addresses.into_iter().map(|address| address.as_ref().trim().into()).collect();
+        if rank >= addresses.len() {
+            return Err(Error::NoSuchRank { rank, size: addresses.len() });
+        }
+        let mut owners = HashMap::from([(node.address(), rank)]);
+        for (other, address) in addresses.iter().enumerate() {
+            Endpoint::parse_list(without_id(address))
+                .map_err(|reason| Error::InvalidArgument(format!("rank {other} has a bad address: {reason}")))?;
+            if let Some(first) = owners.insert(address, other).filter(|&first| first != other) {
+                return Err(Error::InvalidArgument(format!("rank {first} and rank {other} are both at {address}")));
+            }
+        }
+        let local_rank = node.config().local_rank;
+        Ok(Self::new(node, rank, local_rank, addresses, None, Arc::default()))
+    }
+
+    fn new(
+        node: Node,
+        rank: usize,
+        local_rank: Option<usize>,
+        addresses: Arc<[String]>,
+        witness: Option<Witness>,
+        first_panic: Arc<OnceLock<usize>>,
+    ) -> Self {
+        // Hosts may have an address in common, as that of a container bridge, but not all of them.
+        let host = |address: &str| {
+            let endpoints = Endpoint::parse_list(without_id(address)).unwrap_or_default();
+            endpoints.into_iter().map(|endpoint| endpoint.host).collect::<Vec<_>>()
+        };
+        let neighbours = || {
+            let here = host(&addresses[rank]);
+            addresses[..rank].iter().filter(|address| host(address) == here).count()
+        };
+        Self(Arc::new(Inner {
+            rank,
+            local_rank: local_rank.unwrap_or_else(neighbours),
+            barrier: Mutex::new(Barrier::new(rank, addresses.len())),
+            collectives: OnceLock::new(),
+            peers: addresses.iter().map(|_| OnceLock::new()).collect(),
+            addresses,
+            node,
+            closed: AtomicBool::new(false),
+            witness,
+            first_panic,
+        }))
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.addresses.len()
+    }
+
+    /// This rank's number among those on its host.
+    pub fn local_rank(&self) -> usize {
+        self.0.local_rank
+    }
+
+    /// This rank's node.
+    pub fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    /// This rank's pool.
+    pub fn pool(&self) -> &Pool {
+        self.0.node.pool()
+    }
+
+    /// The peer that is `rank`, which may be this one. The first call connects, and needs no call from the other end.
+    pub fn peer(&self, rank: usize) -> Result<Peer> {
+        let known = self.0.peers.get(rank).ok_or(Error::NoSuchRank { rank, size: self.size() })?;
+        if let Some(peer) = known.get() {
+            return Ok(peer.clone());
+        }
+        // Another thread may have connected meanwhile, to a rank that has left messages and gone.
+        let connected =
+            self.0.node.connect_known(&self.0.addresses[rank]).or_else(|error| known.get().cloned().ok_or(error));
+        let peer = connected.map_err(|error| match error {
+            Error::PeerLost { reason, .. } => {
+                self.report_lost(rank);
+                Error::PeerLost { peer: self.describe(rank), reason }
+            }
+            Error::Timeout { what, after } => Error::Timeout { what: format!("rank {rank}: {what}"), after },
+            other => other,
+        })?;
+        peer.set_label(format!("rank {rank}"));
+        Ok(known.get_or_init(|| peer).clone())
+    }
+
+    /// The sending end of a channel to `rank`, for messages of up to `capacity` elements. See [`Peer::connect_tx`].
+    pub fn connect_tx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Sender<T>> {
+        self.peer(rank)?.connect_tx(tag, capacity)
+    }
+
+    /// The receiving end of a channel from `rank`. See [`Peer::connect_rx`].
+    pub fn connect_rx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Receiver<T>> {
+        self.peer(rank)?.connect_rx(tag, capacity)
+    }
+
+    /// A pair of ends that receives from `src` and sends to `dst`. See [`Peer::connect_to`].
+    pub fn connect_to<T: Element>(&self, src: usize, dst: usize, tag: u64, capacity: usize) -> Result<Duplex<T>> {
+        Peer::connect_to(&self.peer(src)?, &self.peer(dst)?, tag, capacity)
+    }
+
+    /// Waits until every rank has called this as often as this one has. It does not flush queues.
+    ///
+    /// After a time-out, the next call goes on with the same barrier. If a rank is lost, or leaves without coming,
+    /// this and every later barrier fail at all ranks with a [`Error::PeerLost`] that names it.
+    pub fn barrier(&self) -> Result<()> {
+        let deadline = self.0.node.deadline();
+        let mut barrier = loop {
+            match self.0.barrier.try_lock() {
+                Ok(barrier) => break barrier,
+                Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) if !self.is_open() => {
+                    return Err(Error::Closed("the job is closed".into()));
+                }
+                Err(TryLockError::WouldBlock) => {
+                    deadline.pause(Duration::from_millis(2), || "another thread's barrier to end".into())?;
+                }
+            }
+        };
+        within(deadline.remaining(), || barrier.wait(self))
+    }
+
+    /// Ends every wait of this rank, from any thread. See [`Node::abort`].
+    pub fn abort(&self) {
+        self.0.node.abort();
+    }
+
+    /// Leaves the job, for every clone, once what this rank sent has been delivered. It does not wait for the others
+    /// to finish: call [`Job::barrier`] first if they may still use this rank's memory.
+    pub fn close(&self) {
+        self.0.report_departed();
+        self.0.closed.store(true, Ordering::SeqCst);
+        // A barrier in another thread keeps its channels, and ends when the node closes.
+        if let Ok(mut barrier) = self.0.barrier.try_lock() {
+            barrier.close();
+        }
+        self.0.node.close();
+    }
+
+    /// Where the layer above keeps the whole job's group.
+    pub(crate) fn collectives(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.0.collectives
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.0.is_open()
+    }
+
+    pub(crate) fn report_lost(&self, rank: usize) {
+        self.0.witness.iter().for_each(|witness| witness.report([rank]));
+    }
+
+    pub(crate) fn describe(&self, rank: usize) -> String {
+        match self.0.addresses.get(rank) {
+            Some(address) => format!("rank {rank} at {}", without_id(address)),
+            None => format!("rank {rank}"),
+        }
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+/// An address that leads to this node only, and never to a later one on the same port.
+fn address_with_id(node: &Node) -> String {
+    format!("{}#{:016x}", node.address(), node.id())
+}
+
+fn without_id(address: &str) -> &str {
+    address.split_once('#').map_or(address, |(address, _)| address)
+}

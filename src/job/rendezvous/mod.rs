@@ -1,0 +1,91 @@
+//! How the ranks of a job learn each other's addresses.
+//!
+//! Each rank makes a second, short-lived node that speaks only TCP. Rank 0's hosts the meeting, and the others are its
+//! guests: each sends a hello, and gets the table of addresses or the reason why the job cannot start. The meeting so
+//! has the core's authentication and liveness, and leaves no connection behind. A file or etcd only tells guests where
+//! the meeting is.
+
+mod board;
+#[cfg(feature = "etcd")]
+mod etcd;
+mod file;
+mod guest;
+mod host;
+mod roster;
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::launcher::Launcher;
+use super::place::{Endpoint, Place};
+use super::waits::overtime;
+use crate::{Config, Deadline, Error, Node, Peer, Result, Transport};
+use board::Board;
+use roster::{Fault, Hello};
+
+const HELLO_TAG: u64 = super::TAGS;
+const ANSWER_TAG: u64 = super::TAGS + 1;
+/// The capacity of both channels. A hello is one message, and an answer as many as it needs.
+const CHUNK: usize = 16 << 10;
+/// The name that the host publishes once it takes no more guests.
+const OVER: &str = "over";
+/// How long the host may take to tell a guest the outcome.
+const FAREWELL: Duration = Duration::from_secs(10);
+
+/// Every rank's address, or why there will be none.
+type Answer = Result<Vec<String>, Fault>;
+
+/// What host and guest both need.
+struct Meeting<'a> {
+    place: &'a Place,
+    board: Board,
+    /// The name that the host publishes to show whose meeting it is. It holds the version of these messages.
+    sign: String,
+    /// The meeting's nodes listen on this, as the job's do.
+    host: &'static str,
+    config: Config,
+    hello: Hello,
+    deadline: Deadline,
+}
+
+/// Makes this rank's node, and returns it with every rank's address.
+pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<String>)> {
+    let only_lo = matches!(config.interface.as_deref().map(str::trim), Some("lo" | "=lo"));
+    let host = match &launcher.place {
+        Some(Place::Address(endpoint)) if endpoint.is_loopback() && endpoint.host.contains(':') => "::1",
+        _ if launcher.one_machine || only_lo => "127.0.0.1",
+        _ => "::",
+    };
+    let node = listen(host, 0, config)?;
+    let address = super::address_with_id(&node);
+    let Some(place) = &launcher.place else { return Ok((node, vec![address])) };
+
+    let deadline = node.deadline();
+    let process = format!("process {} on {}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
+    let meeting = Meeting {
+        place,
+        board: Board::open(place, &launcher.identity)?,
+        sign: format!("meeting 1 of job {}", launcher.identity),
+        host,
+        config: Config { transport: Some(Transport::Tcp), ..config.clone() },
+        hello: Hello { rank: launcher.rank(), size: launcher.size(), address, process, patience: Duration::ZERO },
+        deadline,
+    };
+    let addresses = if launcher.rank() == 0 { host::hold(&meeting) } else { guest::attend(&meeting) }?;
+    Ok((node, addresses))
+}
+
+fn listen(host: &str, port: u16, config: &Config) -> Result<Node> {
+    Node::listen_with(&Endpoint { host: host.into(), port }.to_string(), config)
+}
+
+fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(message).map_err(|cause| Error::Protocol(format!("cannot encode a message: {cause}")))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8], from: &Peer) -> Result<T> {
+    postcard::from_bytes(bytes)
+        .map_err(|cause| Error::Protocol(format!("{} sent a bad rendezvous message: {cause}", from.address())))
+}

@@ -1,0 +1,53 @@
+//! One-sided remote writes to named tensors, over RDMA verbs, shared memory and TCP.
+//!
+//! A [`Node`] publishes [`Segment`]s in its [`Pool`]. Another node reaches it as a [`Peer`], and writes, reads and
+//! notifies those segments through a [`Queue`], or sends it messages through a [`Sender`] and a [`Receiver`].
+//! A [`Job`] finds the other ranks under a launcher, and a [`Group`] of them has the collectives.
+//!
+//! Every wait has a deadline: the node's time-out, or that of the enclosing [`within`].
+
+mod collective;
+mod config;
+mod control;
+mod error;
+#[cfg(feature = "ffi")]
+mod ffi;
+mod job;
+mod memory;
+mod node;
+mod registry;
+#[cfg(feature = "train")]
+pub mod train;
+mod transport;
+
+pub use collective::{Buffer, BufferMut, CompressedReceiver, CompressedSender, Group, Reduce, Reducible, Threshold};
+pub use config::{Config, Transport};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use job::{Job, Launcher};
+pub use memory::{Deadline, interruptible, within};
+pub use node::{
+    Destination, Duplex, Node, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected, Release,
+    RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
+};
+pub use registry::{Bool, Byte, DType, Element, F8E4M3, F8E5M2};
+pub use transport::Stats;
+
+/// For the `farwrite` command and the benchmarks. Not a stable interface.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::memory::Kernel;
+    pub use crate::transport::verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+/// Simulated devices and entry points for fuzzers. Not a stable interface.
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing {
+    pub use crate::control::fuzz::*;
+    pub use crate::transport::verbs::sim::*;
+}

@@ -1,0 +1,133 @@
+//! A lock that costs its owner two plain stores and a load, and its rare visitors a `membarrier`.
+//!
+//! A queue has one poster, but revocation and shutdown must reach its state without that poster's help.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::lock;
+
+/// A forked child inherits the registration along with the address space.
+static HAS_MEMBARRIER: LazyLock<bool> = LazyLock::new(|| {
+    membarrier(MembarrierCommand::RegisterPrivateExpedited).and(membarrier(MembarrierCommand::PrivateExpedited)).is_ok()
+});
+
+#[repr(C, align(64))]
+struct Inner<T> {
+    owner_inside: AtomicBool,
+    /// While set, the owner takes the mutex. Without `membarrier` it is always set.
+    contended: AtomicBool,
+    mutex: Mutex<()>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the protocol below lets one thread at a time reach the value, as a mutex does.
+unsafe impl<T: Send> Sync for Inner<T> {}
+
+/// The owner's handle.
+pub(crate) struct Gate<T>(Arc<Inner<T>>);
+
+/// Anyone else's handle.
+pub(crate) struct Visitor<T>(Arc<Inner<T>>);
+
+/// Stores a value in a flag when dropped, so that a panic leaves the gate open.
+struct Leave<'a>(&'a AtomicBool, bool);
+
+impl Drop for Leave<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(self.1, Release);
+    }
+}
+
+impl<T> Gate<T> {
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(Inner {
+            owner_inside: AtomicBool::new(false),
+            contended: AtomicBool::new(!*HAS_MEMBARRIER),
+            mutex: Mutex::new(()),
+            value: UnsafeCell::new(value),
+        }))
+    }
+
+    pub fn visitor(&self) -> Visitor<T> {
+        Visitor(self.0.clone())
+    }
+
+    /// Runs `body` unless a visitor is about. It must not block.
+    #[inline(always)]
+    pub fn try_enter<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let inner = &*self.0;
+        inner.owner_inside.store(true, Relaxed);
+        let _leave = Leave(&inner.owner_inside, false);
+        // The visitor's `membarrier` turns this into a full fence whenever one matters.
+        compiler_fence(SeqCst);
+        if inner.contended.load(Acquire) {
+            return None;
+        }
+        // SAFETY: a visitor sets `contended` and then reads `owner_inside`, with a fence on both sides, so either
+        // we saw its flag or it sees ours and waits. `&mut self` rules out a second owner.
+        Some(body(unsafe { &mut *inner.value.get() }))
+    }
+
+    /// Runs `body`, which must not block.
+    #[inline]
+    pub fn enter<R>(&mut self, mut body: impl FnMut(&mut T) -> R) -> R {
+        self.try_enter(&mut body).unwrap_or_else(|| {
+            let _turn = lock(&self.0.mutex);
+            // SAFETY: visitors hold the mutex, and `&mut self` rules out a second owner.
+            body(unsafe { &mut *self.0.value.get() })
+        })
+    }
+}
+
+impl<T> Visitor<T> {
+    /// Runs `body` between two of the owner's entries. The owner's later entries see all that came before this call.
+    pub fn visit<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
+        let inner = &*self.0;
+        let _turn = lock(&inner.mutex);
+        let _leave = Leave(&inner.contended, !*HAS_MEMBARRIER);
+        if *HAS_MEMBARRIER {
+            inner.contended.store(true, SeqCst);
+            // Once registered, it can fail only for want of kernel memory.
+            while membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            while inner.owner_inside.load(Acquire) {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        }
+        // SAFETY: the owner has left, and takes the mutex that we hold if it comes back.
+        body(unsafe { &mut *inner.value.get() })
+    }
+}
+
+impl<T> Clone for Visitor<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn owner_and_visitor_exclude_each_other() {
+        let bump = |count: &mut u64| *count = std::hint::black_box(*count) + 1;
+        let mut gate = Gate::new(0);
+        let visitor = gate.visitor();
+        let visits = std::thread::spawn(move || (0..500).for_each(|_| visitor.visit(bump)));
+        let mut entries = 0;
+        while !visits.is_finished() {
+            gate.enter(bump);
+            entries += 1;
+        }
+        assert_eq!(gate.enter(|count| *count), entries + 500);
+    }
+}

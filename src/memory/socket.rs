@@ -1,0 +1,121 @@
+//! Non-blocking sockets that a forked child does not inherit, and that move bytes straight to and from spans.
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use socket2::{Domain, Type};
+
+use super::fork::{self, Epoch};
+use super::{Span, SpanMut};
+
+#[derive(Debug)]
+pub(crate) struct Socket {
+    inner: ManuallyDrop<socket2::Socket>,
+    epoch: Epoch,
+}
+
+impl Socket {
+    pub fn new(domain: Domain) -> io::Result<Self> {
+        fork::without_forks(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None).map(Self::listed))
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
+        fork::without_forks(|| {
+            let (near, far) = socket2::Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+            Ok((Self::listed(near), Self::listed(far)))
+        })
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        fork::without_forks(|| Ok(Self::listed(self.inner.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?.0)))
+    }
+
+    /// A socket that a peer has passed to us.
+    pub fn received(descriptor: OwnedFd) -> io::Result<Self> {
+        let socket = fork::without_forks(|| Self::listed(descriptor.into()));
+        socket.set_nonblocking(true)?;
+        Ok(socket)
+    }
+
+    fn listed(inner: socket2::Socket) -> Self {
+        fork::list(inner.as_raw_fd(), true);
+        Self { inner: ManuallyDrop::new(inner), epoch: Epoch::now() }
+    }
+
+    /// Sends as much of the two spans as fits now.
+    pub fn send_spans(&self, first: Span<'_>, second: Span<'_>) -> io::Result<usize> {
+        let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+        if second.len() == 0 {
+            // SAFETY: the span is readable.
+            return counted(unsafe { libc::send(self.as_raw_fd(), first.ptr().cast(), first.len(), flags) });
+        }
+        let mut parts = [first, second].map(|span| libc::iovec { iov_base: span.ptr() as *mut _, iov_len: span.len() });
+        // SAFETY: an all-zero `msghdr` is valid, and the kernel only reads the two spans.
+        counted(unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            libc::sendmsg(self.as_raw_fd(), &message, flags)
+        })
+    }
+
+    /// Sends a step of a handshake, for which a new socket always has room.
+    pub fn send_whole(&self, bytes: &[u8]) -> io::Result<()> {
+        let sent = self.send_spans(Span::new(bytes), Span::EMPTY)?;
+        if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// Receives what has arrived into a span that is not empty. The end of the stream is an error.
+    pub fn receive_span(&self, into: SpanMut<'_>) -> io::Result<usize> {
+        self.receive(into, 0)
+    }
+
+    /// As [`receive_span`](Self::receive_span), but leaves the bytes in the socket.
+    pub fn peek_span(&self, into: SpanMut<'_>) -> io::Result<usize> {
+        self.receive(into, libc::MSG_PEEK)
+    }
+
+    fn receive(&self, into: SpanMut<'_>, flags: i32) -> io::Result<usize> {
+        // SAFETY: the span is writable.
+        match unsafe { libc::recv(self.as_raw_fd(), into.ptr().cast(), into.len(), flags | libc::MSG_DONTWAIT) } {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            result => counted(result),
+        }
+    }
+}
+
+/// The bytes that a call moved, which are none if it would have blocked.
+fn counted(result: isize) -> io::Result<usize> {
+    usize::try_from(result).or_else(|_| match io::Error::last_os_error() {
+        cause if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
+        cause => Err(cause),
+    })
+}
+
+impl Deref for Socket {
+    type Target = socket2::Socket;
+
+    fn deref(&self) -> &socket2::Socket {
+        &self.inner
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // In a child the descriptor was closed at the fork, and its number may be someone else's by now.
+        if self.epoch.is_current() {
+            fork::without_forks(|| {
+                fork::list(self.inner.as_raw_fd(), false);
+                // SAFETY: `inner` is not used again.
+                unsafe { ManuallyDrop::drop(&mut self.inner) }
+            });
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! The sending end of a channel.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::Terms;
+use crate::control::message::RingSpec;
+use crate::control::{Lane, OpenedRing};
+use crate::error::{Error, Result};
+use crate::memory::ring::{self, HEADER, INLINE, LINE, Layout, Place, Writer};
+use crate::memory::{Extent, Span, SpanMut};
+use crate::node::{Life, Peer, Source};
+use crate::registry::{DType, Element, Entry, Table};
+use crate::transport::{Link, Mark, Wait};
+
+/// Up to this size a payload and its header go to the transport together.
+const BATCHED: usize = 64 << 10;
+/// From this size it pays to send a segment from where it is and wait, instead of copying it.
+const IN_PLACE: usize = 256 << 10;
+
+/// The sending end of a channel. Messages arrive once, whole, in order, with their length.
+///
+/// At least one full message is buffered without the reader; beyond what the ring holds, a write waits. Dropping it
+/// [closes](Self::close) it, for no longer than the liveness limit.
+///
+/// ```
+/// # let node = farwrite::Node::listen("127.0.0.1:0")?;
+/// # let peer = node.connect(node.address())?;
+/// let mut tx = peer.connect_tx::<u32>(7, 16)?;
+/// tx.write_remote(&[1, 2, 3])?;
+/// let mut message = tx.reserve(2)?;
+/// message.fill(9);
+/// message.commit()?;
+///
+/// let mut rx = peer.connect_rx::<u32>(7, 16)?;
+/// let mut buffer = [0; 16];
+/// assert_eq!(rx.read_remote(&mut buffer)?, 3);
+/// assert_eq!(*rx.peek()?, [9, 9]);
+/// # Ok::<(), farwrite::Error>(())
+/// ```
+pub struct Sender<T> {
+    end: End,
+    element: PhantomData<T>,
+}
+
+struct End {
+    lane: Lane,
+    terms: Terms,
+    layout: Layout,
+    writer: Writer,
+    ring: OpenedRing,
+    /// Over shm, the receiver's table, for its bell.
+    counters: Option<Arc<Table>>,
+    /// Otherwise, a local copy of the ring for guards to fill, made when first needed.
+    mirror: Option<Arc<Entry>>,
+    _life: Arc<Life>,
+}
+
+impl<T: Element> Sender<T> {
+    pub(in crate::node) fn connect(peer: &Peer, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
+        let terms = Terms { tag, dtype, capacity };
+        let layout = terms.layout()?;
+        let (lane, ring) =
+            Lane::open_ring(&peer.session, RingSpec { tag, dtype, capacity, credit_slot: 0 }, layout.bytes())?;
+        let counters = ring.target.shared.as_ref().map(|_| peer.session.counters()).transpose()?;
+        let end = End {
+            lane,
+            terms,
+            layout,
+            writer: Writer::new(layout),
+            ring,
+            counters,
+            mirror: None,
+            _life: peer.life.clone(),
+        };
+        Ok(Self { end, element: PhantomData })
+    }
+
+    /// The length of the largest message.
+    pub fn capacity(&self) -> usize {
+        self.end.terms.bytes() / size_of::<T>()
+    }
+
+    /// Sends a message, and waits for room if the ring is full. The source may be reused when this returns.
+    #[inline(always)]
+    pub fn write_remote<'a>(&mut self, message: impl Source<'a, T>) -> Result<()> {
+        let from = message.readable()?;
+        if from.span.len() <= INLINE && self.end.send_inline_now(from.span) {
+            return Ok(());
+        }
+        let place = self.end.wait_for_room(from.span.len())?;
+        self.end.send(&place, from.span, from.entry)
+    }
+
+    /// As [`write_remote`](Self::write_remote), but returns false, with nothing sent, if it would have to wait.
+    pub fn try_write_remote<'a>(&mut self, message: impl Source<'a, T>) -> Result<bool> {
+        let from = message.readable()?.span;
+        let Some(guard) = self.try_reserve(from.len() / size_of::<T>())? else { return Ok(false) };
+        guard.place.fill(guard.end.memory(), from);
+        guard.commit().map(|()| true)
+    }
+
+    /// Waits for room for `len` elements, to be filled in place and then [committed](WriteGuard::commit).
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<WriteGuard<'_, T>> {
+        let place = self.end.wait_for_room(len.saturating_mul(size_of::<T>()))?;
+        self.guard(place)
+    }
+
+    /// As [`reserve`](Self::reserve), without waiting. The guard's commit does not wait either.
+    pub fn try_reserve(&mut self, len: usize) -> Result<Option<WriteGuard<'_, T>>> {
+        let (end, bytes) = (&mut self.end, len.saturating_mul(size_of::<T>()));
+        end.check(bytes)?;
+        if end.counters.is_none() && end.lane.poll(|link| link.has_room(bytes).map(Some))? != Some(true) {
+            return Ok(None);
+        }
+        room(&mut end.writer, &end.ring, bytes).map(|place| self.guard(place)).transpose()
+    }
+
+    #[inline]
+    fn guard(&mut self, place: Place) -> Result<WriteGuard<'_, T>> {
+        self.end.ensure_memory()?;
+        Ok(WriteGuard { end: &mut self.end, place, element: PhantomData })
+    }
+
+    /// Waits until every message has reached the receiving node, not its reader, and ends the channel.
+    ///
+    /// After a time-out it can be called again. The reader gets [`Error::Closed`] after the last message.
+    pub fn close(&mut self) -> Result<()> {
+        self.end.lane.close()
+    }
+}
+
+#[inline(always)]
+fn room(writer: &mut Writer, ring: &OpenedRing, bytes: usize) -> Option<Place> {
+    writer.reserve(bytes, || {
+        ring.target.shared.as_ref().map_or_else(|| ring.credit.counters.get(0), ring::published_credit)
+    })
+}
+
+#[inline(always)]
+fn is_writable(lane: &Lane) -> bool {
+    lane.epoch.is_current() && !lane.is_reader_gone() && lane.session.is_open()
+}
+
+fn reader_gone(lane: &Lane, tag: u64) -> Error {
+    Error::Closed(format!("the receiver of channel {tag} at {} is closed", lane.session.name()))
+}
+
+impl End {
+    /// Over shm, a message that fits its header's line, if nothing stands in its way. After false nothing has happened.
+    #[inline(always)]
+    fn send_inline_now(&mut self, message: Span<'_>) -> bool {
+        let Self { lane, writer, ring, terms, counters, .. } = self;
+        let (Some(shared), Some(counters)) = (&ring.target.shared, counters) else { return false };
+        if !(terms.takes(message.len()) && is_writable(lane)) {
+            return false;
+        }
+        let Some(place) = room(writer, ring, message.len()) else { return false };
+        let sent = lane.gate.try_enter(
+            #[inline(always)]
+            |link| {
+                let is_open = link.refusal().is_none();
+                if is_open {
+                    place.fill(shared, message);
+                    place.publish(shared);
+                    link.count(place.len);
+                }
+                is_open
+            },
+        ) == Some(true);
+        if sent {
+            writer.commit(&place);
+            counters.bell(ring.target.first_counter).ring();
+        }
+        sent
+    }
+
+    #[inline]
+    fn check(&mut self, bytes: usize) -> Result<()> {
+        if self.terms.takes(bytes) && is_writable(&self.lane) {
+            return self.lane.gate.enter(|link| link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone())));
+        }
+        Err(self.refusal(bytes))
+    }
+
+    #[cold]
+    fn refusal(&self, bytes: usize) -> Error {
+        let Terms { tag, dtype, capacity } = self.terms;
+        if bytes > self.terms.bytes() {
+            Error::MessageTooLarge { len: bytes.div_ceil(dtype.size()), capacity }
+        } else if !bytes.is_multiple_of(dtype.size()) {
+            Error::InvalidArgument(format!("{bytes} bytes are not a whole number of {dtype} elements"))
+        } else if self.lane.is_reader_gone() && self.lane.epoch.is_current() {
+            reader_gone(&self.lane, tag)
+        } else {
+            self.lane.session.error()
+        }
+    }
+
+    fn wait_for_room(&mut self, bytes: usize) -> Result<Place> {
+        self.check(bytes)?;
+        room(&mut self.writer, &self.ring, bytes).map_or_else(|| self.stall(bytes), Ok)
+    }
+
+    #[inline(never)]
+    fn stall(&mut self, bytes: usize) -> Result<Place> {
+        self.lane.gate.enter(|link| link.stats.stalls += 1);
+        let Self { lane, writer, ring, terms, .. } = self;
+        let how = if ring.target.shared.is_some() { Wait::Spin } else { Wait::Drive };
+        let session = lane.session.clone();
+        let what = || format!("{} to read from channel {}", session.name(), terms.tag);
+        let place = session.core.pump.wait(how, ring.credit.counters.bell(), what, |last| {
+            if last && lane.is_reader_gone() {
+                return Err(reader_gone(lane, terms.tag));
+            }
+            if last {
+                // No credit will come for messages that a failed path did not deliver.
+                lane.poll(Link::health)?;
+                session.check()?;
+            }
+            Ok(room(writer, ring, bytes))
+        });
+        place.inspect_err(|error| lane.count_error(error))
+    }
+
+    fn ensure_memory(&mut self) -> Result<()> {
+        if self.counters.is_none() && self.mirror.is_none() {
+            let mirror =
+                self.lane.session.core.registry.unnamed(&self.ring.target.name, Extent::new(self.layout.bytes())?)?;
+            self.lane.gate.enter(|link| link.keep(mirror.clone()));
+            self.mirror = Some(mirror);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn memory(&self) -> &Extent {
+        memory(&self.ring, &self.mirror)
+    }
+
+    fn send(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<()> {
+        if let Some(shared) = &self.ring.target.shared {
+            self.writer.fill_shared(shared, place, message);
+            return self.publish(place);
+        }
+        let user = self.lane.user;
+        let entry = entry.filter(|entry| place.len >= IN_PLACE && entry.mark(user).is_ok());
+        let mark = self.post(place, message, entry)?;
+        let sent = self.lane.until(&|| "a message to leave".into(), |link| link.is_done(mark));
+        sent.map_err(|error| self.lane.give_up(error))
+    }
+
+    #[inline]
+    fn publish(&mut self, place: &Place) -> Result<()> {
+        let shared = memory(&self.ring, &self.mirror);
+        self.lane.gate.enter(|link| {
+            link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone()))?;
+            place.publish(shared);
+            link.count(place.len);
+            Ok::<_, Error>(())
+        })?;
+        self.writer.commit(place);
+        self.counters.as_ref().inspect(|counters| counters.bell(self.ring.target.first_counter).ring());
+        Ok(())
+    }
+
+    /// Returns the mark after which `message` may be reused.
+    fn post(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<Mark> {
+        let (lane, target) = (&mut self.lane, &self.ring.target);
+        let mut line = [0; LINE];
+        line[..HEADER].copy_from_slice(&place.header.to_ne_bytes());
+        let mut mark = Mark::Done;
+        if place.len <= INLINE {
+            SpanMut::new(&mut line[HEADER..]).copy_from(message);
+            lane.write(Span::new(&line[..HEADER + place.len]), None, target, place.slot, Some(0))?;
+        } else {
+            // A time-out has no effect here, but between the two writes it would fail the channel.
+            let has_room = |link: &mut Link| Ok(link.has_room(place.len)?.then_some(()));
+            if lane.poll(has_room)?.is_none() {
+                lane.gate.enter(|link| link.stats.stalls += 1);
+                lane.until(&|| "room for a message".into(), has_room)?;
+            }
+            // The second write notifies. A payload that cannot be held back goes second, and takes the header with it.
+            let (payload, header) = ((message, entry, place.payload), (Span::new(&line[..HEADER]), None, place.slot));
+            let header_leads = lane.gate.enter(|link| link.sends_at_once(place.len));
+            let (first, second) = if header_leads { (header, payload) } else { (payload, header) };
+            let write = |lane: &mut Lane, (from, entry, at), notify| lane.write(from, entry, target, at, notify);
+            lane.set_holding(header_leads || place.len <= BATCHED);
+            let posted = write(lane, first, None).and_then(|first| {
+                // The next message takes this one's place, and could be overtaken by a payload that went ahead.
+                // But a session that is leaving sends none, and must still deliver the earlier ones.
+                let second = write(lane, second, Some(0)).map_err(|error| {
+                    if header_leads || !lane.session.is_open() { error } else { lane.give_up(error) }
+                })?;
+                Ok(if header_leads { second } else { first })
+            });
+            lane.set_holding(false);
+            mark = posted?;
+        }
+        lane.gate.enter(|link| link.discount_header(HEADER, place.len > INLINE));
+        self.writer.commit(place);
+        Ok(mark)
+    }
+}
+
+#[inline]
+fn memory<'a>(ring: &'a OpenedRing, mirror: &'a Option<Arc<Entry>>) -> &'a Extent {
+    ring.target.shared.as_ref().or(mirror.as_ref().map(|mirror| &mirror.extent)).expect("a guard has its memory")
+}
+
+impl<T> fmt::Debug for Sender<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sender").field(&self.end.terms).finish()
+    }
+}
+
+/// A message being filled in place. It starts with unspecified values, and is abandoned unless it is committed.
+#[must_use = "nothing is sent until the guard is committed"]
+pub struct WriteGuard<'a, T> {
+    end: &'a mut End,
+    place: Place,
+    element: PhantomData<T>,
+}
+
+impl<T> WriteGuard<'_, T> {
+    /// Sends the message.
+    #[inline]
+    pub fn commit(self) -> Result<()> {
+        let Self { end, place, .. } = self;
+        end.check(place.len)?;
+        match end.mirror.clone() {
+            // The place is not reused before its credit is back, which is after the message has left.
+            Some(mirror) => {
+                end.post(&place, mirror.extent.span().part(place.payload, place.len), Some(&mirror)).map(drop)
+            }
+            None => end.publish(&place),
+        }
+    }
+}
+
+impl<T: Element> Deref for WriteGuard<'_, T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(self.end.writer.view(self.end.memory(), &self.place))
+    }
+}
+
+impl<T: Element> DerefMut for WriteGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let End { writer, ring, mirror, .. } = &mut *self.end;
+        bytemuck::cast_slice_mut(writer.view_mut(memory(ring, mirror), &self.place))
+    }
+}
+
+impl<T> fmt::Debug for WriteGuard<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WriteGuard({} bytes)", self.place.len)
+    }
+}

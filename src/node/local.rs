@@ -1,0 +1,244 @@
+//! The local side of an operation: a part of a segment, or the caller's own memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use super::Segment;
+use crate::error::{Error, Result};
+use crate::memory::{Span, SpanMut};
+use crate::registry::{Element, Entry};
+
+/// A range of elements that has not been checked yet.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Range {
+    pub start: usize,
+    pub end: usize,
+}
+
+impl Range {
+    #[inline]
+    pub fn new(bounds: impl RangeBounds<usize>, len: usize) -> Self {
+        let start = match bounds.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match bounds.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => len,
+        };
+        Self { start, end }
+    }
+
+    /// The offset and the length in bytes, if the range lies within `bytes`.
+    #[inline(always)]
+    pub fn in_bytes<T>(self, name: &std::sync::Arc<str>, bytes: usize) -> Result<(usize, usize)> {
+        self.within::<T>(bytes).ok_or_else(|| self.out_of_bounds(name, bytes / size_of::<T>()))
+    }
+
+    #[inline(always)]
+    pub fn within<T>(self, bytes: usize) -> Option<(usize, usize)> {
+        let is_inside = self.start <= self.end && self.end <= bytes / size_of::<T>();
+        is_inside.then(|| (self.start * size_of::<T>(), (self.end - self.start) * size_of::<T>()))
+    }
+
+    #[cold]
+    fn out_of_bounds(self, name: &str, len: usize) -> Error {
+        Error::OutOfBounds { name: name.into(), start: self.start, end: self.end, len }
+    }
+}
+
+/// A part of a [`Segment`]. Its bounds are checked when it is used.
+#[derive(Clone, Copy)]
+pub struct Slice<'a, T> {
+    pub(super) entry: &'a Entry,
+    pub(super) range: Range,
+    pub(super) element: PhantomData<T>,
+}
+
+impl<'a, T: Element> Slice<'a, T> {
+    /// The number of elements in its range.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.range.end.saturating_sub(self.range.start)
+    }
+
+    /// Whether its range is empty.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Copies `source` into this part, from its element `offset` on.
+    #[inline(always)]
+    pub fn copy_from<'s>(&self, offset: usize, source: impl Source<'s, T>) -> Result<()> {
+        let from = source.readable()?.span;
+        let (start, len) = self.inner(offset, from.len())?;
+        sealed::Destination::writable(*self)?.span.part(start, len).copy_from(from);
+        Ok(())
+    }
+
+    /// Fills `destination` from this part's element `offset` on.
+    #[inline(always)]
+    pub fn copy_to<'d>(&self, offset: usize, destination: impl Destination<'d, T>) -> Result<()> {
+        let into = destination.writable()?.span;
+        let (start, len) = self.inner(offset, into.len())?;
+        into.copy_from(self.span()?.part(start, len));
+        Ok(())
+    }
+
+    /// Where `bytes` from element `offset` lie within this part.
+    #[inline(always)]
+    fn inner(&self, offset: usize, bytes: usize) -> Result<(usize, usize)> {
+        self.entry.epoch.check()?;
+        let range = Range { start: offset, end: offset.saturating_add(bytes / size_of::<T>()) };
+        range.in_bytes::<T>(&self.entry.name, self.span()?.len())
+    }
+
+    #[inline(always)]
+    pub(super) fn span(&self) -> Result<Span<'a>> {
+        let (start, len) = self.range.in_bytes::<T>(&self.entry.name, self.entry.extent.len())?;
+        Ok(self.entry.extent.span().part(start, len))
+    }
+}
+
+impl<T> fmt::Debug for Slice<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}[{}..{}]", self.entry.name, self.range.start, self.range.end)
+    }
+}
+
+/// The caller's memory by address, for bindings whose arrays other threads may be using. It acts as a plain slice.
+#[derive(Debug, Clone, Copy)]
+pub struct RawSlice<'a, T> {
+    span: Span<'a>,
+    writable: Option<SpanMut<'a>>,
+    element: PhantomData<T>,
+}
+
+#[allow(unsafe_code)]
+impl<T: Element> RawSlice<'_, T> {
+    /// Memory to copy from.
+    ///
+    /// # Safety
+    /// `len` elements at `address` must stay readable while this value, or anything made from it, is used.
+    pub unsafe fn new(address: *const T, len: usize) -> Self {
+        // SAFETY: the caller vouches for the memory.
+        let span = if len == 0 { Span::EMPTY } else { unsafe { Span::from_raw(address.cast(), len * size_of::<T>()) } };
+        Self { span, writable: None, element: PhantomData }
+    }
+
+    /// Memory to copy from or to.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), and the memory must be writable too.
+    pub unsafe fn new_mut(address: *mut T, len: usize) -> Self {
+        // SAFETY: the caller vouches for the memory, and an element takes any bytes.
+        unsafe {
+            let span = Self::new(address, len).span;
+            Self { span, writable: Some(SpanMut::from_raw(span.ptr().cast_mut(), span.len())), element: PhantomData }
+        }
+    }
+}
+
+/// What can be copied from: a slice, array or vector by reference, a [`Segment`], a [`Slice`] or a [`RawSlice`].
+///
+/// A segment is used where it is, and may be reused once the operation's [`Ticket`](crate::Ticket) is done. The
+/// others may be reused when the call returns.
+pub trait Source<'a, T: Element>: sealed::Source<'a, T> {}
+
+/// What can be copied to: the same kinds as for a [`Source`], with mutable references to plain memory.
+pub trait Destination<'a, T: Element>: sealed::Destination<'a, T> {}
+
+pub(super) mod sealed {
+    use super::{Entry, Result, Span, SpanMut};
+
+    #[derive(Clone, Copy)]
+    pub struct Local<'a, S> {
+        pub(crate) span: S,
+        pub(crate) entry: Option<&'a Entry>,
+    }
+
+    pub trait Source<'a, T>: Copy {
+        fn readable(self) -> Result<Local<'a, Span<'a>>>;
+
+        /// As `readable`. An error on the way would keep the span in memory, and hide a constant length.
+        #[inline(always)]
+        fn readable_now(self) -> Option<Local<'a, Span<'a>>> {
+            self.readable().ok()
+        }
+
+        #[inline(always)]
+        fn rebuilt(self) -> Self {
+            self
+        }
+    }
+
+    pub trait Destination<'a, T> {
+        fn writable(self) -> Result<Local<'a, SpanMut<'a>>>;
+    }
+}
+
+use sealed::Local;
+
+macro_rules! implement {
+    ($kind:ident $method:ident $span:ident; $([$($generics:tt)*] $type:ty => |$this:ident| $body:expr;)*) => {$(
+        impl<'a, T: Element, $($generics)*> $kind<'a, T> for $type {}
+        impl<'a, T: Element, $($generics)*> sealed::$kind<'a, T> for $type {
+            #[inline(always)]
+            fn $method(self) -> Result<Local<'a, $span<'a>>> {
+                let $this = self;
+                $body
+            }
+        }
+    )*};
+}
+
+implement! { Source readable Span;
+    [] &'a [T] => |slice| Ok(Local { span: Span::new(bytemuck::cast_slice(slice)), entry: None });
+    [const N: usize] &'a [T; N] => |array| array.as_slice().readable();
+    [] &'a Vec<T> => |vector| vector.as_slice().readable();
+    [] RawSlice<'a, T> => |raw| Ok(Local { span: raw.span, entry: None });
+    [] &'a Segment<T> => |segment| {
+        let entry = segment.slice(..).entry;
+        Ok(Local { span: entry.extent.span(), entry: Some(entry) })
+    };
+}
+
+impl<'a, T: Element> Source<'a, T> for Slice<'a, T> {}
+impl<'a, T: Element> sealed::Source<'a, T> for Slice<'a, T> {
+    #[inline(always)]
+    fn readable(self) -> Result<Local<'a, Span<'a>>> {
+        Ok(Local { span: self.span()?, entry: Some(self.entry) })
+    }
+
+    #[inline(always)]
+    fn readable_now(self) -> Option<Local<'a, Span<'a>>> {
+        let Range { start, end } = self.range;
+        Some(Local { span: self.entry.extent.span().elements::<T>(start, end)?, entry: Some(self.entry) })
+    }
+
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        let Self { entry, range: Range { start, end }, element } = self;
+        Self { entry, range: Range { start, end }, element }
+    }
+}
+
+implement! { Destination writable SpanMut;
+    [] &'a mut [T] => |slice| Ok(Local { span: SpanMut::new(bytemuck::cast_slice_mut(slice)), entry: None });
+    [const N: usize] &'a mut [T; N] => |array| array.as_mut_slice().writable();
+    [] &'a mut Vec<T> => |vector| vector.as_mut_slice().writable();
+    [] RawSlice<'a, T> => |raw| {
+        let span = raw.writable.ok_or_else(|| Error::InvalidArgument("the destination is not writable".into()))?;
+        Ok(Local { span, entry: None })
+    };
+    [] Slice<'a, T> => |slice| {
+        // A forked child shares allocated memory with its parent.
+        slice.entry.epoch.check()?;
+        let (start, len) = slice.range.in_bytes::<T>(&slice.entry.name, slice.entry.extent.len())?;
+        Ok(Local { span: slice.entry.writable()?.part(start, len), entry: Some(slice.entry) })
+    };
+    [] &'a Segment<T> => |segment| segment.slice(..).writable();
+}

@@ -1,0 +1,166 @@
+//! The safe public core: nodes, peers, pools, segments, queues and channels.
+
+mod channel;
+mod local;
+#[cfg(doctest)]
+mod misuse;
+mod named;
+mod options;
+mod peer;
+mod pool;
+mod queue;
+mod remote;
+mod segment;
+mod tensor;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use channel::{Duplex, ReadGuard, Receiver, Sender, WriteGuard};
+pub use local::{Destination, RawSlice, Slice, Source};
+pub use options::Options;
+pub use peer::Peer;
+pub use pool::{Pool, Rejected, Release};
+pub use queue::{Queue, Ticket};
+pub use remote::{RemoteSegment, RemoteSlice};
+pub use segment::Segment;
+pub use tensor::Tensor;
+
+use crate::config::Config;
+use crate::control::{self, Core, Session};
+use crate::error::Result;
+use crate::memory::Deadline;
+
+/// Keeps a node open. The node's own threads hold the core but not this, so the last user's handle closes it.
+struct Life(Arc<Core>);
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// One participant: a listening port, a [`Pool`], and the threads that serve its peers.
+///
+/// Clones are the same node. It [closes](Self::close) when the last clone, pool, peer, queue and channel end is
+/// dropped, or when the process exits.
+///
+/// ```
+/// use farwrite::Node;
+///
+/// let server = Node::listen("127.0.0.1:0")?;
+/// let inbox = server.pool().alloc::<u32>("inbox", 3)?;
+///
+/// let client = Node::listen("127.0.0.1:0")?;
+/// let peer = client.connect(server.address())?;
+/// peer.queue()?.write_notify(&[1, 2, 3], &peer.segment::<u32>("inbox")?, 0)?;
+///
+/// inbox.wait(0, 1)?;
+/// assert_eq!(inbox.to_vec()?, [1, 2, 3]);
+/// # Ok::<(), farwrite::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Node {
+    pool: Pool,
+}
+
+impl Node {
+    /// Starts a node on `host:port`. Port 0 takes any free port, and `0.0.0.0` or `[::]` every interface.
+    pub fn listen(address: &str) -> Result<Self> {
+        Self::listen_with(address, &Config::default())
+    }
+
+    /// As [`listen`](Self::listen), with settings.
+    pub fn listen_with(address: &str, config: &Config) -> Result<Self> {
+        Ok(Self { pool: Pool { life: Arc::new(Life(Core::start(address, config)?)) } })
+    }
+
+    fn core(&self) -> &Arc<Core> {
+        &self.pool.life.0
+    }
+
+    fn peer(&self, session: Arc<Session>) -> Peer {
+        Peer { session, life: self.pool.life.clone() }
+    }
+
+    /// What others give to [`connect`](Self::connect): each usable `host:port`, with commas between them.
+    pub fn address(&self) -> &str {
+        &self.core().identity.address
+    }
+
+    /// A random number that tells this node from every other, and from a later one at the same address.
+    pub fn id(&self) -> u64 {
+        self.core().identity.id
+    }
+
+    /// This node's memory.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The settings that it was given, with those of the variables filled in.
+    pub fn config(&self) -> &Config {
+        &self.core().settings.config
+    }
+
+    /// Fails once it is aborted or has begun to close, and in a forked child.
+    pub fn check(&self) -> Result<()> {
+        self.core().check_running()
+    }
+
+    /// When a wait that starts now would end: at the enclosing [`within`](crate::within), else at this node's time-out.
+    pub fn deadline(&self) -> Deadline {
+        Deadline::after(self.core().settings.timeout)
+    }
+
+    /// Connects to the node at `address`, which may be this one, and tries again until the deadline.
+    ///
+    /// Two nodes share one connection, whichever of them dials and however often.
+    pub fn connect(&self, address: &str) -> Result<Peer> {
+        control::connect(self.core(), address, false).map(|session| self.peer(session))
+    }
+
+    /// Connects to a node that is known to have been up, so a refusal is [`PeerLost`](crate::Error::PeerLost) at once.
+    ///
+    /// If that node dialled this one and has left since, it is returned all the same, so that its messages can be
+    /// read. `address` is its [`address`](Self::address), and may end in `#` and its [`id`](Self::id) in hexadecimal.
+    pub fn connect_known(&self, address: &str) -> Result<Peer> {
+        control::connect(self.core(), address, true).map(|session| self.peer(session))
+    }
+
+    /// Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.
+    pub fn accept(&self) -> Result<Peer> {
+        self.core().wait(|| format!("a peer to connect to {}", self.address()), || self.try_accept())
+    }
+
+    /// As [`accept`](Self::accept), without waiting.
+    pub fn try_accept(&self) -> Result<Option<Peer>> {
+        Ok(self.core().next_arrival()?.map(|session| self.peer(session)))
+    }
+
+    /// The peers that are connected now.
+    pub fn peers(&self) -> Vec<Peer> {
+        let sessions = self.core().pump.check().map(|()| self.core().sessions()).unwrap_or_default();
+        sessions.into_iter().filter(|session| session.is_connected()).map(|session| self.peer(session)).collect()
+    }
+
+    /// Ends every wait, on every thread, with [`Aborted`](crate::Error::Aborted), and drops every connection.
+    ///
+    /// Nothing is delivered first, and the node cannot be used again.
+    pub fn abort(&self) {
+        self.core().abort();
+    }
+
+    /// Delivers what was posted, takes leave of the peers and stops the threads. Segments keep their contents.
+    ///
+    /// It waits for a peer no longer than the liveness limit. To learn whether all has arrived, flush first.
+    pub fn close(&self) {
+        self.core().close();
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").field("address", &self.address()).finish_non_exhaustive()
+    }
+}

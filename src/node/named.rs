@@ -1,0 +1,158 @@
+//! `push` and `pull`: many tensors by name, checked first and then moved as one batch.
+
+use std::sync::Arc;
+
+use super::Tensor;
+use super::tensor::{Memory, Walk};
+use crate::control::{Lane, Session};
+use crate::error::{Error, Result};
+use crate::memory::{Extent, Span};
+use crate::registry::Entry;
+use crate::transport::{Action, Target};
+
+/// Local runs shorter than this are cheaper to copy together than to post one by one.
+const SHORT_RUN: usize = 4096;
+const STAGING: usize = 1 << 20;
+
+struct Transfer<'a> {
+    memory: Memory<'a>,
+    local: Walk,
+    remote: Walk,
+    target: Arc<Target>,
+}
+
+impl Transfer<'_> {
+    /// The length of the pieces that are contiguous at both ends, unless it pays to stage them.
+    fn piece(&self) -> Option<usize> {
+        (self.local.run >= self.remote.run.min(SHORT_RUN)).then(|| self.local.run.min(self.remote.run))
+    }
+}
+
+fn resolve(session: &Session, names: &[&str]) -> Result<Vec<Arc<Target>>> {
+    let unknown = |name: &str| Error::UnknownName { name: name.into(), owner: session.name() };
+    session.resolve(names)?.into_iter().zip(names).map(|(target, name)| target.ok_or_else(|| unknown(name))).collect()
+}
+
+fn plan<'a>(session: &Session, tensor: Tensor<'a>, target: Arc<Target>) -> Result<Transfer<'a>> {
+    let (mut memory, local, remote) = tensor.plan(&target)?;
+    // These calls return when all is done, so a segment that cannot be used in place serves as plain memory.
+    memory.entry = memory.entry.filter(|entry| entry.admits(session.user) || entry.mark(session.user).is_ok());
+    Ok(Transfer { memory, local, remote, target })
+}
+
+pub(super) fn push<'n>(
+    session: &Arc<Session>,
+    mut names: Vec<&'n str>,
+    tensors: Vec<Tensor<'_>>,
+    notify: Option<(&'n str, u32)>,
+) -> Result<()> {
+    names.extend(notify.map(|(name, _)| name));
+    let mut targets = resolve(session, &names)?;
+    let notify = notify.and_then(|(_, id)| Some((targets.pop()?, id)));
+    notify.iter().try_for_each(|(target, id)| target.meta.check_counter(&target.name, *id))?;
+    let checked = |(tensor, target): (_, Arc<Target>)| match target.meta.read_only {
+        true => Err(Error::ReadOnly { name: target.name.to_string() }),
+        false => plan(session, tensor, target),
+    };
+    let transfers = tensors.into_iter().zip(targets).map(checked).collect::<Result<Vec<_>>>()?;
+    session.with_lane(|lane| {
+        let mut staging = Vec::new();
+        lane.set_holding(true);
+        transfers.into_iter().try_for_each(|transfer| write(lane, transfer, &mut staging))?;
+        notify.iter().try_for_each(|(target, id)| lane.write(Span::EMPTY, None, target, 0, Some(*id)).map(drop))?;
+        lane.set_holding(false);
+        lane.flush()
+    })
+}
+
+fn write(lane: &mut Lane, transfer: Transfer<'_>, staging: &mut Vec<u8>) -> Result<()> {
+    let piece = transfer.piece();
+    let Transfer { memory, mut local, mut remote, target } = transfer;
+    while remote.left > 0 {
+        let (offset, len) = remote.take(piece.unwrap_or(STAGING));
+        if piece.is_some() {
+            lane.write(memory.span.part(local.take(len).0, len), memory.entry, &target, offset, None)?;
+        } else {
+            staging.clear();
+            local.take_all(len, |from, _, len| memory.span.part(from, len).append_to(staging));
+            lane.write(Span::new(staging), None, &target, offset, None)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn pull(session: &Arc<Session>, names: Vec<&str>, tensors: Vec<Tensor<'_>>) -> Result<()> {
+    let checked = |(tensor, target)| {
+        let transfer = plan(session, tensor, target)?;
+        let refusal = || {
+            Error::InvalidArgument(format!("cannot pull {:?} into a tensor that is not writable", transfer.target.name))
+        };
+        transfer.memory.writable.ok_or_else(refusal).map(drop).map(|()| transfer)
+    };
+    let mut transfers = tensors.into_iter().zip(resolve(session, &names)?).map(checked).collect::<Result<Vec<_>>>()?;
+    session.with_lane(|lane| {
+        let mut staged = Staged::default();
+        lane.set_holding(true);
+        for index in 0..transfers.len() {
+            while transfers[index].remote.left > 0 {
+                read_piece(lane, &mut transfers[index], index, &mut staged)?;
+                if staged.bytes == STAGING {
+                    staged.deliver(lane, &mut transfers)?;
+                }
+            }
+        }
+        lane.set_holding(false);
+        staged.deliver(lane, &mut transfers)
+    })
+}
+
+/// Reads in flight to a lane's scratch memory. A read into plain memory would block, a round trip each.
+#[derive(Default)]
+struct Staged {
+    /// Which transfer each run of the scratch memory is for, and its length.
+    runs: Vec<(usize, usize)>,
+    bytes: usize,
+}
+
+fn read_piece(lane: &mut Lane, transfer: &mut Transfer<'_>, index: usize, staged: &mut Staged) -> Result<()> {
+    let never_blocks = transfer.memory.entry.is_some() || transfer.target.shared.is_some();
+    let piece = transfer.piece().filter(|&piece| never_blocks || piece >= STAGING / 4);
+    let (offset, len) = transfer.remote.take(piece.unwrap_or(STAGING - staged.bytes));
+    if let Some(whole) = transfer.memory.writable.filter(|_| piece.is_some()) {
+        let into = whole.part(transfer.local.take(len).0, len);
+        return lane.post(Action::Read { into }, transfer.memory.entry, &transfer.target, offset).map(drop);
+    }
+    let scratch = scratch(lane)?;
+    lane.post(
+        Action::Read { into: scratch.writable()?.part(staged.bytes, len) },
+        Some(&scratch),
+        &transfer.target,
+        offset,
+    )?;
+    staged.runs.push((index, len));
+    staged.bytes += len;
+    Ok(())
+}
+
+fn scratch(lane: &mut Lane) -> Result<Arc<Entry>> {
+    if let Some(scratch) = &lane.scratch {
+        return Ok(scratch.clone());
+    }
+    let scratch = lane.session.core.registry.unnamed("a pull's staging buffer", Extent::new(STAGING)?)?;
+    lane.gate.enter(|link| link.keep(scratch.clone()));
+    Ok(lane.scratch.insert(scratch).clone())
+}
+
+impl Staged {
+    fn deliver(&mut self, lane: &mut Lane, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        lane.flush()?;
+        let mut rest = lane.scratch.as_ref().map_or(Span::EMPTY, |scratch| scratch.extent.span());
+        for (index, len) in std::mem::take(self).runs {
+            let Transfer { memory, local, .. } = &mut transfers[index];
+            let into = memory.writable.expect("it was checked");
+            local.take_all(len, |to, from, len| into.after(to).copy_from(rest.part(from, len)));
+            rest = rest.after(len);
+        }
+        Ok(())
+    }
+}

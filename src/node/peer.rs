@@ -1,0 +1,181 @@
+//! Another node, as this one sees it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Duplex, Life, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
+use crate::config::Transport;
+use crate::control::{Path, Session};
+use crate::error::Result;
+use crate::registry::{Byte, DType, Element};
+use crate::transport::Stats;
+
+/// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
+///
+/// It displays as errors name it: its label, process, host and address.
+#[derive(Clone)]
+pub struct Peer {
+    pub(super) session: Arc<Session>,
+    pub(super) life: Arc<Life>,
+}
+
+impl Peer {
+    /// That node's [`id`](crate::Node::id).
+    pub fn id(&self) -> u64 {
+        self.session.peer.id
+    }
+
+    /// That node's [`address`](crate::Node::address).
+    pub fn address(&self) -> &str {
+        &self.session.peer.address
+    }
+
+    /// The name of its host.
+    pub fn host(&self) -> &str {
+        &self.session.peer.host
+    }
+
+    /// The transport in use, which is never [`Transport::Auto`].
+    pub fn transport(&self) -> Transport {
+        self.session.path().transport()
+    }
+
+    /// Over verbs, the device and port at this end and at the peer's, as in `mlx5_0:1`.
+    pub fn devices(&self) -> Option<(String, String)> {
+        match self.session.path() {
+            Path::Verbs(route) => Some((route.near.to_string(), route.far.to_string())),
+            _ => None,
+        }
+    }
+
+    /// Why verbs is not in use, if it was tried and TCP took its place.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        match self.session.path() {
+            Path::Tcp { fallback } => fallback.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Whether it is connected, as far as this node knows.
+    pub fn is_alive(&self) -> bool {
+        self.session.check().is_ok()
+    }
+
+    /// Gives it a name for errors and logs, such as `rank 3`.
+    pub fn set_label(&self, label: impl Into<String>) {
+        if self.life.0.pump.epoch.is_current() {
+            self.session.set_label(label.into());
+        }
+    }
+
+    /// What this node has done towards it. Counting costs a post two additions; reading takes microseconds.
+    pub fn stats(&self) -> Result<Stats> {
+        self.life.0.pump.epoch.check().map(|()| self.session.stats())
+    }
+
+    /// Its segment of this name. Waits until the name is published.
+    pub fn segment<T: Element>(&self, name: &str) -> Result<RemoteSegment<T>> {
+        RemoteSegment::new(self.session.wait_for_name(name)?)
+    }
+
+    /// Its segment of this name, if it has one now.
+    pub fn find<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
+        self.session.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
+    }
+
+    /// As [`find`](Self::find) for each name, with one round trip for every 2,048 that were not looked up before.
+    pub fn find_all<T: Element>(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<RemoteSegment<T>>>> {
+        let targets = self.session.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        targets.into_iter().map(|target| target.map(RemoteSegment::new).transpose()).collect()
+    }
+
+    /// The names that it has published, oldest first.
+    pub fn names(&self) -> Result<Vec<String>> {
+        self.session.names()
+    }
+
+    /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket.
+    pub fn queue(&self) -> Result<Queue> {
+        Queue::new(self)
+    }
+
+    /// Writes tensors to its segments of the same names, notifies `(name, counter)` after all of them, and flushes.
+    ///
+    /// Every name, type and shape is checked before a byte moves. A name that is not published yet is an error.
+    ///
+    /// ```
+    /// # use farwrite::{Options, Tensor};
+    /// # let node = farwrite::Node::listen("127.0.0.1:0")?;
+    /// # let peer = node.connect(node.address())?;
+    /// let weight = node.pool().alloc_with::<f32>("weight", 6, Options::new().shape(&[2, 3]))?;
+    /// let last_column = Tensor::new(&[1.0f32, 2.0]).shape(&[2, 1]).at(&[0, 2]);
+    /// peer.push([("weight", last_column)], Some(("weight", 0)))?;
+    /// weight.wait(0, 1)?;
+    /// assert_eq!(weight.to_vec()?, [0.0, 0.0, 1.0, 0.0, 0.0, 2.0]);
+    /// # Ok::<(), farwrite::Error>(())
+    /// ```
+    pub fn push<'a, N: AsRef<str>>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, Tensor<'a>)>,
+        notify: Option<(&str, u32)>,
+    ) -> Result<()> {
+        let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
+        named::push(&self.session, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
+    }
+
+    /// Fills tensors, made with [`Tensor::new_mut`], from its segments of the same names. Checks as `push` does.
+    pub fn pull<'a, N: AsRef<str>>(&self, tensors: impl IntoIterator<Item = (N, Tensor<'a>)>) -> Result<()> {
+        let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
+        named::pull(&self.session, names.iter().map(AsRef::as_ref).collect(), tensors)
+    }
+
+    /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
+    ///
+    /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
+    pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
+        Sender::connect(self, T::DTYPE, tag, capacity)
+    }
+
+    /// Opens the receiving end of channel `tag`, and takes the oldest sender's messages that no receiver has taken.
+    ///
+    /// It does not wait for the peer's `connect_tx`. If that gave another type or capacity, the error comes from
+    /// here or from the first read, and the messages stay for a receiver that agrees.
+    pub fn connect_rx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Receiver<T>> {
+        Receiver::connect(self, T::DTYPE, tag, capacity)
+    }
+
+    /// Receives from `source` and sends to `destination` on channel `tag`.
+    pub fn connect_to<T: Element>(source: &Self, destination: &Self, tag: u64, capacity: usize) -> Result<Duplex<T>> {
+        let rx = source.connect_rx(tag, capacity)?;
+        Ok(Duplex { tx: destination.connect_tx(tag, capacity)?, rx })
+    }
+
+    /// As [`connect_tx`](Self::connect_tx) for `capacity` elements of a type known at run time, written as bytes.
+    pub fn connect_tx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Sender<Byte>> {
+        Sender::connect(self, dtype, tag, capacity)
+    }
+
+    /// As [`connect_rx`](Self::connect_rx) for `capacity` elements of a type known at run time, read as bytes.
+    pub fn connect_rx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Receiver<Byte>> {
+        Receiver::connect(self, dtype, tag, capacity)
+    }
+
+    /// Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
+    ///
+    /// It succeeds with a peer that has died too. To learn whether all has arrived, flush first.
+    pub fn close(&self) -> Result<()> {
+        self.session.close()
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.session.name())
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Peer({self}, {})", self.transport())
+    }
+}

@@ -1,0 +1,218 @@
+//! A node's memory, keyed by name.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::{Life, Options, Segment, Slice};
+use crate::control::{self, Core};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Extent, RegionIndex};
+use crate::registry::{Element, Request, check_name};
+
+/// A node's registered memory, keyed by variable name. Peers reach whatever is in it.
+///
+/// Publishing a name again with the same memory, type and size returns the segment that is there. A name stays until
+/// it is [released](Self::release); dropping a handle releases nothing. Names have at most 1,024 bytes.
+#[derive(Clone)]
+pub struct Pool {
+    pub(super) life: Arc<Life>,
+}
+
+impl Pool {
+    fn core(&self) -> &Arc<Core> {
+        &self.life.0
+    }
+
+    /// Publishes `len` zeroed elements. Over shm this is the fastest kind of memory, because peers map it.
+    pub fn alloc<T: Element>(&self, name: &str, len: usize) -> Result<Segment<T>> {
+        self.alloc_with(name, len, Options::new())
+    }
+
+    /// As [`alloc`](Self::alloc), with options.
+    pub fn alloc_with<T: Element>(&self, name: &str, len: usize, options: Options) -> Result<Segment<T>> {
+        let memory = |_: &RegionIndex| self.core().registry.alloc(len * size_of::<T>(), options.read_only);
+        self.publish(name, len, None, &options, options.wants_nic_atomics(), memory).map_err(|error| match error {
+            Error::Exhausted(reason) => Error::Exhausted(format!("cannot publish {name:?}: {reason}")),
+            error => error,
+        })
+    }
+
+    /// Publishes a vector or boxed slice where it is. If that fails, the error gives the values back.
+    pub fn adopt<T: Element>(&self, name: &str, values: impl Into<Vec<T>>) -> Result<Segment<T>, Rejected<T>> {
+        self.adopt_with(name, values, Options::new())
+    }
+
+    /// As [`adopt`](Self::adopt), with options.
+    pub fn adopt_with<T: Element>(
+        &self,
+        name: &str,
+        values: impl Into<Vec<T>>,
+        options: Options,
+    ) -> Result<Segment<T>, Rejected<T>> {
+        let mut values = values.into();
+        let (len, address) = (values.len(), values.as_ptr().addr());
+        let access = if options.read_only { Access::Owner } else { Access::Everyone };
+        let memory = |_: &RegionIndex| Ok(Extent::adopt(std::mem::take(&mut values), access));
+        self.publish(name, len, Some(address), &options, options.wants_nic_atomics(), memory)
+            .map_err(|error| Rejected { error, values })
+    }
+
+    /// Publishes a part of a segment under a name of its own, with its own counters: a tied weight, or one tensor of
+    /// a flat buffer. Releasing either name leaves the other valid.
+    pub fn alias<T: Element>(&self, name: &str, part: Slice<'_, T>, options: Options) -> Result<Segment<T>> {
+        let (parent, span) = (part.entry, part.span()?);
+        if parent.meta.read_only && !options.read_only {
+            return Err(Error::ReadOnly { name: parent.name.to_string() });
+        }
+        if !self.core().registry.is_home_of(parent) {
+            return Err(Error::InvalidArgument(format!("{:?} is in another node's pool", parent.name)));
+        }
+        let extent = parent.extent.narrow(span).expect("a slice lies in its segment");
+        // One word must not be reached by two mechanisms.
+        let (len, nic_atomics) = (span.len() / size_of::<T>(), parent.atomic_unit.is_some());
+        self.publish(name, len, Some(extent.address()), &options, nic_atomics, |_| Ok(extent.clone()))
+    }
+
+    /// Publishes `len` elements at `address`, without copying them, and holds `keeper` for as long as it needs them.
+    ///
+    /// `keeper` is dropped, on any thread, once the name's release is over and its last [`Segment`] is gone. A range
+    /// inside a registered one shares that registration, and keeps that one's keeper too. If `options` say read-only,
+    /// farwrite never writes the memory, so it may be a read-only mapping.
+    ///
+    /// # Safety
+    /// The memory must stay valid until `keeper` is dropped. It may go sooner only if this name, every alias of it and
+    /// every name registered inside it have finished their release, and no handle of any of them is used again.
+    /// Peers may read it at any time meanwhile, and write it unless it is read-only, so no Rust reference may exist
+    /// that those accesses would contradict.
+    #[allow(unsafe_code)]
+    pub unsafe fn register<T: Element>(
+        &self,
+        name: &str,
+        address: *mut T,
+        len: usize,
+        keeper: impl Send + Sync + 'static,
+        options: Options,
+    ) -> Result<Segment<T>> {
+        let bytes = options.meta::<T>(name, len)?.bytes;
+        if bytes > 0 && (address.is_null() || address.addr().checked_add(bytes).is_none()) {
+            return Err(Error::InvalidArgument(format!("cannot register {name:?} at address {address:?}")));
+        }
+        let access = if options.read_only { Access::Nobody } else { Access::Everyone };
+        // Shared here, so that an unused keeper is dropped after the registry's lock is.
+        let keeper = Arc::new(keeper);
+        self.publish(name, len, Some(address.addr()), &options, options.wants_nic_atomics(), |regions| {
+            let within = regions.holding(address.addr(), bytes).filter(|region| region.access >= access && bytes > 0);
+            let address = if bytes == 0 { std::ptr::dangling_mut::<u64>().cast() } else { address.cast() };
+            // SAFETY: the caller vouches for the memory while the keeper lives.
+            Ok(unsafe { Extent::foreign(address, bytes, access, keeper.clone(), within) })
+        })
+    }
+
+    fn publish<T: Element>(
+        &self,
+        name: &str,
+        len: usize,
+        address: Option<usize>,
+        options: &Options,
+        nic_atomics: bool,
+        memory: impl FnOnce(&RegionIndex) -> Result<Extent>,
+    ) -> Result<Segment<T>> {
+        let core = self.core();
+        core.check_running()?;
+        check_name(name)?;
+        let meta = options.meta::<T>(name, len)?;
+        let alignment = meta.dtype.size();
+        if meta.bytes > 0 && address.is_some_and(|address| !address.is_multiple_of(alignment)) {
+            return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
+        }
+        let atomic_unit = if nic_atomics { core.nics.atomic_unit()? } else { None };
+        let request = Request { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
+        let entry = core.registry.publish(request, memory)?;
+        core.announce();
+        Ok(Segment::new(entry, core))
+    }
+
+    /// The segment of this name, if there is one. It is an error if it holds another type.
+    pub fn find<T: Element>(&self, name: &str) -> Result<Option<Segment<T>>> {
+        self.core().pump.check()?;
+        check_name(name)?;
+        let Some(entry) = self.core().registry.find(name)? else { return Ok(None) };
+        entry.meta.dtype.check(T::DTYPE, name)?;
+        Ok(Some(Segment::new(entry, self.core())))
+    }
+
+    /// The published names, oldest first.
+    pub fn names(&self) -> Result<Vec<String>> {
+        self.core().pump.check()?;
+        Ok(self.core().registry.names(0, usize::MAX)?.into_iter().map(|(_, name)| name).collect())
+    }
+
+    /// Unpublishes `name` at once. It may be published again straight away, and no old handle reaches the new memory.
+    ///
+    /// Operations of peers that looked it up may still land until the returned [`Release`] is done.
+    pub fn release(&self, name: &str) -> Result<Release> {
+        self.core().pump.check()?;
+        check_name(name)?;
+        let over = control::release(self.core(), name)?;
+        Ok(Release { core: self.core().clone(), name: name.into(), over })
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("node", &self.core().identity.address).finish_non_exhaustive()
+    }
+}
+
+/// A release in progress. It goes on if this is dropped.
+///
+/// It is done when every peer that looked the name up has acknowledged or is cut off, and this node's own operations
+/// on the memory have completed. A shm peer that is stopped is cut off only when it resumes or dies.
+pub struct Release {
+    core: Arc<Core>,
+    name: String,
+    over: Arc<AtomicBool>,
+}
+
+impl Release {
+    /// Whether nothing touches the memory any more.
+    pub fn is_done(&self) -> bool {
+        self.over.load(Acquire)
+    }
+
+    /// Waits until it [is done](Self::is_done).
+    pub fn wait(&self) -> Result<()> {
+        self.core.wait(|| format!("peers to let go of {:?}", self.name), || Ok(self.is_done().then_some(())))
+    }
+}
+
+impl fmt::Debug for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Release").field("name", &self.name).field("done", &self.is_done()).finish()
+    }
+}
+
+/// Why [`Pool::adopt`] failed, and the values that it was given. `?` turns it into the error alone.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Rejected<T> {
+    /// The cause.
+    pub error: Error,
+    /// The values, unchanged.
+    pub values: Vec<T>,
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> From<Rejected<T>> for Error {
+    fn from(rejected: Rejected<T>) -> Self {
+        rejected.error
+    }
+}

@@ -1,0 +1,271 @@
+//! An ordered stream of one-sided operations to one peer.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::local::Range;
+use super::{Destination, Life, Peer, RemoteSegment, RemoteSlice, Source};
+use crate::control::Lane;
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::registry::{Atomic, Element};
+use crate::transport::{Action, Mark, Target, Token};
+
+/// A posted operation. When it is [done](Queue::wait), its source may be reused, or the data read has arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    mark: Mark,
+    queue: u32,
+}
+
+/// An ordered stream of one-sided operations to one [`Peer`], with one poster.
+///
+/// - A notification or atomic takes effect after all earlier operations of its queue, and a read sees its earlier
+///   writes. Nothing else is ordered: writes that overlap need a [`flush`](Self::flush) between them.
+/// - What is posted makes progress with no further call. A full queue waits for room.
+/// - A bad argument moves no byte and leaves the queue usable, as does a time-out before an operation was accepted.
+///   A time-out in the middle of one fails the queue for good.
+/// - Dropping a queue flushes it, for no longer than the liveness limit.
+///
+/// ```
+/// # let node = farwrite::Node::listen("127.0.0.1:0")?;
+/// # let peer = node.connect(node.address())?;
+/// # let inbox = node.pool().alloc::<f32>("inbox", 8)?;
+/// let source = node.pool().adopt("source", vec![0.5f32; 4])?;
+/// let target = peer.segment::<f32>("inbox")?;
+/// let mut queue = peer.queue()?;
+/// queue.batch(|queue| {
+///     queue.write(&source, target.slice(..4))?;
+///     queue.write_notify(&[1.0, 2.0], target.slice(6..), 0)
+/// })?;
+/// let mut tail = [0.0; 2];
+/// queue.read(target.slice(6..), &mut tail)?;
+/// assert_eq!(tail, [1.0, 2.0]);
+/// # Ok::<(), farwrite::Error>(())
+/// ```
+pub struct Queue {
+    lane: Lane,
+    session: Token,
+    serial: u32,
+    /// Declared last, so that the queue is flushed before its node may close.
+    _life: Arc<Life>,
+}
+
+impl Queue {
+    pub(super) fn new(peer: &Peer) -> Result<Self> {
+        static NEXT_SERIAL: AtomicU32 = AtomicU32::new(0);
+        let (lane, serial) = (Lane::open(&peer.session)?, NEXT_SERIAL.fetch_add(1, Relaxed));
+        Ok(Self { lane, session: peer.session.token, serial, _life: peer.life.clone() })
+    }
+
+    /// Copies `source` to `destination`, which must be as long.
+    #[inline(always)]
+    pub fn write<'a, 'r, T: Element>(
+        &mut self,
+        source: impl Source<'a, T>,
+        destination: impl Into<RemoteSlice<'r, T>>,
+    ) -> Result<Ticket> {
+        self.post_write(source, destination.into(), None)
+    }
+
+    /// As [`write`](Self::write), and then adds one to counter `id` of the destination's segment.
+    #[inline(always)]
+    pub fn write_notify<'a, 'r, T: Element>(
+        &mut self,
+        source: impl Source<'a, T>,
+        destination: impl Into<RemoteSlice<'r, T>>,
+        id: u32,
+    ) -> Result<Ticket> {
+        self.post_write(source, destination.into(), Some(id))
+    }
+
+    #[inline(always)]
+    fn post_write<'a, T: Element>(
+        &mut self,
+        source: impl Source<'a, T>,
+        destination: RemoteSlice<'_, T>,
+        notify: Option<u32>,
+    ) -> Result<Ticket> {
+        match self.write_now(source, destination, notify) {
+            Some(mark) => Ok(Ticket { mark, queue: self.serial }),
+            None => {
+                // Made anew from its parts, or the compiler would keep the source in memory on the fast path too.
+                let (source, Range { start, end }) = (source.rebuilt(), destination.range);
+                self.write_slowly(source, destination.target, start, end, notify)
+            }
+        }
+    }
+
+    /// Gives `None` for anything that is wrong or would wait, with nothing done.
+    #[inline(always)]
+    fn write_now<'a, T: Element>(
+        &mut self,
+        source: impl Source<'a, T>,
+        to: RemoteSlice<'_, T>,
+        notify: Option<u32>,
+    ) -> Option<Mark> {
+        let (from, target) = (source.readable_now()?, to.target);
+        let (offset, len) = to.range.within::<T>(target.meta.bytes)?;
+        // The link checks the target's session and access, but lets a notification alone reach a read-only one.
+        let is_refused = len == 0 && target.meta.read_only || notify.is_some_and(|id| id >= target.meta.counters);
+        if len != from.span.len() || is_refused {
+            return None;
+        }
+        self.lane.post_now(Action::Write { from: from.span, notify }, from.entry, target, offset)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn write_slowly<'a, T: Element>(
+        &mut self,
+        source: impl Source<'a, T>,
+        target: &Target,
+        start: usize,
+        end: usize,
+        notify: Option<u32>,
+    ) -> Result<Ticket> {
+        let destination = RemoteSlice::<T>::new(target, Range { start, end });
+        let from = source.readable()?;
+        let offset = destination.offset(from.span.len(), true)?;
+        self.check(target, true)?;
+        notify.map_or(Ok(()), |id| target.meta.check_counter(&target.name, id))?;
+        let mark = self.lane.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
+        Ok(Ticket { mark, queue: self.serial })
+    }
+
+    /// Adds one to counter `id` of `segment`, after all earlier operations of this queue.
+    #[inline]
+    pub fn notify<T: Element>(&mut self, segment: &RemoteSegment<T>, id: u32) -> Result<Ticket> {
+        let target = &*segment.target;
+        self.check(target, false)?;
+        target.meta.check_counter(&target.name, id)?;
+        Ok(Ticket {
+            mark: self.lane.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
+            queue: self.serial,
+        })
+    }
+
+    /// Copies `source` to `destination`, which must be as long. Unless that is a segment, this waits for the data.
+    #[inline]
+    pub fn read<'a, 'r, T: Element>(
+        &mut self,
+        source: impl Into<RemoteSlice<'r, T>>,
+        destination: impl Destination<'a, T>,
+    ) -> Result<Ticket> {
+        let (source, into) = (source.into(), destination.writable()?);
+        let offset = source.offset(into.span.len(), false)?;
+        self.check(source.target, false)?;
+        let mark = self.lane.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
+        Ok(Ticket { mark, queue: self.serial })
+    }
+
+    /// Adds `amount` to a 64-bit word, wrapping, and returns its old value.
+    ///
+    /// The word is element `index` of a segment of `u64` or `i64`, or starts at byte `index` of one seen as bytes.
+    pub fn fetch_add<T: Element>(&mut self, segment: &RemoteSegment<T>, index: usize, amount: u64) -> Result<u64> {
+        self.atomic(&segment.target, index, size_of::<T>(), Atomic::FetchAdd(amount))
+    }
+
+    /// Stores `new` in a word if it holds `expected`, and returns its old value. See [`fetch_add`](Self::fetch_add).
+    pub fn compare_swap<T: Element>(
+        &mut self,
+        segment: &RemoteSegment<T>,
+        index: usize,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        self.atomic(&segment.target, index, size_of::<T>(), Atomic::CompareSwap { expected, new })
+    }
+
+    fn atomic(&mut self, target: &Target, index: usize, size: usize, atomic: Atomic) -> Result<u64> {
+        let offset = target.meta.check_word(&target.name, target.address as usize, index, size)?;
+        self.check(target, true)?;
+        match self.lane.post(Action::Atomic(atomic), None, target, offset)? {
+            Mark::Value(old) => Ok(old),
+            _ => unreachable!("an atomic ends with its value"),
+        }
+    }
+
+    #[inline(always)]
+    fn check(&self, target: &Target, writes: bool) -> Result<()> {
+        let may_use = target.session == self.session && !(writes && target.meta.read_only);
+        if may_use { Ok(()) } else { Err(self.refuse(target)) }
+    }
+
+    #[cold]
+    fn refuse(&self, target: &Target) -> Error {
+        if target.session == self.session {
+            return Error::ReadOnly { name: target.name.to_string() };
+        }
+        Error::InvalidArgument(format!(
+            "{:?} was not looked up at {}, this queue's peer",
+            target.name,
+            self.lane.session.name()
+        ))
+    }
+
+    /// Runs `body` and hands all that it posts to the transport together: one doorbell, or one system call.
+    ///
+    /// A batch is no transaction. What was posted before an error stays posted.
+    #[inline]
+    pub fn batch<R>(&mut self, body: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        struct Restore<'a>(&'a mut Queue, bool);
+        impl Drop for Restore<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.lane.set_holding(self.1);
+            }
+        }
+        let was_holding = self.lane.set_holding(true);
+        body(Restore(self, was_holding).0)
+    }
+
+    /// Waits until the source of that operation may be reused, or the data that it reads has arrived.
+    #[inline(always)]
+    pub fn wait(&mut self, ticket: Ticket) -> Result<()> {
+        match self.mark(ticket)? {
+            Mark::Done => Ok(()),
+            mark => self.wait_for(mark),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_for(&mut self, mark: Mark) -> Result<()> {
+        self.lane.until(&|| "an operation".into(), |link| link.is_done(mark))
+    }
+
+    /// As [`wait`](Self::wait), without waiting.
+    pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
+        let mark = self.mark(ticket)?;
+        self.lane.poll(|link| link.is_done(mark)).map(|done| done.is_some())
+    }
+
+    #[inline(always)]
+    fn mark(&self, ticket: Ticket) -> Result<Mark> {
+        if ticket.queue == self.serial {
+            Ok(ticket.mark)
+        } else {
+            Err(Error::InvalidArgument("the ticket is another queue's".into()))
+        }
+    }
+
+    /// Waits until everything posted is visible at the target, and every read has arrived.
+    pub fn flush(&mut self) -> Result<()> {
+        self.lane.flush()
+    }
+
+    /// Starts a [`flush`](Self::flush), or goes on with one, and says whether it is complete.
+    pub fn try_flush(&mut self) -> Result<bool> {
+        self.lane.epoch.check()?;
+        let step = self.lane.flush_step();
+        self.lane.poll(step).map(|done| done.is_some())
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Queue(to process {})", self.lane.session.peer.pid)
+    }
+}

@@ -1,0 +1,195 @@
+//! One named entry of the local pool.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+use super::{Destination, Peer, Slice, Source, local};
+use crate::control::Core;
+use crate::error::{Error, Result};
+use crate::registry::{Atomic, DType, Element, Entry};
+use crate::transport::Wait;
+
+/// One named, typed, shaped entry of a [`Pool`](crate::Pool), with its notification counters.
+///
+/// Peers can change it at any time, so safe access copies in and out, and a copy that races with a peer's write gets
+/// unspecified values. A handle keeps the memory alive, even after the name is released or the node closed.
+#[derive(Clone)]
+pub struct Segment<T> {
+    entry: Arc<Entry>,
+    core: Arc<Core>,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Segment<T> {
+    pub(super) fn new(entry: Arc<Entry>, core: &Arc<Core>) -> Self {
+        Self { entry, core: core.clone(), element: PhantomData }
+    }
+
+    super::remote::descriptors!(entry);
+
+    /// The same segment as [`Byte`](crate::Byte)s, or from those as the type that it holds.
+    pub fn cast<U: Element>(&self) -> Result<Segment<U>> {
+        self.dtype().check(U::DTYPE, self.name()).map(|()| Segment::new(self.entry.clone(), &self.core))
+    }
+
+    /// A part of it, as the source of a write or the destination of a read.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice<'_, T> {
+        Slice {
+            entry: &self.entry,
+            range: local::Range::new(range, self.entry.extent.len() / size_of::<T>()),
+            element: PhantomData,
+        }
+    }
+
+    /// Copies `source` into this segment from element `offset` on.
+    #[inline(always)]
+    pub fn copy_from<'a>(&self, offset: usize, source: impl Source<'a, T>) -> Result<()> {
+        self.slice(..).copy_from(offset, source)
+    }
+
+    /// Fills `destination` from element `offset` on.
+    #[inline(always)]
+    pub fn copy_to<'a>(&self, offset: usize, destination: impl Destination<'a, T>) -> Result<()> {
+        self.slice(..).copy_to(offset, destination)
+    }
+
+    /// A copy of one element. Each call reads the memory afresh.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Result<T> {
+        let mut value = [T::zeroed()];
+        self.copy_to(index, &mut value).map(|()| value[0])
+    }
+
+    /// A copy of all the elements.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = bytemuck::zeroed_vec(self.len());
+        self.copy_to(0, &mut values).map(|()| values)
+    }
+
+    /// The address of the first element, which is valid while this handle lives.
+    pub fn as_ptr(&self) -> *mut T {
+        // An empty segment may have been published at an address that suits only bytes.
+        if self.is_empty() { std::ptr::dangling_mut() } else { self.entry.extent.span().ptr().cast_mut().cast() }
+    }
+
+    /// The elements in place.
+    ///
+    /// # Safety
+    /// Nothing may write them while the view lives: no peer, no read in flight, and no other handle or name.
+    #[allow(unsafe_code)]
+    pub unsafe fn view(&self) -> Result<&[T]> {
+        self.core.pump.epoch.check()?;
+        // SAFETY: the memory is aligned and valid while `self` is, and the caller rules out writers.
+        Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
+    }
+
+    /// The elements in place, to change.
+    ///
+    /// # Safety
+    /// Nothing else may read or write them while the view lives.
+    #[allow(unsafe_code, clippy::mut_from_ref)]
+    pub unsafe fn view_mut(&self) -> Result<&mut [T]> {
+        self.core.pump.epoch.check()?;
+        self.entry.writable()?;
+        // SAFETY: the memory is aligned, writable and valid while `self` is, and the caller rules out other access.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
+    }
+
+    /// Registers the memory with this node's RDMA device now, not at its first use. With no device it does nothing.
+    pub fn pin(&self) -> Result<()> {
+        self.core.pump.check()?;
+        self.core.nics.preferred()?.map_or(Ok(()), |(_, nic)| nic.keys(&self.entry).map(drop))
+    }
+
+    /// How many notifications counter `id` has had. This is the form of the waits that does not block.
+    pub fn count(&self, id: u32) -> Result<u64> {
+        self.check_counter(id)?;
+        self.core.pump.drive();
+        self.core.pump.collect();
+        Ok(self.entry.counters.get(id))
+    }
+
+    /// Adds one to counter `id`, as a peer's notification does.
+    pub fn notify(&self, id: u32) -> Result<()> {
+        self.check_counter(id).map(|()| self.entry.counters.add(id, 1))
+    }
+
+    #[inline]
+    fn check_counter(&self, id: u32) -> Result<()> {
+        self.core.pump.epoch.check()?;
+        self.entry.meta.check_counter(&self.entry.name, id)
+    }
+
+    /// Waits until counter `id` has reached `count`, and returns its value. It depends on no peer.
+    ///
+    /// All that a notifier's queue did before the notification is visible afterwards.
+    #[inline]
+    pub fn wait(&self, id: u32, count: u64) -> Result<u64> {
+        self.wait_for_count(None, id, count)
+    }
+
+    /// As [`wait`](Self::wait), but fails if `peer` is lost or leaves before the count is reached.
+    #[inline]
+    pub fn wait_from(&self, peer: &Peer, id: u32, count: u64) -> Result<u64> {
+        self.wait_for_count(Some(peer), id, count)
+    }
+
+    #[inline]
+    fn wait_for_count(&self, peer: Option<&Peer>, id: u32, count: u64) -> Result<u64> {
+        self.check_counter(id)?;
+        let counters = &self.entry.counters;
+        let what = || {
+            let from = peer.map(|peer| format!(" from {peer}")).unwrap_or_default();
+            format!("counter {id} of {:?} to reach {count}{from}; it is at {}", self.name(), counters.get(id))
+        };
+        self.wait_until(peer, what, || Some(counters.get(id)).filter(|&value| value >= count))
+    }
+
+    /// Waits until some counter in `ids` has reached its own entry of `counts`, and returns the first such id.
+    pub fn wait_any(&self, ids: Range<u32>, counts: &[u64]) -> Result<u32> {
+        if ids.is_empty() || ids.len() != counts.len() {
+            let reason = format!("cannot wait for counters {ids:?} of {:?} with {} counts", self.name(), counts.len());
+            return Err(Error::InvalidArgument(reason));
+        }
+        self.check_counter(ids.end - 1)?;
+        let reached =
+            || ids.clone().zip(counts).find(|&(id, &count)| self.entry.counters.get(id) >= count).map(|(id, _)| id);
+        self.wait_until(None, || format!("any of counters {ids:?} of {:?}", self.name()), reached)
+    }
+
+    #[inline]
+    fn wait_until<R>(&self, peer: Option<&Peer>, what: impl Fn() -> String, poll: impl Fn() -> Option<R>) -> Result<R> {
+        self.core.pump.wait(Wait::Drive, self.entry.counters.bell(), what, |last| {
+            if !last {
+                return Ok(poll());
+            }
+            let found = peer.map_or_else(|| Ok(poll()), |peer| peer.session.unless_ended(&poll))?;
+            found.map_or_else(|| self.entry.check_live().map(|()| None), |found| Ok(Some(found)))
+        })
+    }
+
+    /// The owner's form of [`Queue::fetch_add`](crate::Queue::fetch_add), which is atomic against its peers'.
+    pub fn fetch_add(&self, index: usize, amount: u64) -> Result<u64> {
+        self.atomic(index, Atomic::FetchAdd(amount))
+    }
+
+    /// The owner's form of [`Queue::compare_swap`](crate::Queue::compare_swap).
+    pub fn compare_swap(&self, index: usize, expected: u64, new: u64) -> Result<u64> {
+        self.atomic(index, Atomic::CompareSwap { expected, new })
+    }
+
+    fn atomic(&self, index: usize, atomic: Atomic) -> Result<u64> {
+        self.core.pump.epoch.check()?;
+        let entry = &self.entry;
+        entry.apply(entry.meta.check_word(&entry.name, entry.extent.address(), index, size_of::<T>())?, atomic)
+    }
+}
+
+impl<T> fmt::Debug for Segment<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Segment({:?}, {})", self.entry.name, self.entry.meta)
+    }
+}

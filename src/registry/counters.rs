@@ -1,0 +1,139 @@
+//! The node-wide table of notification counters, which shm peers map and RDMA immediates index.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::error::{Error, Result};
+use crate::memory::fork::Epoch;
+use crate::memory::{Bell, Mapping, Ranges, lock};
+
+/// A slot's number fits in the low 24 bits of an immediate.
+pub(crate) const SLOT_BITS: u32 = 24;
+const SLOTS: usize = 1 << SLOT_BITS;
+/// Counters are handed out in blocks, so that two segments never share a cache line.
+const BLOCK: usize = 16;
+const BELLS: usize = 256;
+const WORDS_PER_LINE: usize = 8;
+
+// The table in words: the bells, a line each; then for each block the number of its bell; then the counters.
+const BELL_NUMBERS: usize = BELLS * WORDS_PER_LINE;
+const COUNTERS: usize = BELL_NUMBERS + SLOTS / BLOCK;
+const BYTES: usize = (COUNTERS + SLOTS) * 8;
+
+/// A node's table, ours or a shm peer's. Only the pages in use take memory.
+pub(crate) struct Table(Mapping);
+
+impl Table {
+    pub fn of_peer(file: &OwnedFd) -> Result<Self> {
+        let mapping = Mapping::of_peer(file, true)?;
+        if mapping.len() < BYTES {
+            return Err(Error::Protocol("a peer's counter table is too short".into()));
+        }
+        Ok(Self(mapping))
+    }
+
+    pub fn share(&self) -> Result<OwnedFd> {
+        self.0.share()
+    }
+
+    #[inline]
+    fn counter(&self, slot: u32) -> &AtomicU64 {
+        &self.0.words()[COUNTERS + slot as usize % SLOTS]
+    }
+
+    /// The bell that all counters of this slot's segment share.
+    #[inline]
+    pub fn bell(&self, slot: u32) -> &Bell {
+        let number = self.0.words()[BELL_NUMBERS + slot as usize % SLOTS / BLOCK].load(Relaxed);
+        self.0.bell(number as usize % BELLS * WORDS_PER_LINE)
+    }
+
+    #[inline]
+    pub fn add(&self, slot: u32, amount: u64) {
+        self.bell(slot).add_and_ring(self.counter(slot), amount);
+    }
+}
+
+pub(crate) struct Allocator {
+    pub table: Table,
+    state: Mutex<State>,
+    epoch: Epoch,
+}
+
+struct State {
+    free: Ranges,
+    committed_blocks: usize,
+    next_bell: u64,
+}
+
+impl Allocator {
+    pub fn new() -> Result<Arc<Self>> {
+        let mapping = Mapping::sparse(BYTES)?;
+        mapping.commit(0, BELL_NUMBERS * 8)?;
+        let state = State { free: Ranges::new(SLOTS / BLOCK), committed_blocks: 0, next_bell: 0 };
+        Ok(Arc::new(Self { table: Table(mapping), state: Mutex::new(state), epoch: Epoch::now() }))
+    }
+
+    /// `count` counters at zero.
+    pub fn take(self: &Arc<Self>, count: u32) -> Result<Counters> {
+        let blocks = blocks(count);
+        let mapping = &self.table.0;
+        let mut state = lock(&self.state);
+        let first = state.free.take(blocks).ok_or_else(|| {
+            Error::Exhausted(format!("cannot have {count} more counters: a node has {SLOTS}. Release some names."))
+        })?;
+        if first + blocks > state.committed_blocks {
+            let (from, to) = (state.committed_blocks, (first + blocks).next_multiple_of(32));
+            mapping
+                .commit((BELL_NUMBERS + from) * 8, (to - from) * 8)
+                .and_then(|()| mapping.commit((COUNTERS + from * BLOCK) * 8, (to - from) * BLOCK * 8))
+                .inspect_err(|_| state.free.give_back(first, blocks))?;
+            state.committed_blocks = to;
+        }
+        state.next_bell += 1;
+        let fill = |start: usize, len, value| {
+            mapping.words()[start..][..len].iter().for_each(|word| word.store(value, Relaxed))
+        };
+        fill(BELL_NUMBERS + first, blocks, state.next_bell);
+        fill(COUNTERS + first * BLOCK, count as usize, 0);
+        Ok(Counters { allocator: self.clone(), first: (first * BLOCK) as u32, count })
+    }
+}
+
+fn blocks(count: u32) -> usize {
+    (count as usize).div_ceil(BLOCK).max(1)
+}
+
+/// One segment's counters.
+pub(crate) struct Counters {
+    allocator: Arc<Allocator>,
+    pub first: u32,
+    pub count: u32,
+}
+
+impl Counters {
+    #[inline]
+    pub fn get(&self, id: u32) -> u64 {
+        self.allocator.table.counter(self.first + id).load(Acquire)
+    }
+
+    #[inline]
+    pub fn add(&self, id: u32, amount: u64) {
+        self.allocator.table.add(self.first + id, amount);
+    }
+
+    #[inline]
+    pub fn bell(&self) -> &Bell {
+        self.allocator.table.bell(self.first)
+    }
+}
+
+impl Drop for Counters {
+    fn drop(&mut self) {
+        if self.allocator.epoch.is_current() {
+            lock(&self.allocator.state).free.give_back(self.first as usize / BLOCK, blocks(self.count));
+        }
+    }
+}

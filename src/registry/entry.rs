@@ -1,0 +1,180 @@
+//! One published piece of memory.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Counters, DType};
+use crate::error::{Error, Result};
+use crate::memory::fork::Epoch;
+use crate::memory::{Extent, SpanMut};
+
+/// What the owner and its peers both know of a segment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Meta {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    pub counters: u32,
+    pub read_only: bool,
+}
+
+impl Meta {
+    /// Whether the shape accounts for the bytes, which a peer's word alone does not prove.
+    pub fn is_consistent(&self) -> bool {
+        self.shape.len() <= super::MAX_DIMENSIONS && size_of_shape(&self.shape, self.dtype) == Some(self.bytes)
+    }
+
+    #[inline]
+    pub fn check_counter(&self, name: &str, counter: u32) -> Result<()> {
+        if counter < self.counters { Ok(()) } else { Err(self.no_such_counter(name, counter)) }
+    }
+
+    #[cold]
+    fn no_such_counter(&self, name: &str, counter: u32) -> Error {
+        Error::NoSuchCounter { name: name.into(), counter, counters: self.counters }
+    }
+
+    /// The byte offset of the 64-bit word at element `index`, for elements of `size` bytes starting at `address`.
+    pub fn check_word(&self, name: &str, address: usize, index: usize, size: usize) -> Result<usize> {
+        if !matches!(self.dtype, DType::U64 | DType::I64 | DType::U8 | DType::Bytes) {
+            return Err(self.dtype.mismatch(DType::U64, name));
+        }
+        let (end, len) = (index.saturating_add(8 / size), self.bytes / size);
+        if end > len {
+            return Err(Error::OutOfBounds { name: name.into(), start: index, end, len });
+        }
+        let offset = index * size;
+        if !address.wrapping_add(offset).is_multiple_of(8) {
+            return Err(Error::Misaligned { name: name.into(), offset, alignment: 8 });
+        }
+        Ok(offset)
+    }
+}
+
+/// The bytes of a tensor, unless a product of its extents overflows.
+pub(crate) fn size_of_shape(shape: &[usize], dtype: DType) -> Option<usize> {
+    let size = shape.iter().try_fold(dtype.size(), |size, &extent| size.checked_mul(extent.max(1)))?;
+    isize::try_from(size).ok().map(|_| if shape.contains(&0) { 0 } else { size })
+}
+
+impl fmt::Display for Meta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.read_only { "read-only " } else { "" };
+        write!(f, "{access}{}{:?} ({} bytes, {} counters)", self.dtype, self.shape, self.bytes, self.counters)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+impl Atomic {
+    /// Applies this with the CPU, and returns the old value.
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        match self {
+            Self::FetchAdd(amount) => word.fetch_add(amount, SeqCst),
+            Self::CompareSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old)
+            }
+        }
+    }
+}
+
+/// A device that does all the atomics of a segment, since its own are not atomic against the CPU's.
+pub(crate) trait AtomicUnit: Send + Sync {
+    /// The device's number within its node.
+    fn device(&self) -> u32;
+    fn apply(&self, entry: &Entry, offset: usize, atomic: Atomic) -> Result<u64>;
+}
+
+pub(crate) struct Entry {
+    /// Never reused, so a stale handle cannot reach a newer segment of the same name.
+    pub id: u64,
+    pub name: Arc<str>,
+    pub meta: Meta,
+    pub extent: Extent,
+    pub counters: Counters,
+    pub epoch: Epoch,
+    pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
+    /// The last device to use this memory, in the high half, and its local key.
+    pub device_key: AtomicU64,
+    /// The registry's tag in the high half, then `RELEASED`, then a bit for each class of users.
+    pub(super) state: AtomicU64,
+}
+
+const RELEASED: u64 = 1 << 31;
+const TAG: u64 = !0 << 32;
+
+/// Identifies the queues to one peer as users of local memory. A release waits for the users that it finds marked,
+/// which keeps memory alive under operations in flight at no cost in reference counts.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct User {
+    mask: u64,
+    marked: u64,
+}
+
+impl User {
+    pub(super) fn new(tag: u64, number: u64) -> Self {
+        let bit = 1 << (number % 31);
+        Self { mask: TAG | RELEASED | bit, marked: tag | bit }
+    }
+
+    pub fn is_among(self, users: u64) -> bool {
+        users & self.marked & !TAG != 0
+    }
+}
+
+impl Entry {
+    /// Whether this is a live entry of the user's own node, and already marked.
+    #[inline]
+    pub fn admits(&self, user: User) -> bool {
+        self.state.load(Relaxed) & user.mask == user.marked
+    }
+
+    pub fn mark(&self, user: User) -> Result<()> {
+        if self.state.load(Relaxed) & TAG != user.marked & TAG {
+            return Err(Error::InvalidArgument(format!("{:?} is in another node's pool than this queue", self.name)));
+        }
+        self.state.fetch_or(user.marked, SeqCst);
+        self.check_live()
+    }
+
+    /// Marks this as released and returns its users.
+    pub(super) fn release(&self) -> u64 {
+        self.state.fetch_or(RELEASED, SeqCst)
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.state.load(Acquire) & RELEASED != 0
+    }
+
+    pub fn check_live(&self) -> Result<()> {
+        if self.is_released() { Err(Error::Released { name: self.name.to_string() }) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn writable(&self) -> Result<SpanMut<'_>> {
+        self.extent.span_mut().ok_or_else(|| self.read_only())
+    }
+
+    #[cold]
+    fn read_only(&self) -> Error {
+        Error::ReadOnly { name: self.name.to_string() }
+    }
+
+    /// Applies an atomic by this segment's mechanism, and returns the old value.
+    pub fn apply(&self, offset: usize, atomic: Atomic) -> Result<u64> {
+        self.meta.check_word(&self.name, self.extent.address(), offset, 1)?;
+        let word = self.writable()?.word(offset).expect("the word was checked");
+        match &self.atomic_unit {
+            Some(unit) => unit.apply(self, offset, atomic),
+            None => Ok(atomic.apply(word)),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! What a node has published: names, ids, bounds and counters.
+
+mod counters;
+mod element;
+mod entry;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+pub(crate) use counters::{Counters, SLOT_BITS, Table};
+use crossbeam_utils::sync::{ShardedLock, ShardedLockWriteGuard};
+pub use element::{Bool, Byte, DType, Element, F8E4M3, F8E5M2};
+pub(crate) use entry::{Atomic, AtomicUnit, Entry, Meta, User, size_of_shape};
+
+use crate::error::{Error, Result};
+use crate::memory::fork::Epoch;
+use crate::memory::{Access, Arenas, Extent, RegionIndex, lock};
+
+pub(crate) const MAX_NAME: usize = 1024;
+pub(crate) const MAX_DIMENSIONS: usize = 64;
+pub(crate) const DEFAULT_COUNTERS: u32 = 16;
+pub(crate) const MAX_COUNTERS: u32 = 1 << 20;
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    if name.len() > MAX_NAME {
+        return Err(Error::NameTooLong { start: name.chars().take(32).collect(), len: name.len(), limit: MAX_NAME });
+    }
+    if name.contains('\0') {
+        return Err(Error::InvalidArgument(format!("the name {name:?} contains a NUL")));
+    }
+    Ok(())
+}
+
+/// What is asked of [`Registry::publish`].
+pub(crate) struct Request<'a> {
+    pub name: &'a str,
+    pub meta: Meta,
+    /// The caller gave a length and no shape, so an existing entry of any shape will do.
+    pub any_shape: bool,
+    /// Where the memory is, if the caller brings it.
+    pub address: Option<usize>,
+    pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
+}
+
+type Names = HashMap<Arc<str>, Arc<Entry>>;
+
+pub(crate) struct Registry {
+    tag: u64,
+    /// `None` once closed, so that a call that a close has overtaken does not take the pool for empty.
+    names: ShardedLock<Option<Names>>,
+    /// All that a peer's operations may reach: named entries, those in quarantine, and rings.
+    reachable: RwLock<BTreeMap<u64, Arc<Entry>>>,
+    /// Held while publishing, so that checking a name and taking it are one step that look-ups need not wait for.
+    regions: Mutex<RegionIndex>,
+    next_id: AtomicU64,
+    counters: Arc<counters::Allocator>,
+    writable: Arenas,
+    read_only: Arenas,
+}
+
+impl Registry {
+    pub fn new() -> Result<Self> {
+        static NEXT_TAG: AtomicU32 = AtomicU32::new(1);
+        Ok(Self {
+            tag: u64::from(NEXT_TAG.fetch_add(1, Relaxed)) << 32,
+            names: ShardedLock::new(Some(Names::new())),
+            reachable: RwLock::default(),
+            regions: Mutex::default(),
+            next_id: AtomicU64::new(1),
+            counters: counters::Allocator::new()?,
+            writable: Arenas::new(Access::Everyone),
+            read_only: Arenas::new(Access::Owner),
+        })
+    }
+
+    #[inline]
+    pub fn table(&self) -> &Table {
+        &self.counters.table
+    }
+
+    pub fn user(&self, number: u64) -> User {
+        User::new(self.tag, number)
+    }
+
+    pub fn is_home_of(&self, entry: &Entry) -> bool {
+        entry.state.load(Relaxed) >> 32 == self.tag >> 32
+    }
+
+    pub fn alloc(&self, bytes: usize, read_only: bool) -> Result<Extent> {
+        if read_only { &self.read_only } else { &self.writable }.alloc(bytes)
+    }
+
+    pub fn take_counters(&self, count: u32) -> Result<Counters> {
+        self.counters.take(count)
+    }
+
+    /// Publishes a name, unless it is already published as the same thing. Nothing can fail after `memory` is called.
+    pub fn publish(
+        &self,
+        request: Request<'_>,
+        memory: impl FnOnce(&RegionIndex) -> Result<Extent>,
+    ) -> Result<Arc<Entry>> {
+        let mut regions = lock(&self.regions);
+        if let Some(existing) = self.find(request.name)? {
+            return same_again(existing, &request);
+        }
+        let counters = self.take_counters(request.meta.counters)?;
+        let extent = memory(&regions)?;
+        if extent.region.mapping.is_some() || extent.is_whole_region() {
+            regions.insert(&extent.region);
+        }
+        let entry = self.entry(request.name, request.meta, extent, counters, request.atomic_unit);
+        self.expose(&entry);
+        self.names_mut().as_mut().expect("closing waits for this").insert(entry.name.clone(), entry.clone());
+        Ok(entry)
+    }
+
+    /// An entry with one counter that no name leads to.
+    pub fn unnamed(&self, purpose: &str, extent: Extent) -> Result<Arc<Entry>> {
+        let bytes = extent.len();
+        let meta = Meta { dtype: DType::Bytes, shape: vec![bytes], bytes, counters: 1, read_only: false };
+        Ok(self.entry(purpose, meta, extent, self.take_counters(1)?, None))
+    }
+
+    fn entry(
+        &self,
+        name: &str,
+        meta: Meta,
+        extent: Extent,
+        counters: Counters,
+        atomic_unit: Option<Arc<dyn AtomicUnit>>,
+    ) -> Arc<Entry> {
+        let (id, device_key, state) = (self.next_id.fetch_add(1, Relaxed), AtomicU64::new(0), AtomicU64::new(self.tag));
+        Arc::new(Entry {
+            id,
+            name: name.into(),
+            meta,
+            extent,
+            counters,
+            epoch: Epoch::now(),
+            atomic_unit,
+            device_key,
+            state,
+        })
+    }
+
+    pub fn find(&self, name: &str) -> Result<Option<Arc<Entry>>> {
+        self.read_names(|names| names.get(name).cloned())
+    }
+
+    /// Up to `limit` published names with ids above `after`, oldest first.
+    pub fn names(&self, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
+        self.read_names(|names| {
+            let named = |entry: &&Arc<Entry>| names.get(&entry.name).is_some_and(|listed| listed.id == entry.id);
+            let reachable = self.reachable();
+            let entries = reachable.range(after.saturating_add(1)..).map(|(_, entry)| entry).filter(named);
+            entries.take(limit).map(|entry| (entry.id, entry.name.to_string())).collect()
+        })
+    }
+
+    /// Frees the name, and returns the entry and its users. Peers reach it until it is [retired](Self::retire).
+    pub fn unpublish(&self, name: &str) -> Result<(Arc<Entry>, u64)> {
+        let mut regions = lock(&self.regions);
+        let entry = self.names_mut().as_mut().ok_or_else(Error::node_closed)?.remove(name);
+        let entry = entry.ok_or_else(|| Error::UnknownName { name: name.into(), owner: "this node".into() })?;
+        let region = &entry.extent.region;
+        // Its owner may now unmap this memory and map other pages there, which must not inherit the registration.
+        if region.mapping.is_none() && entry.extent.is_whole_region() {
+            regions.remove(region);
+        }
+        let users = entry.release();
+        Ok((entry, users))
+    }
+
+    pub fn expose(&self, entry: &Arc<Entry>) {
+        self.reachable_mut().insert(entry.id, entry.clone());
+    }
+
+    pub fn reach(&self, id: u64) -> Option<Arc<Entry>> {
+        self.reachable().get(&id).cloned()
+    }
+
+    pub fn retire(&self, id: u64) {
+        // The entry's keeper is the user's code, so it is dropped outside the lock.
+        let _entry = self.reachable_mut().remove(&id);
+    }
+
+    pub fn close(&self) {
+        let publishing = lock(&self.regions);
+        self.writable.close();
+        self.read_only.close();
+        let _names = self.names_mut().take();
+        let _entries = std::mem::take(&mut *self.reachable_mut());
+        // Before the entries go, since their keepers are the user's code.
+        drop(publishing);
+    }
+
+    fn read_names<R>(&self, read: impl FnOnce(&Names) -> R) -> Result<R> {
+        self.names.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(read).ok_or_else(Error::node_closed)
+    }
+
+    fn names_mut(&self) -> ShardedLockWriteGuard<'_, Option<Names>> {
+        self.names.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn reachable(&self) -> RwLockReadGuard<'_, BTreeMap<u64, Arc<Entry>>> {
+        self.reachable.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn reachable_mut(&self) -> RwLockWriteGuard<'_, BTreeMap<u64, Arc<Entry>>> {
+        self.reachable.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn same_again(existing: Arc<Entry>, request: &Request<'_>) -> Result<Arc<Entry>> {
+    let shape = if request.any_shape { &existing.meta.shape } else { &request.meta.shape };
+    let address = existing.extent.address();
+    if existing.meta == (Meta { shape: shape.clone(), ..request.meta })
+        && existing.atomic_unit.is_some() == request.atomic_unit.is_some()
+        && request.address.is_none_or(|requested| requested == address || request.meta.bytes == 0)
+    {
+        return Ok(existing);
+    }
+    let describe = |meta: &Meta, address: Option<usize>, nic: bool| {
+        let place = address.map(|address| format!(" at {address:#x}")).unwrap_or_default();
+        format!("{meta}{place}{}", if nic { " with NIC atomics" } else { "" })
+    };
+    Err(Error::NameTaken {
+        name: request.name.into(),
+        existing: describe(&existing.meta, request.address.map(|_| address), existing.atomic_unit.is_some()),
+        requested: describe(&request.meta, request.address, request.atomic_unit.is_some()),
+    })
+}

@@ -1,0 +1,12 @@
+//! Parts of a training system, built on the public core.
+
+mod buffer;
+pub mod dataset;
+mod disk;
+mod message;
+mod pending;
+pub mod service;
+pub mod table;
+mod threads;
+
+pub use pending::Pending;

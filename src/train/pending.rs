@@ -1,0 +1,81 @@
+//! The result of a call that goes on in the background.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::threads::Monitor;
+use crate::{Error, Node, Result};
+
+/// Takes the error of a call whose handle was dropped before anyone saw it.
+pub(crate) type Unseen = Arc<Monitor<Option<Error>>>;
+
+struct Slot<T> {
+    outcome: Monitor<Option<Result<T>>>,
+    unseen: Option<Unseen>,
+}
+
+impl<T> Drop for Slot<T> {
+    fn drop(&mut self) {
+        if let (Some(Err(error)), Some(unseen)) = (self.outcome.lock().take(), &self.unseen) {
+            unseen.lock().get_or_insert(error);
+        }
+    }
+}
+
+/// A call in flight. It goes on with no help from the caller, and also if this handle is dropped.
+pub struct Pending<T> {
+    slot: Option<Arc<Slot<T>>>,
+    node: Node,
+    what: Arc<str>,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn new(node: &Node, what: &Arc<str>, unseen: Option<Unseen>) -> (Promise<T>, Self) {
+        let slot = Arc::new(Slot { outcome: Monitor::new(None), unseen });
+        (Promise(Some(slot.clone())), Self { slot: Some(slot), node: node.clone(), what: what.clone() })
+    }
+
+    /// Waits for the call's result, which it gives once. If the wait itself times out, it can be tried again.
+    pub fn wait(&mut self) -> Result<T> {
+        self.wait_for_outcome()?
+    }
+
+    pub(crate) fn wait_for_outcome(&mut self) -> Result<Result<T>> {
+        let taken = || Error::InvalidArgument("the result of this call has already been taken".into());
+        let outcome = self.slot.as_ref().ok_or_else(taken)?.outcome.wait(&self.node, &self.what, Option::take)?;
+        self.slot = None;
+        Ok(outcome)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.slot.as_ref().is_none_or(|slot| slot.outcome.lock().is_some())
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("what", &self.what).field("done", &self.is_done()).finish()
+    }
+}
+
+/// The other end of a [`Pending`]. Dropping it fails the call.
+pub(crate) struct Promise<T>(Option<Arc<Slot<T>>>);
+
+impl<T> Promise<T> {
+    pub fn keep(mut self, outcome: Result<T>) {
+        self.settle(|| outcome);
+    }
+
+    fn settle(&mut self, outcome: impl FnOnce() -> Result<T>) {
+        if let Some(slot) = self.0.take() {
+            slot.outcome.change(|place| *place = Some(outcome()));
+        }
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        self.settle(|| Err(Error::Closed("the call was given up before it had a result".into())));
+    }
+}

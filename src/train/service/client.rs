@@ -1,0 +1,256 @@
+//! A client of several workers.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{REPLIES, REQUESTS, ReplyHead, SIGN, Tensors, Verb};
+use crate::train::Pending;
+use crate::train::message::{Inbox, Outbox, blame};
+use crate::train::pending::Promise;
+use crate::train::threads::{Monitor, patiently, spawn};
+use crate::{Config, Error, ErrorKind, Node, Peer, Result};
+
+const STOPPED: &str = "it has stopped";
+
+/// How a [`Client`] is set up.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct ClientOptions {
+    in_flight: usize,
+    config: Config,
+}
+
+impl Default for ClientOptions {
+    fn default() -> Self {
+        Self { in_flight: 8, config: Config::default() }
+    }
+}
+
+impl ClientOptions {
+    /// Eight calls in flight to each worker, and the variables' settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many calls each worker may have unanswered. A further call waits for room.
+    pub fn in_flight(self, in_flight: usize) -> Self {
+        Self { in_flight, ..self }
+    }
+
+    /// The settings of the client's node.
+    pub fn config(self, config: Config) -> Self {
+        Self { config, ..self }
+    }
+}
+
+struct Line {
+    /// Taken by the thread that is sending.
+    outbox: Option<Outbox>,
+    /// In the order of the requests, and so of the replies.
+    in_flight: VecDeque<Promise<Tensors>>,
+    /// Why it takes no more calls.
+    gone: Option<Error>,
+}
+
+struct Lines {
+    lines: Vec<Line>,
+    /// Where the search for the least busy worker starts, so that equals take turns.
+    turn: usize,
+}
+
+/// Calls [`Worker`](super::Worker)s, which are numbered as they were listed. Threads can share it.
+///
+/// A call goes to the live worker with the fewest in flight. When a worker dies, its calls in flight fail with
+/// [`Error::PeerLost`] and are not repeated, since they may have had effects. Later calls go to the others.
+pub struct Client {
+    node: Node,
+    /// What a call to each worker waits for.
+    awaited: Vec<Arc<str>>,
+    peers: Vec<Peer>,
+    state: Arc<Monitor<Lines>>,
+    in_flight: usize,
+}
+
+impl Client {
+    /// Connects to each worker, and tries again until the deadline.
+    pub fn connect<A: AsRef<str>>(workers: impl IntoIterator<Item = A>) -> Result<Self> {
+        Self::connect_with(workers, ClientOptions::new())
+    }
+
+    /// As [`connect`](Self::connect), with options.
+    pub fn connect_with<A: AsRef<str>>(workers: impl IntoIterator<Item = A>, options: ClientOptions) -> Result<Self> {
+        let workers: Vec<A> = workers.into_iter().collect();
+        if workers.is_empty() {
+            return Err(Error::InvalidArgument("a client needs at least one worker".into()));
+        }
+        if options.in_flight == 0 {
+            return Err(Error::InvalidArgument("in_flight must be at least 1".into()));
+        }
+        let mut client = Self {
+            node: Node::listen_with("127.0.0.1:0", &options.config)?,
+            awaited: Vec::new(),
+            peers: Vec::new(),
+            state: Arc::new(Monitor::new(Lines { lines: Vec::new(), turn: 0 })),
+            in_flight: options.in_flight,
+        };
+        workers.iter().try_for_each(|address| client.add(address.as_ref()))?;
+        Ok(client)
+    }
+
+    fn add(&mut self, address: &str) -> Result<()> {
+        let (peer, number) = (self.node.connect(address)?, self.peers.len());
+        if let Some(first) = self.peers.iter().position(|other| other.id() == peer.id()) {
+            return Err(Error::InvalidArgument(format!("workers {first} and {number} are both at {address}")));
+        }
+        peer.set_label(format!("worker {number}"));
+        peer.segment::<u8>(SIGN).map_err(|error| match error {
+            Error::Timeout { after, .. } => Error::Timeout { what: format!("{peer} to be a tensor service"), after },
+            other => other,
+        })?;
+        let (outbox, mut inbox) = (Outbox::open(&peer, REQUESTS)?, Inbox::open(&peer, REPLIES)?);
+        self.state.lock().lines.push(Line { outbox: Some(outbox), in_flight: VecDeque::new(), gone: None });
+        self.awaited.push(format!("a reply from {peer}").into());
+        self.peers.push(peer.clone());
+        let (node, state) = (self.node.clone(), self.state.clone());
+        spawn("fw-replies", move || {
+            let Err(error) = patiently(|| read_replies(&mut inbox, &peer, &state, number));
+            let error = blame(error, &node, &peer, STOPPED);
+            state.change(|state| {
+                let line = &mut state.lines[number];
+                line.in_flight.drain(..).for_each(|call| call.keep(Err(error.clone())));
+                line.gone = Some(error);
+            });
+        })
+        .map(drop)
+    }
+
+    /// The numbers of the workers that take calls, as far as this client knows.
+    pub fn live_workers(&self) -> Vec<usize> {
+        let state = self.state.lock();
+        (0..self.peers.len()).filter(|&worker| state.lines[worker].gone.is_none()).collect()
+    }
+
+    /// Calls a worker and waits for its outputs. A handler's error or panic is an [`Error::Handler`].
+    pub fn call(&self, inputs: &Tensors) -> Result<Tensors> {
+        self.call_async(inputs)?.wait()
+    }
+
+    /// Sends a call, once some worker has room for it.
+    pub fn call_async(&self, inputs: &Tensors) -> Result<Pending<Tensors>> {
+        self.send(None, Verb::Call, inputs)
+    }
+
+    /// As [`call_async`](Self::call_async), to this worker and no other.
+    pub fn call_worker_async(&self, worker: usize, inputs: &Tensors) -> Result<Pending<Tensors>> {
+        self.send(Some(worker), Verb::Call, inputs)
+    }
+
+    /// Has a worker return and zero what it accumulated, after this client's earlier calls to it.
+    pub fn end_pass(&self, worker: usize) -> Result<Tensors> {
+        self.send(Some(worker), Verb::EndPass, &Tensors::new())?.wait()
+    }
+
+    /// Stops a worker, for all its clients, after this client's earlier calls to it.
+    pub fn stop(&self, worker: usize) -> Result<()> {
+        self.send(Some(worker), Verb::Stop, &Tensors::new())?.wait().map(drop)
+    }
+
+    /// [Stops](Self::stop) every worker that is not gone already.
+    pub fn stop_all(&self) -> Result<()> {
+        (0..self.peers.len()).try_for_each(|worker| match self.stop(worker) {
+            Err(error) if error.kind() == ErrorKind::PeerLost => Ok(()),
+            outcome => outcome,
+        })
+    }
+
+    /// Leaves the workers running, and fails the calls in flight. Dropping the client does the same.
+    pub fn close(&self) {
+        self.node.close();
+    }
+
+    pub(crate) fn send(&self, chosen: Option<usize>, verb: Verb, inputs: &Tensors) -> Result<Pending<Tensors>> {
+        if let Some(worker) = chosen.filter(|&worker| worker >= self.peers.len()) {
+            let count = self.peers.len();
+            return Err(Error::InvalidArgument(format!("there is no worker {worker} in a list of {count}")));
+        }
+        loop {
+            self.node.check()?;
+            let (worker, mut outbox, pending) =
+                self.state
+                    .wait(&self.node, "a worker to have room for a call", |state| self.claim(state, chosen))??;
+            let peer = &self.peers[worker];
+            let sent = outbox.send(&(verb, &inputs.entries), &[&inputs.data]);
+            let sent = sent.map_err(|error| blame(error, &self.node, peer, STOPPED));
+            self.state.change(|state| {
+                let line = &mut state.lines[worker];
+                line.outbox = Some(outbox);
+                if let Err(error) = &sent {
+                    line.in_flight.pop_back();
+                    if error.kind() == ErrorKind::PeerLost {
+                        line.gone.get_or_insert(error.clone());
+                    }
+                } else if verb == Verb::Stop {
+                    line.gone.get_or_insert(Error::PeerLost { peer: peer.to_string(), reason: STOPPED.into() });
+                }
+            });
+            match sent {
+                // That worker never had the whole call, so another may take it.
+                Err(Error::PeerLost { .. }) if chosen.is_none() => {}
+                sent => return sent.map(|()| pending),
+            }
+        }
+    }
+
+    fn claim(&self, state: &mut Lines, chosen: Option<usize>) -> Option<Result<(usize, Outbox, Pending<Tensors>)>> {
+        let count = self.peers.len();
+        let (first, span) = chosen.map_or((state.turn, count), |worker| (worker, 1));
+        let candidates = || (first..first + span).map(|worker| (worker % count, &state.lines[worker % count]));
+        if candidates().all(|(_, line)| line.gone.is_some()) {
+            let error = candidates().next().and_then(|(_, line)| line.gone.clone())?;
+            return Some(Err(match error {
+                Error::PeerLost { peer, reason } if chosen.is_none() => {
+                    Error::PeerLost { peer, reason: format!("{reason}, and no other worker is left") }
+                }
+                other => other,
+            }));
+        }
+        let (worker, _) = candidates()
+            .filter(|(_, line)| line.gone.is_none() && line.outbox.is_some() && line.in_flight.len() < self.in_flight)
+            .min_by_key(|(_, line)| line.in_flight.len())?;
+        if chosen.is_none() {
+            state.turn = (worker + 1) % count;
+        }
+        let (promise, pending) = Pending::new(&self.node, &self.awaited[worker], None);
+        state.lines[worker].in_flight.push_back(promise);
+        Some(Ok((worker, state.lines[worker].outbox.take()?, pending)))
+    }
+}
+
+fn read_replies(
+    inbox: &mut Inbox,
+    peer: &Peer,
+    state: &Monitor<Lines>,
+    number: usize,
+) -> Result<std::convert::Infallible> {
+    loop {
+        let outcome = match inbox.receive::<ReplyHead>()? {
+            Ok(entries) => Tensors::received(entries, std::mem::take(&mut inbox.body)),
+            Err(reason) => Err(Error::Handler { worker: peer.to_string(), reason }),
+        };
+        let call = state.change(|state| state.lines[number].in_flight.pop_front());
+        call.ok_or_else(|| Error::Protocol(format!("{peer} answered a call that was not made")))?.keep(outcome);
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.peers).finish()
+    }
+}

@@ -1,0 +1,144 @@
+//! A worker's side of the protocol. It gathers the requests of all clients in one queue, for one thread to answer.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use super::{REPLIES, REQUESTS, ReplyHead, RequestHead, SIGN, Tensors, Verb};
+use crate::train::message::{Inbox, Outbox};
+use crate::train::threads::{Monitor, patiently, spawn};
+use crate::{Config, Node, Peer, Result, within};
+
+/// How long a worker that stops waits for its clients to take their last replies.
+const FAREWELL: Duration = Duration::from_secs(30);
+
+type Answer = (Result<Tensors, String>, Owed);
+
+/// A request to answer. The client gets an error if it is dropped instead.
+pub(crate) struct Request {
+    pub verb: Verb,
+    pub inputs: Tensors,
+    pub reply: Reply,
+}
+
+pub(crate) struct Reply {
+    writer: Option<mpsc::Sender<Answer>>,
+    owed: Option<Owed>,
+}
+
+impl Reply {
+    /// Hands the outcome to the client's own thread, so that a stalled client holds up no other.
+    pub fn send(&mut self, outcome: Result<Tensors, String>) {
+        if let (Some(writer), Some(owed)) = (self.writer.take(), self.owed.take()) {
+            // A client that has gone needs no reply.
+            let _ = writer.send((outcome, owed));
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.send(Err("it gave no answer".into()));
+    }
+}
+
+/// Counts a request from when it is taken until its reply has been written.
+struct Owed(Arc<Monitor<State>>);
+
+impl Drop for Owed {
+    fn drop(&mut self) {
+        self.0.change(|state| state.owed -= 1);
+    }
+}
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<(Verb, Tensors, mpsc::Sender<Answer>)>,
+    owed: usize,
+    stopping: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Desk {
+    pub node: Node,
+    state: Arc<Monitor<State>>,
+}
+
+impl Desk {
+    /// Takes requests until [`close`](Self::close).
+    pub fn open(address: &str, config: &Config) -> Result<Self> {
+        let desk = Self { node: Node::listen_with(address, config)?, state: Arc::default() };
+        desk.node.pool().alloc::<u8>(SIGN, 0)?;
+        let acceptor = desk.clone();
+        spawn("fw-accept", move || {
+            while let Ok(peer) = patiently(|| acceptor.node.accept()) {
+                let (desk, client) = (acceptor.clone(), peer.clone());
+                if spawn("fw-requests", move || desk.attend(&client)).is_err() {
+                    let _ = peer.close();
+                }
+            }
+        })?;
+        Ok(desk)
+    }
+
+    fn attend(&self, client: &Peer) {
+        if let Err(error) = patiently(|| self.read_requests(client)) {
+            tracing::debug!("no more calls from {client}: {error}");
+        }
+    }
+
+    fn read_requests(&self, client: &Peer) -> Result<()> {
+        let (mut inbox, mut outbox) = (Inbox::open(client, REQUESTS)?, Outbox::open(client, REPLIES)?);
+        let (writer, replies) = mpsc::channel::<Answer>();
+        spawn("fw-replies", move || {
+            for (outcome, _owed) in replies {
+                let sent = patiently(|| match outcome {
+                    Ok(outputs) => outbox.send(&ReplyHead::Ok(outputs.entries), &[&outputs.data]),
+                    Err(reason) => outbox.send(&ReplyHead::Err(reason), &[]),
+                });
+                if sent.is_err() {
+                    break;
+                }
+            }
+        })?;
+        loop {
+            let (verb, entries): RequestHead = inbox.receive()?;
+            let inputs = Tensors::received(entries, std::mem::take(&mut inbox.body))?;
+            self.state.change(|state| state.queue.push_back((verb, inputs, writer.clone())));
+        }
+    }
+
+    /// Waits for the next call or end of a pass. It gives `None` once the worker is to stop.
+    pub fn next(&self) -> Result<Option<Request>> {
+        let next = self.state.wait(&self.node, "a call", |state| {
+            if state.stopping {
+                return Some(None);
+            }
+            let request = state.queue.pop_front()?;
+            state.owed += 1;
+            Some(Some(request))
+        })?;
+        let Some((verb, inputs, writer)) = next else { return Ok(None) };
+        let mut reply = Reply { writer: Some(writer), owed: Some(Owed(self.state.clone())) };
+        if verb == Verb::Stop {
+            self.stop();
+            reply.send(Ok(Tensors::new()));
+            return Ok(None);
+        }
+        Ok(Some(Request { verb, inputs, reply }))
+    }
+
+    /// Makes [`next`](Self::next) give no more requests.
+    pub fn stop(&self) {
+        self.state.change(|state| state.stopping = true);
+    }
+
+    /// Delivers the replies that were given and leaves. Calls that were not begun fail at their clients.
+    pub fn close(&self) {
+        self.stop();
+        let _ = within(FAREWELL, || self.state.wait(&self.node, "replies", |state| (state.owed == 0).then_some(())));
+        self.node.close();
+        let unanswered = std::mem::take(&mut self.state.lock().queue);
+        drop(unanswered);
+    }
+}

@@ -1,0 +1,129 @@
+//! Moving a table between its shards and a file at the calling rank, a column at a time.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::mem::take;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::Duration;
+
+use super::Init;
+use super::client::Client;
+use super::draft::Draft;
+use super::format::{Column, Header, corrupt, unreadable};
+use super::protocol::{KEYS, Request, STEPS};
+use crate::train::buffer::Buffer;
+use crate::{DType, Error, Result};
+
+/// How much of a file is read and dealt out at once.
+const BLOCK: usize = 4 << 20;
+
+impl Client {
+    pub fn store(&mut self, path: &Path) -> Result<()> {
+        let stored = self.write_checkpoint(path);
+        self.or_undo(&self.all(), stored, Request::Forget)
+    }
+
+    /// Has every shard hold a copy of itself after the same sync step, and returns the initialiser.
+    ///
+    /// No step can pass a worker's call, but any other rank may find one at some shards and not at the rest.
+    fn snapshot(&mut self) -> Result<(Init, u64)> {
+        let deadline = self.node.deadline();
+        loop {
+            self.ask(&self.all(), Request::Snapshot)?;
+            let states = self.lines.iter().map(|line| postcard::from_bytes(&line.inbox.body));
+            let states: Vec<(u64, Init, u64)> = states
+                .collect::<Result<_, _>>()
+                .map_err(|_| Error::Protocol("a table's server sent a malformed snapshot".into()))?;
+            if states.iter().all(|state| state.0 == states[0].0) {
+                return Ok((states[0].1, states[0].2));
+            }
+            let what = || format!("the shards of table {:?} to be at the same step", self.spec.name);
+            deadline.pause(Duration::from_millis(1), what)?;
+        }
+    }
+
+    fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
+        let failed = |cause| Error::System(format!("cannot write checkpoint {}: {cause}", path.display()));
+        let draft = Draft::new(path, super::random_id()?).map_err(failed)?;
+        let (init, seed) = self.snapshot()?;
+        let mut header = Header::new(&self.spec, self.total(), init, seed);
+        let start = header.encode(&self.spec).len();
+        for column in &mut header.columns {
+            let (mut checksum, mut written) = (crc32fast::Hasher::new(), 0);
+            // An array has one count of steps. Its shards differ in theirs only by the adds that are in flight.
+            let shards = if self.spec.is_array() && column.number == STEPS { 1 } else { self.lines.len() };
+            for shard in 0..shards {
+                self.ask(&[shard], Request::Fetch { column: column.number })?;
+                let body = take(&mut self.lines[shard].inbox.body);
+                let bytes = match column.dtype {
+                    DType::U32 => Cow::Owned(body.chunks_exact(8).flat_map(|key| &key[..4]).copied().collect()),
+                    _ => Cow::Borrowed(&*body),
+                };
+                draft.file.write_all_at(&bytes, (start + column.offset + written) as u64).map_err(failed)?;
+                checksum.update(&bytes);
+                written += bytes.len();
+            }
+            if written != column.bytes() {
+                return Err(Error::Protocol(format!("a table's servers sent {written} bytes of {:?}", column.name)));
+            }
+            column.checksum = Some(checksum.finalize());
+        }
+        draft.file.write_all_at(&header.encode(&self.spec), 0).and_then(|()| draft.publish()).map_err(failed)
+    }
+
+    pub fn load(&mut self, path: &Path) -> Result<()> {
+        // Opening a pipe would wait for its writer.
+        if !std::fs::metadata(path).map_err(|cause| unreadable(path, cause))?.is_file() {
+            return Err(Error::InvalidArgument(format!("cannot read checkpoint {}: it is not a file", path.display())));
+        }
+        let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
+        let ((header, start), shards) = (Header::read(&file, path, &self.spec)?, self.all());
+        // A load that timed out may have left columns at the shards.
+        self.ask(&shards, Request::Forget)?;
+        let mut owners = Vec::new();
+        let offered = header.columns.iter().try_for_each(|column| self.offer(&file, path, start, column, &mut owners));
+        let prepared =
+            offered.and_then(|()| self.ask(&shards, Request::Prepare { init: header.init, seed: header.seed }));
+        self.or_undo(&shards, prepared, Request::Forget)?;
+        self.conclude(&shards, Request::Install)
+    }
+
+    /// Sends each shard its part of a column. The keys fill `owners` with each row's shard, for the columns after.
+    fn offer(&mut self, file: &File, path: &Path, start: u64, column: &Column, owners: &mut Vec<u32>) -> Result<()> {
+        let (spec, shards, start) = (self.spec.clone(), self.all(), start + column.offset as u64);
+        let unit = if spec.is_array() || column.number <= STEPS { column.dtype.size() } else { spec.row_bytes() };
+        let (block_bytes, mut block) = (BLOCK.next_multiple_of(unit), Buffer::default());
+        let mut checksum = crc32fast::Hasher::new();
+        for at in (0..column.bytes()).step_by(block_bytes) {
+            block.resize(block_bytes.min(column.bytes() - at))?;
+            file.read_exact_at(&mut block, start + at as u64).map_err(|cause| unreadable(path, cause))?;
+            checksum.update(&block);
+            let request = Request::Offer { column: column.number };
+            if spec.is_array() {
+                self.round(&shards, |shard, line| {
+                    let (span, inside) = (spec.span(shard), |edge: usize| edge.saturating_sub(at).min(block.len()));
+                    let part =
+                        if column.number == STEPS { &block } else { &block[inside(span.start)..inside(span.end)] };
+                    line.send(request, &[part])
+                })?;
+                continue;
+            }
+            self.lines.iter_mut().for_each(|line| line.scratch.truncate(0));
+            for (row, mut bytes) in (at / unit..).zip(block.chunks_exact(unit)) {
+                let mut key = [0; 8];
+                if column.number == KEYS {
+                    key[..unit].copy_from_slice(bytes);
+                    owners.push(spec.owner(u64::from_le_bytes(key)) as u32);
+                    bytes = &key;
+                }
+                self.lines[owners[row] as usize].scratch.append(bytes)?;
+            }
+            self.round(&shards, |_, line| line.send_scratch(request))?;
+        }
+        if column.checksum.is_some_and(|expected| expected != checksum.finalize()) {
+            return Err(corrupt(path, start, format!("tensor {:?} is damaged: its checksum differs", column.name)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,237 @@
+//! A shard's rows and the arithmetic on them. Nothing here does I/O.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::Init;
+use super::options::Spec;
+use super::protocol::{KEYS, STEPS, VALUES};
+use super::solver::Rule;
+use super::value::{Value, mix, with_value_type};
+use crate::train::buffer::{Buffer, out_of_memory};
+use crate::{DType, Error, Result};
+
+const MISSING: usize = usize::MAX;
+
+#[derive(Default)]
+pub(super) struct Mixer(u64);
+
+impl Hasher for Mixer {
+    #[inline]
+    fn write_u64(&mut self, key: u64) {
+        self.0 = mix(self.0 ^ key);
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+type Index = HashMap<u64, usize, BuildHasherDefault<Mixer>>;
+
+/// One worker's add to one shard.
+pub(super) struct Add {
+    /// The keys, and then the gradients.
+    pub body: Buffer,
+    pub key_count: usize,
+    /// The row of each key, as of the shard's `loads`-th checkpoint.
+    pub places: Vec<usize>,
+    pub loads: u64,
+    pub rule: Rule,
+}
+
+impl Add {
+    pub fn split(&self) -> (&[u64], &[u8]) {
+        let (keys, gradients) = self.body.split_at(self.key_count * 8);
+        (cast_slice(keys), gradients)
+    }
+}
+
+pub(super) struct Rows {
+    pub columns: Vec<Buffer>,
+    index: Index,
+    dtype: DType,
+    pub row_bytes: usize,
+    pub init: Init,
+    pub seed: u64,
+    /// Scratch for summing an add's repeated keys: each row's place among `touched` and in `sums`.
+    seen: Index,
+    touched: Vec<usize>,
+    sums: Buffer,
+}
+
+impl Rows {
+    fn empty(spec: &Spec, shard: usize) -> Self {
+        Self {
+            columns: vec![Buffer::default(); VALUES + 1 + spec.solver.state().len()],
+            index: Index::default(),
+            dtype: spec.dtype,
+            row_bytes: if spec.is_array() { spec.span(shard).len() } else { spec.row_bytes() },
+            init: spec.init,
+            seed: spec.seed,
+            seen: Index::default(),
+            touched: Vec::new(),
+            sums: Buffer::default(),
+        }
+    }
+
+    pub fn new(spec: &Spec, shard: usize) -> Result<Self> {
+        let mut rows = Self::empty(spec, shard);
+        if spec.is_array() {
+            rows.extend(1)?;
+            let (start, values) = (spec.span(shard).start / spec.dtype.size(), &mut rows.columns[VALUES]);
+            with_value_type!(spec.dtype, T => spec.init.fill::<T>(spec.seed, 0, start, cast_slice_mut(values)));
+        }
+        Ok(rows)
+    }
+
+    /// The rows that a checkpoint's columns hold.
+    pub fn restore(spec: &Spec, shard: usize, mut columns: Vec<Buffer>, init: Init, seed: u64) -> Result<Self> {
+        let empty = Self::empty(spec, shard);
+        columns.resize_with(empty.columns.len(), Buffer::default);
+        let mut rows = Self { columns, init, seed, ..empty };
+        let count = if spec.is_array() { 1 } else { rows.columns[KEYS].len() / 8 };
+        if (STEPS..rows.columns.len()).any(|column| rows.columns[column].len() != count * rows.stride(column)) {
+            return Err(Error::Protocol("the columns of a checkpoint arrived with different lengths".into()));
+        }
+        rows.index.try_reserve(count).map_err(|_| out_of_memory(count * 16))?;
+        for (place, &key) in rows.columns[KEYS].as_chunks().0.iter().enumerate() {
+            let key = u64::from_ne_bytes(key);
+            if rows.index.insert(key, place).is_some() {
+                return Err(Error::InvalidArgument(format!("the checkpoint holds key {key} twice")));
+            }
+        }
+        Ok(rows)
+    }
+
+    /// The number of keys.
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    fn stride(&self, column: usize) -> usize {
+        if column < VALUES { 8 } else { self.row_bytes }
+    }
+
+    /// Adds zeroed rows to every column but the keys.
+    fn extend(&mut self, count: usize) -> Result<()> {
+        (STEPS..self.columns.len()).try_for_each(|column| {
+            let bytes = count.saturating_mul(self.stride(column));
+            self.columns[column].grow(bytes).map(|room| room.fill(0))
+        })
+    }
+
+    /// Finds the row of each key. Rows that are missing are made if `admit` allows that many, and else none is.
+    pub fn find(
+        &mut self,
+        keys: &[u64],
+        places: &mut Vec<usize>,
+        admit: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<()> {
+        places.clear();
+        // A loop with nothing else in it lets the CPU overlap the cache misses of many keys.
+        places.extend(keys.iter().map(|key| self.index.get(key).copied().unwrap_or(MISSING)));
+        let (missing, before) = (places.iter().filter(|&&place| place == MISSING).count(), self.len());
+        if missing == 0 {
+            return Ok(());
+        }
+        let made = self.make(keys, places, missing).and_then(|()| admit(self.len() - before));
+        made.inspect_err(|_| self.truncate(before))
+    }
+
+    fn make(&mut self, keys: &[u64], places: &mut [usize], missing: usize) -> Result<()> {
+        let before = self.len();
+        self.index.try_reserve(missing).map_err(|_| out_of_memory((before + missing) * 16))?;
+        for (&key, place) in keys.iter().zip(places).filter(|(_, place)| **place == MISSING) {
+            let next = self.len();
+            *place = self.index.get(&key).copied().unwrap_or(next);
+            if *place == next {
+                self.columns[KEYS].append(&key.to_ne_bytes())?;
+                self.index.insert(key, next);
+            }
+        }
+        self.extend(self.len() - before)?;
+        let [keys, _, values, ..] = &mut self.columns[..] else { unreachable!("there are three columns or more") };
+        let rows = values[before * self.row_bytes..].chunks_exact_mut(self.row_bytes);
+        for (&key, row) in cast_slice::<_, u64>(&keys[before * 8..]).iter().zip(rows) {
+            with_value_type!(self.dtype, T => self.init.fill::<T>(self.seed, key, 0, cast_slice_mut(row)));
+        }
+        Ok(())
+    }
+
+    /// Forgets the newest rows, so that `len` are left.
+    pub fn truncate(&mut self, len: usize) {
+        for key in cast_slice::<_, u64>(&self.columns[KEYS][len * 8..]) {
+            self.index.remove(key);
+        }
+        for column in 0..self.columns.len() {
+            let bytes = len * self.stride(column);
+            self.columns[column].truncate(bytes);
+        }
+    }
+
+    pub fn gather(&self, places: &[usize], into: &mut Buffer) -> Result<()> {
+        let (bytes, values) = (self.row_bytes, &*self.columns[VALUES]);
+        into.resize(places.len().saturating_mul(bytes))?;
+        for (row, &place) in into.chunks_exact_mut(bytes).zip(places) {
+            row.copy_from_slice(&values[place * bytes..][..bytes]);
+        }
+        Ok(())
+    }
+
+    /// Takes one step of each row that `adds` touch, with the sum of its gradients in their order.
+    pub fn step(&mut self, adds: &[Add]) -> Result<()> {
+        with_value_type!(self.dtype, T => self.step_as::<T>(adds))
+    }
+
+    fn step_as<T: Value>(&mut self, adds: &[Add]) -> Result<()> {
+        let (rule, bytes) = (adds[0].rule, self.row_bytes);
+        if let [add] = adds
+            && let [place] = add.places[..]
+        {
+            update::<T>(&mut self.columns, &rule, place, cast_slice(add.split().1));
+            return Ok(());
+        }
+        self.seen.clear();
+        // Clearing costs the capacity, so that of one bulk add must not stay.
+        self.seen.shrink_to((4 * adds.iter().map(|add| add.places.len()).sum::<usize>()).max(1 << 16));
+        self.touched.clear();
+        self.sums.truncate(0);
+        for add in adds {
+            let gradients = add.split().1;
+            for (number, &place) in add.places.iter().enumerate() {
+                let (gradient, next) = (&gradients[number * bytes..][..bytes], self.touched.len());
+                let at = *self.seen.entry(place as u64).or_insert(next);
+                if at == next {
+                    self.touched.push(place);
+                    self.sums.append(gradient)?;
+                } else {
+                    let sum: &mut [T] = cast_slice_mut(&mut self.sums[at * bytes..][..bytes]);
+                    sum.iter_mut().zip(cast_slice::<_, T>(gradient)).for_each(|(sum, &more)| *sum = sum.plus(more));
+                }
+            }
+        }
+        for (at, &place) in self.touched.iter().enumerate() {
+            update::<T>(&mut self.columns, &rule, place, cast_slice(&self.sums[at * bytes..][..bytes]));
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn update<T: Value>(columns: &mut [Buffer], rule: &Rule, place: usize, gradient: &[T]) {
+    let (counts, planes) = columns.split_at_mut(VALUES);
+    let step = &mut cast_slice_mut::<_, u64>(&mut counts[STEPS])[place];
+    *step = step.saturating_add(1);
+    let mut rows =
+        planes.iter_mut().map(|plane| &mut cast_slice_mut(plane)[place * gradient.len()..][..gradient.len()]);
+    let [values, first, second]: [&mut [T]; 3] = std::array::from_fn(|_| rows.next().unwrap_or_default());
+    rule.apply(*step, gradient, values, first, second);
+}

@@ -1,0 +1,91 @@
+//! The frames of a stream, as little-endian words. Parsing does no I/O and allocates nothing.
+
+use crate::registry::Atomic;
+
+/// A kind and a counter, then a segment's id, an offset, and two operands.
+pub(crate) const COMMAND: usize = 40;
+/// A kind and a value.
+pub(crate) const REPLY: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Command {
+    /// Followed by `len` bytes.
+    Write {
+        segment: u64,
+        offset: u64,
+        len: u64,
+        notify: Option<u32>,
+    },
+    Read {
+        segment: u64,
+        offset: u64,
+        len: u64,
+    },
+    Atomic {
+        segment: u64,
+        offset: u64,
+        atomic: Atomic,
+    },
+    Flush,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reply {
+    /// Followed by that many bytes.
+    Data(u64),
+    /// The answer to an atomic or a flush.
+    Value(u64),
+    /// A channel's reader has consumed that many more messages.
+    Credit(u64),
+}
+
+impl Command {
+    #[inline]
+    pub fn encode(self) -> [u8; COMMAND] {
+        let words: [u64; 5] = match self {
+            Self::Write { segment, offset, len, notify: None } => [1, segment, offset, len, 0],
+            Self::Write { segment, offset, len, notify: Some(counter) } => [2, segment, offset, len, counter.into()],
+            Self::Read { segment, offset, len } => [3, segment, offset, len, 0],
+            Self::Atomic { segment, offset, atomic: Atomic::FetchAdd(amount) } => [4, segment, offset, amount, 0],
+            Self::Atomic { segment, offset, atomic: Atomic::CompareSwap { expected, new } } => {
+                [5, segment, offset, expected, new]
+            }
+            Self::Flush => [6, 0, 0, 0, 0],
+        };
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    #[inline]
+    pub fn decode(bytes: [u8; COMMAND]) -> Option<Self> {
+        let [kind, segment, offset, first, second] = bytemuck::cast::<_, [u64; 5]>(bytes).map(u64::from_le);
+        Some(match kind {
+            1 => Self::Write { segment, offset, len: first, notify: None },
+            2 => Self::Write { segment, offset, len: first, notify: Some(second.try_into().ok()?) },
+            3 => Self::Read { segment, offset, len: first },
+            4 => Self::Atomic { segment, offset, atomic: Atomic::FetchAdd(first) },
+            5 => Self::Atomic { segment, offset, atomic: Atomic::CompareSwap { expected: first, new: second } },
+            6 => Self::Flush,
+            _ => return None,
+        })
+    }
+}
+
+impl Reply {
+    pub fn encode(self) -> [u8; REPLY] {
+        let words: [u64; 2] = match self {
+            Self::Data(len) => [1, len],
+            Self::Value(value) => [2, value],
+            Self::Credit(amount) => [3, amount],
+        };
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    pub fn decode(bytes: [u8; REPLY]) -> Option<Self> {
+        match bytemuck::cast::<_, [u64; 2]>(bytes).map(u64::from_le) {
+            [1, len] => Some(Self::Data(len)),
+            [2, value] => Some(Self::Value(value)),
+            [3, amount] => Some(Self::Credit(amount)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! The end of a stream that sends commands.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::frame::{COMMAND, Command, Reply};
+use super::wire::{SMALL, Wire};
+use crate::error::Result;
+use crate::memory::ring::SLOTS;
+use crate::memory::{Held, Socket, Span, lock};
+use crate::registry::Entry;
+use crate::transport::pump::{Pump, Stream};
+use crate::transport::{Action, Fault, Mark, Request, Step, Target};
+
+/// A post this soon after a send is part of a burst, and waits for company. No round trip is as short.
+const BURST: Duration = Duration::from_micros(2);
+/// A burst is sent by its poster whenever it has grown by this much.
+const BATCH: u64 = 64 << 10;
+const PROMPT_DRAINS: u32 = 2;
+const MAX_UNANSWERED: usize = 1024;
+
+pub(crate) struct Poster(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<Result<State, String>>,
+    pump: Arc<Pump>,
+}
+
+enum Expected {
+    Data { into: Held, len: usize },
+    Value,
+}
+
+struct State {
+    wire: Wire,
+    expected: VecDeque<Expected>,
+    /// How much of the oldest read's data has arrived, once its header has.
+    receiving: Option<usize>,
+    answered: u64,
+    last_value: u64,
+    /// The last flush, and the output position after it. With nothing posted since, it serves again.
+    last_flush: Option<(Mark, u64)>,
+    credit: Option<Arc<Entry>>,
+    holding: bool,
+    /// How often the pump has been asked to drain this burst, and whether it will do so at its next tick.
+    drains: u32,
+    deferred: bool,
+    last_send: Instant,
+    queued_at_last_send: u64,
+}
+
+impl Poster {
+    /// `credit` is the entry whose counter takes a channel's credits.
+    pub fn new(socket: Socket, pump: &Arc<Pump>, credit: Option<Arc<Entry>>) -> Result<Self> {
+        let state = State {
+            wire: Wire::new(socket, pump.clone()),
+            expected: VecDeque::new(),
+            receiving: None,
+            answered: 0,
+            last_value: 0,
+            last_flush: None,
+            credit,
+            holding: false,
+            drains: 0,
+            deferred: false,
+            last_send: Instant::now(),
+            queued_at_last_send: 0,
+        };
+        let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), pump: pump.clone() });
+        if let Ok(state) = &*lock(&shared.state) {
+            state.wire.register(Arc::<Shared>::downgrade(&shared))?;
+        }
+        Ok(Self(shared))
+    }
+
+    pub fn step(&self, request: &mut Request<'_>) -> Step<Mark> {
+        self.0.with(|state| state.step(request))
+    }
+
+    /// Buffers or sends a small write if there is room. After false, [`step`](Self::step) does it or says why not.
+    #[inline]
+    pub fn write_small(&self, from: Span<'_>, target: &Target, offset: usize, notify: Option<u32>) -> bool {
+        let write = |state: &mut State| match state.wire.has_room() {
+            true => state.write_small(from, target, offset, notify).map(|()| true),
+            false => Ok(false),
+        };
+        from.len() <= SMALL && self.0.with(write).unwrap_or(false)
+    }
+
+    pub fn has_room(&self) -> Result<bool, Fault> {
+        self.0.with(State::has_room)
+    }
+
+    /// A channel's message is two writes, and the second must not have to wait either.
+    pub fn has_room_for_message(&self, len: usize) -> Result<bool, Fault> {
+        self.0.with(|state| {
+            let has_room = state.wire.has_room_after(COMMAND + len.min(SMALL), 1);
+            if has_room { Ok(true) } else { state.send_what_is_held().map(|()| false) }
+        })
+    }
+
+    pub fn is_done(&self, mark: Mark) -> Step<()> {
+        self.0.with(|state| Ok(state.is_done(mark)?.then_some(())))
+    }
+
+    pub fn post_flush(&self) -> Result<Mark, Fault> {
+        self.0.with(|state| match state.last_flush {
+            Some((mark, position)) if position == state.wire.queued => Ok(mark),
+            _ => {
+                let mark = state.ask(Command::Flush, Expected::Value);
+                state.last_flush = Some((mark, state.wire.queued));
+                state.send_now().map(|()| mark)
+            }
+        })
+    }
+
+    pub fn hold(&self, holding: bool) {
+        // A failure is kept, and the next call reports it.
+        let _ = self.0.with(|state| {
+            state.holding = holding;
+            if holding || state.wire.is_idle() { Ok(()) } else { state.send_soon() }
+        });
+    }
+}
+
+impl Drop for Poster {
+    fn drop(&mut self) {
+        // The pump may hold this stream for a moment longer, but must not touch memory for it.
+        *lock(&self.0.state) = Err(String::new());
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn with<R>(&self, body: impl FnOnce(&mut State) -> io::Result<R>) -> Result<R, Fault> {
+        let mut guard = lock(&self.state);
+        let state = guard.as_mut().map_err(|reason| Fault::Broken(reason.clone()))?;
+        body(state).map_err(|cause| {
+            let reason = match cause.kind() {
+                io::ErrorKind::UnexpectedEof => "its data connection closed".into(),
+                _ => format!("its data connection failed: {cause}"),
+            };
+            *guard = Err(reason.clone());
+            Fault::Broken(reason)
+        })
+    }
+}
+
+impl Stream for Shared {
+    fn serve(&self) -> bool {
+        let moved = self.with(State::serve).unwrap_or(true);
+        self.pump.completions.ring();
+        moved
+    }
+}
+
+impl State {
+    fn step(&mut self, request: &mut Request<'_>) -> io::Result<Option<Mark>> {
+        if request.awaits.is_none() {
+            let Some(mark) = self.post(request)? else { return Ok(None) };
+            request.accepted = true;
+            if mark == Mark::Done || request.entry.is_some() {
+                return Ok(Some(mark));
+            }
+            request.awaits = Some(mark);
+        }
+        let result =
+            if matches!(request.action, Action::Atomic(_)) { Mark::Value(self.last_value) } else { Mark::Done };
+        Ok(self.is_done(request.awaits.unwrap_or(Mark::Done))?.then_some(result))
+    }
+
+    fn post(&mut self, request: &Request<'_>) -> io::Result<Option<Mark>> {
+        if !self.has_room()? {
+            return Ok(None);
+        }
+        let (segment, offset, len) = (request.target.id, request.offset as u64, request.len());
+        let held = |span: Span<'_>| {
+            let owned = request.entry.and_then(|entry| entry.extent.narrow(span)).map(Held::Owned);
+            owned.or_else(|| request.loan.cloned().map(Held::Lent)).expect("a slice comes with a loan")
+        };
+        let mark = match request.action {
+            Action::Write { from, notify } => {
+                if len <= SMALL {
+                    return self.write_small(from, request.target, request.offset, notify).map(|()| Some(Mark::Done));
+                }
+                let header = Command::Write { segment, offset, len: len as u64, notify }.encode();
+                self.wire.push_large(&header, held(from), len);
+                self.send_now()?;
+                // What follows is probably its notification, which must not be taken for a burst and wait.
+                self.last_send -= BURST;
+                return Ok(Some(Mark::Sent(self.wire.queued)));
+            }
+            Action::Read { .. } if len == 0 => return Ok(Some(Mark::Done)),
+            Action::Read { into } => {
+                let expected = Expected::Data { into: held(into.as_span()), len };
+                let mark = self.ask(Command::Read { segment, offset, len: len as u64 }, expected);
+                if request.entry.is_some() {
+                    return self.send_soon().map(|()| Some(mark));
+                }
+                mark
+            }
+            Action::Atomic(atomic) => self.ask(Command::Atomic { segment, offset, atomic }, Expected::Value),
+        };
+        self.send_now().map(|()| Some(mark))
+    }
+
+    #[inline]
+    fn write_small(&mut self, from: Span<'_>, target: &Target, offset: usize, notify: Option<u32>) -> io::Result<()> {
+        let command = Command::Write { segment: target.id, offset: offset as u64, len: from.len() as u64, notify };
+        self.wire.push(&command.encode(), from);
+        self.send_soon()
+    }
+
+    fn ask(&mut self, command: Command, expected: Expected) -> Mark {
+        self.wire.push(&command.encode(), Span::EMPTY);
+        self.expected.push_back(expected);
+        Mark::Answered(self.answered + self.expected.len() as u64)
+    }
+
+    fn has_room(&mut self) -> io::Result<bool> {
+        let has_room = self.wire.has_room() && self.expected.len() < MAX_UNANSWERED;
+        if !has_room {
+            self.send_what_is_held()?;
+        }
+        Ok(has_room)
+    }
+
+    fn is_done(&mut self, mark: Mark) -> io::Result<bool> {
+        self.send_what_is_held()?;
+        Ok(match mark {
+            Mark::Sent(position) => self.wire.sent >= position,
+            Mark::Answered(number) => self.answered >= number,
+            _ => true,
+        })
+    }
+
+    fn send_what_is_held(&mut self) -> io::Result<()> {
+        if self.wire.is_idle() || self.wire.is_watched_for_output() { Ok(()) } else { self.send_now() }
+    }
+
+    #[inline]
+    fn send_soon(&mut self) -> io::Result<()> {
+        if self.wire.queued - self.queued_at_last_send >= BATCH {
+            self.send_now()
+        } else if self.holding || self.deferred || self.wire.is_watched_for_output() {
+            Ok(())
+        } else if self.last_send.elapsed() < BURST {
+            // Each drain by another thread stalls the poster, so a burst that goes on is drained seldom.
+            self.drains = self.drains.saturating_add(1);
+            self.deferred = self.drains > PROMPT_DRAINS;
+            if self.deferred {
+                self.wire.defer()
+            } else {
+                self.wire.watch(true)
+            }
+            Ok(())
+        } else {
+            self.drains = 0;
+            self.send_now()
+        }
+    }
+
+    fn send_now(&mut self) -> io::Result<()> {
+        self.wire.send()?;
+        self.wire.watch(true);
+        (self.last_send, self.queued_at_last_send) = (Instant::now(), self.wire.queued);
+        Ok(())
+    }
+
+    fn serve(&mut self) -> io::Result<bool> {
+        let sent = self.wire.sent;
+        if std::mem::take(&mut self.deferred) || self.wire.is_watched_for_output() {
+            self.send_now()?;
+        }
+        let mut moved = self.wire.sent > sent;
+        self.wire.start_turn();
+        loop {
+            if let (Some(done), Some(Expected::Data { into, len })) = (&mut self.receiving, self.expected.front()) {
+                let count = into.write(|span| self.wire.payload(span.after(*done)));
+                let count = count.ok_or_else(|| io::Error::other("a read was abandoned"))??;
+                *done += count;
+                moved |= count > 0;
+                if *done < *len {
+                    return Ok(moved);
+                }
+                self.answer();
+            }
+            let Some(header) = self.wire.header()? else { return Ok(moved) };
+            moved = true;
+            match (Reply::decode(header), self.expected.front(), &self.credit) {
+                (Some(Reply::Data(given)), Some(&Expected::Data { len, .. }), _) if given == len as u64 => {
+                    self.wire.expect(len);
+                    self.receiving = Some(0);
+                }
+                (Some(Reply::Value(value)), Some(Expected::Value), _) => {
+                    // A visitor's flush may be answered between an atomic and its poster's next look.
+                    if self.last_flush.is_none_or(|(mark, _)| mark != Mark::Answered(self.answered + 1)) {
+                        self.last_value = value;
+                    }
+                    self.answer();
+                }
+                (Some(Reply::Credit(amount @ ..=SLOTS)), _, Some(credit)) => credit.counters.add(0, amount),
+                _ => return Err(io::Error::other("it sent a reply that was not asked for")),
+            }
+        }
+    }
+
+    fn answer(&mut self) {
+        self.expected.pop_front();
+        self.receiving = None;
+        self.answered += 1;
+    }
+}

@@ -1,0 +1,186 @@
+//! The end of a stream that does the commands. It checks each against the registry before it touches memory.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use super::frame::{Command, Reply};
+use super::wire::{SMALL, Wire};
+use crate::error::Result;
+use crate::memory::{Held, Socket, Span, lock};
+use crate::registry::{Entry, Registry};
+use crate::transport::pump::{Pump, Stream};
+
+/// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
+const CLOSING_TURNS: usize = 64;
+
+pub(crate) struct Responder(Arc<Shared>);
+
+struct Shared(Mutex<Option<State>>);
+
+struct State {
+    wire: Wire,
+    registry: Arc<Registry>,
+    /// The last segment used. Kept within a turn, and between turns only for the write that is arriving.
+    entry: Option<Arc<Entry>>,
+    arriving: Option<Arriving>,
+}
+
+#[derive(Clone, Copy)]
+struct Arriving {
+    offset: usize,
+    left: usize,
+    notify: Option<u32>,
+}
+
+impl Responder {
+    pub fn new(socket: Socket, pump: &Arc<Pump>, registry: Arc<Registry>) -> Result<Self> {
+        let state = State { wire: Wire::new(socket, pump.clone()), registry, entry: None, arriving: None };
+        let shared = Arc::new(Shared(Mutex::new(Some(state))));
+        if let Some(state) = &*lock(&shared.0) {
+            state.wire.register(Arc::<Shared>::downgrade(&shared))?;
+        }
+        Ok(Self(shared))
+    }
+
+    /// False means no room yet.
+    pub fn send_credit(&self, amount: u64) -> bool {
+        let sent = self.0.with(|state| {
+            let has_room = state.wire.has_room();
+            if has_room {
+                state.wire.push(&Reply::Credit(amount).encode(), Span::EMPTY);
+                // If the sender has gone, what it sent is still to be read, so a failure must not end the stream.
+                let _ = state.wire.send();
+                state.wire.watch(!state.is_backed_up());
+            }
+            Ok(has_room)
+        });
+        sent.unwrap_or(true)
+    }
+}
+
+impl Drop for Responder {
+    /// Does what has already arrived. Afterwards nothing more from this stream lands.
+    fn drop(&mut self) {
+        (0..CLOSING_TURNS).take_while(|_| self.0.serve()).for_each(drop);
+        *lock(&self.0.0) = None;
+    }
+}
+
+impl Shared {
+    fn with<R>(&self, body: impl FnOnce(&mut State) -> io::Result<R>) -> Option<R> {
+        let mut guard = lock(&self.0);
+        let outcome = body(guard.as_mut()?).inspect_err(|cause| {
+            if cause.kind() == io::ErrorKind::InvalidData {
+                tracing::warn!(%cause, "dropped a peer's data connection");
+            }
+            *guard = None;
+        });
+        outcome.ok()
+    }
+}
+
+impl Stream for Shared {
+    fn serve(&self) -> bool {
+        self.with(State::serve).unwrap_or(false)
+    }
+}
+
+fn invalid(reason: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, reason.to_string())
+}
+
+impl State {
+    /// A later command may change what a read is still sending, so it waits for that read.
+    fn is_backed_up(&self) -> bool {
+        self.wire.has_pieces() || !self.wire.has_room()
+    }
+
+    fn serve(&mut self) -> io::Result<bool> {
+        let mut moved = false;
+        self.wire.start_turn();
+        loop {
+            if let (Some(arriving), Some(entry)) = (&mut self.arriving, &self.entry) {
+                if arriving.left > 0 {
+                    let count =
+                        self.wire.payload(entry.writable().map_err(invalid)?.part(arriving.offset, arriving.left))?;
+                    (arriving.offset, arriving.left) = (arriving.offset + count, arriving.left - count);
+                    moved |= count > 0;
+                }
+                if arriving.left > 0 {
+                    break;
+                }
+                if let Some(counter) = arriving.notify {
+                    entry.counters.add(counter, 1);
+                }
+                self.arriving = None;
+            }
+            if self.is_backed_up() {
+                moved |= self.wire.send()?;
+                if self.is_backed_up() {
+                    self.entry = None;
+                    self.wire.watch(false);
+                    return Ok(moved);
+                }
+            }
+            let Some(header) = self.wire.header()? else {
+                self.entry = None;
+                break;
+            };
+            moved = true;
+            self.execute(Command::decode(header).ok_or_else(|| invalid("an unknown command"))?)?;
+        }
+        // A peer that has gone takes no replies, but its earlier writes are still to be done.
+        moved |= self.wire.send().or_else(|cause| if moved { Ok(false) } else { Err(cause) })?;
+        self.wire.watch(true);
+        Ok(moved)
+    }
+
+    fn execute(&mut self, command: Command) -> io::Result<()> {
+        match command {
+            Command::Write { segment, offset, len, notify } => {
+                let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;
+                if len > 0 && entry.meta.read_only {
+                    return Err(invalid(format!("a write to {:?}, which is read-only", entry.name)));
+                }
+                notify.map_or(Ok(()), |counter| entry.meta.check_counter(&entry.name, counter)).map_err(invalid)?;
+                self.wire.expect(span.len());
+                self.arriving = Some(Arriving { offset: offset as usize, left: span.len(), notify });
+            }
+            Command::Read { segment, offset, len } => {
+                let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;
+                let header = Reply::Data(len).encode();
+                match (span.len() > SMALL).then(|| entry.extent.narrow(span)).flatten() {
+                    Some(extent) => self.wire.push_large(&header, Held::Owned(extent), span.len()),
+                    None => self.wire.push(&header, span),
+                }
+            }
+            Command::Atomic { segment, offset, atomic } => {
+                let (entry, _) = reach(&mut self.entry, &self.registry, segment, offset, 8)?;
+                if entry.meta.read_only {
+                    return Err(invalid(format!("an atomic on {:?}, which is read-only", entry.name)));
+                }
+                let old = entry.apply(offset as usize, atomic).map_err(invalid)?;
+                self.wire.push(&Reply::Value(old).encode(), Span::EMPTY);
+            }
+            Command::Flush => self.wire.push(&Reply::Value(0).encode(), Span::EMPTY),
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn reach<'a>(
+    last: &'a mut Option<Arc<Entry>>,
+    registry: &Registry,
+    segment: u64,
+    offset: u64,
+    len: u64,
+) -> io::Result<(&'a Entry, Span<'a>)> {
+    if last.as_ref().is_none_or(|entry| entry.id != segment) {
+        *last = registry.reach(segment);
+    }
+    let entry = last.as_deref().ok_or_else(|| invalid(format!("segment {segment} is not published")))?;
+    let range = usize::try_from(offset).ok().zip(usize::try_from(len).ok());
+    let span = range.and_then(|(offset, len)| entry.extent.span().get(offset, len));
+    Ok((entry, span.ok_or_else(|| invalid(format!("{len} bytes at {offset} lie outside {:?}", entry.name)))?))
+}

@@ -1,0 +1,246 @@
+//! One end of a stream: its socket, what waits to be sent, and what was received but not yet used.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+
+use rustix::event::epoll::EventFlags;
+
+use crate::error::Result;
+use crate::memory::{Held, Socket, Span, SpanMut};
+use crate::transport::pump::{Pump, Stream, Token};
+
+/// Up to this size a payload is copied into the output buffer. Larger ones go from where they are.
+pub(crate) const SMALL: usize = 16 << 10;
+const INPUT: usize = 64 << 10;
+const MAX_BUFFERED: usize = 256 << 10;
+const TRICKLE: usize = 512;
+const MAX_PIECES: usize = 256;
+/// One turn receives about this much, so that a fast stream cannot starve the others.
+const TURN: usize = 4 << 20;
+
+/// A large payload that follows the output buffer's bytes up to `after`.
+struct Piece {
+    after: usize,
+    memory: Held,
+    len: usize,
+    sent: usize,
+}
+
+pub(super) struct Wire {
+    socket: Socket,
+    pump: Arc<Pump>,
+    token: Token,
+    interest: EventFlags,
+    output: Vec<u8>,
+    output_sent: usize,
+    pieces: VecDeque<Piece>,
+    /// Bytes ever queued, and ever given to the kernel.
+    pub queued: u64,
+    pub sent: u64,
+    input: Vec<u8>,
+    input_start: usize,
+    input_end: usize,
+    /// The last payload was large, so the next probably is too, and should not pass through the buffer.
+    expects_large: bool,
+    intake: Intake,
+}
+
+#[derive(Default)]
+struct Intake {
+    /// What this turn may still receive. A short read ends the turn and saves the call that would find nothing.
+    allowance: usize,
+    is_tcp: bool,
+    /// The last read was short, as in a ping-pong.
+    trickles: bool,
+    /// Bytes that we have used but left in the socket.
+    peeked: usize,
+}
+
+impl Wire {
+    pub fn new(socket: Socket, pump: Arc<Pump>) -> Self {
+        // Each of these applies to one kind of socket. TCP sizes its own buffers better than we could.
+        let is_tcp = socket.set_tcp_nodelay(true).is_ok();
+        if !is_tcp {
+            let _ = socket.set_send_buffer_size(1 << 20);
+        }
+        Self {
+            socket,
+            token: pump.token(),
+            pump,
+            interest: EventFlags::IN,
+            output: Vec::with_capacity(2 * SMALL),
+            output_sent: 0,
+            pieces: VecDeque::new(),
+            queued: 0,
+            sent: 0,
+            input: vec![0; INPUT],
+            input_start: 0,
+            input_end: 0,
+            expects_large: false,
+            intake: Intake { is_tcp, ..Intake::default() },
+        }
+    }
+
+    pub fn register(&self, stream: Weak<dyn Stream>) -> Result<()> {
+        self.pump.add_stream(self.socket.as_fd(), self.token, stream)
+    }
+
+    /// Asks to be served when output can go, and, if `reading`, when input has come.
+    pub fn watch(&mut self, reading: bool) {
+        let mut interest = EventFlags::empty();
+        interest.set(EventFlags::IN, reading);
+        interest.set(EventFlags::OUT, !self.is_idle());
+        if interest != self.interest {
+            self.interest = interest;
+            self.pump.set_interest(self.socket.as_fd(), self.token, interest);
+        }
+    }
+
+    /// Asks to be served within a tick.
+    pub fn defer(&self) {
+        self.pump.defer(self.token);
+    }
+
+    /// Whether the pump will send what is queued.
+    pub fn is_watched_for_output(&self) -> bool {
+        self.interest.contains(EventFlags::OUT)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.sent == self.queued
+    }
+
+    pub fn has_pieces(&self) -> bool {
+        !self.pieces.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.has_room_after(0, 0)
+    }
+
+    /// Whether there would still be room after this many more buffered bytes and large payloads.
+    pub fn has_room_after(&self, bytes: usize, pieces: usize) -> bool {
+        self.output.len() - self.output_sent + bytes < MAX_BUFFERED && self.pieces.len() + pieces < MAX_PIECES
+    }
+
+    #[inline]
+    pub fn push(&mut self, header: &[u8], payload: Span<'_>) {
+        self.output.extend_from_slice(header);
+        payload.append_to(&mut self.output);
+        self.queued += (header.len() + payload.len()) as u64;
+    }
+
+    pub fn push_large(&mut self, header: &[u8], memory: Held, len: usize) {
+        self.push(header, Span::EMPTY);
+        self.pieces.push_back(Piece { after: self.output.len(), memory, len, sent: 0 });
+        self.queued += len as u64;
+    }
+
+    /// Sends what the socket takes, and says whether that was anything.
+    pub fn send(&mut self) -> io::Result<bool> {
+        let before = self.sent;
+        while !self.is_idle() {
+            let end = self.pieces.front().map_or(self.output.len(), |piece| piece.after);
+            let buffered = Span::new(&self.output[self.output_sent..end]);
+            let (offered, count) = match self.pieces.front() {
+                None => (buffered.len(), self.socket.send_spans(buffered, Span::EMPTY)?),
+                Some(piece) => {
+                    let len = (piece.len - piece.sent).min(TURN);
+                    let count = piece.memory.read(|span| self.socket.send_spans(buffered, span.part(piece.sent, len)));
+                    (buffered.len() + len, count.ok_or_else(|| io::Error::other("a write was abandoned"))??)
+                }
+            };
+            let from_buffer = count.min(buffered.len());
+            self.sent += count as u64;
+            self.output_sent += from_buffer;
+            if let Some(piece) = self.pieces.front_mut() {
+                piece.sent += count - from_buffer;
+                if piece.sent == piece.len {
+                    self.pieces.pop_front();
+                }
+            }
+            if count < offered || self.sent - before >= TURN as u64 {
+                break;
+            }
+        }
+        if self.output_sent == self.output.len() || self.output_sent >= MAX_BUFFERED {
+            self.output.drain(..self.output_sent);
+            self.pieces.iter_mut().for_each(|piece| piece.after -= self.output_sent);
+            self.output_sent = 0;
+        }
+        Ok(self.sent > before)
+    }
+
+    pub fn start_turn(&mut self) {
+        self.intake.allowance = TURN;
+    }
+
+    /// The next `N` bytes, if they have arrived.
+    #[inline]
+    pub fn header<const N: usize>(&mut self) -> io::Result<Option<[u8; N]>> {
+        if self.input_end - self.input_start < N {
+            self.fill(if self.expects_large { 256 } else { INPUT })?;
+        }
+        let header = self.input[self.input_start..self.input_end].first_chunk().copied();
+        self.input_start += header.map_or(0, |_| N);
+        Ok(header)
+    }
+
+    fn fill(&mut self, most: usize) -> io::Result<()> {
+        self.input.copy_within(self.input_start..self.input_end, 0);
+        (self.input_start, self.input_end) = (0, self.input_end - self.input_start);
+        let end = self.input.len().min(self.input_end + most);
+        let room = SpanMut::new(&mut self.input[self.input_end..end]);
+        self.input_end += self.intake.receive(&self.socket, room)?;
+        Ok(())
+    }
+
+    /// Says how long the coming payload is.
+    pub fn expect(&mut self, len: usize) {
+        self.expects_large = len > SMALL;
+    }
+
+    /// Moves as much of a payload as has arrived into `into`, and returns how much that was.
+    #[inline]
+    pub fn payload(&mut self, into: SpanMut<'_>) -> io::Result<usize> {
+        let mut done = into.len().min(self.input_end - self.input_start);
+        into.copy_from(Span::new(&self.input[self.input_start..][..done]));
+        self.input_start += done;
+        if done < into.len() {
+            done += self.intake.receive(&self.socket, into.part(done, (into.len() - done).min(TURN)))?;
+        }
+        Ok(done)
+    }
+}
+
+impl Intake {
+    /// Emptying a TCP socket sends an acknowledgement there and then, which takes a third of a small message's trip.
+    /// So a trickle is peeked at, and taken out on the next turn, when the caller has had its chance to answer.
+    fn receive(&mut self, socket: &Socket, into: SpanMut<'_>) -> io::Result<usize> {
+        if self.allowance > 0 && self.peeked > 0 {
+            self.peeked -= socket.receive_span(SpanMut::new(&mut [0; TRICKLE][..self.peeked]))?;
+        }
+        if self.allowance == 0 || self.peeked > 0 {
+            return Ok(0);
+        }
+        let peeks = self.is_tcp && self.trickles;
+        let into = if peeks { into.part(0, into.len().min(TRICKLE)) } else { into };
+        let count = if peeks { socket.peek_span(into)? } else { socket.receive_span(into)? };
+        if count > 0 {
+            (self.peeked, self.trickles) = (if peeks { count } else { 0 }, count < into.len().min(TRICKLE));
+        }
+        self.allowance = if count < into.len() { 0 } else { self.allowance.saturating_sub(count) };
+        Ok(count)
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        // A forked child shares its parent's epoll set.
+        if self.pump.epoch.is_current() {
+            self.pump.remove_stream(self.socket.as_fd(), self.token);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Registered memory through which plain slices pass, so that none is ever registered for one transfer.
+
+use std::collections::VecDeque;
+
+use super::nic::Nic;
+use crate::error::Result;
+use crate::memory::{Extent, SpanMut};
+
+const BYTES: usize = 512 << 10;
+/// Small enough that copying one chunk overlaps sending the others.
+pub(super) const CHUNK: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+struct Lease {
+    /// The work request that uses it.
+    request: u64,
+    start: usize,
+    len: usize,
+    /// Where a read's bytes belong in the caller's slice.
+    destination: Option<usize>,
+}
+
+/// A ring whose leases end in the order of their work requests.
+pub(super) struct Bounce {
+    memory: Extent,
+    pub key: u32,
+    leases: VecDeque<Lease>,
+}
+
+impl Bounce {
+    pub fn new(nic: &Nic, depth: usize) -> Result<Self> {
+        let (memory, key) = nic.private_memory(BYTES, "a queue's bounce buffer")?;
+        Ok(Self { memory, key, leases: VecDeque::with_capacity(depth + 1) })
+    }
+
+    /// `len` bytes, at most a chunk, for work request `request`.
+    pub fn lease(&mut self, len: usize, request: u64, destination: Option<usize>) -> Option<SpanMut<'_>> {
+        let start = match (self.leases.front(), self.leases.back()) {
+            (Some(oldest), Some(newest)) => {
+                let next = (newest.start + newest.len).next_multiple_of(64);
+                if oldest.start > newest.start {
+                    (next + len <= oldest.start).then_some(next)?
+                } else if next + len <= BYTES {
+                    next
+                } else {
+                    (len <= oldest.start).then_some(0)?
+                }
+            }
+            _ => 0,
+        };
+        self.leases.push_back(Lease { request, start, len, destination });
+        self.memory.span_mut()?.get(start, len)
+    }
+
+    pub fn oldest_request(&self) -> Option<u64> {
+        self.leases.front().map(|lease| lease.request)
+    }
+
+    /// Ends the leases of completed requests, and copies what they read to `into`.
+    pub fn release(&mut self, completed: u64, into: Option<SpanMut<'_>>) {
+        while let Some(lease) = self.leases.pop_front_if(|lease| lease.request <= completed) {
+            if let Some((into, at)) = into.zip(lease.destination) {
+                into.after(at).copy_from(self.memory.span().part(lease.start, lease.len));
+            }
+        }
+    }
+
+    /// Drops the claims of a read that was given up, so that its bytes never reach a later one's slice.
+    pub fn forget_destinations(&mut self) {
+        self.leases.iter_mut().for_each(|lease| lease.destination = None);
+    }
+}

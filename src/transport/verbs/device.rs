@@ -1,0 +1,176 @@
+//! The one trait through which the transport reaches a device, and the plain data that crosses it.
+//!
+//! Work requests and completions have libibverbs' own layout, so nothing is translated on the way to the NIC.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use super::route::{Path, Port};
+
+/// An object of a device: a registration, a completion queue, a shared receive queue or a queue pair.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Handle(pub usize);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Object {
+    Memory(Handle),
+    CompletionQueue(Handle),
+    SharedReceiveQueue(Handle),
+    QueuePair(Handle),
+}
+
+/// An open device with one protection domain and one completion channel.
+///
+/// Every handle that is passed in must have come from this device and not have been destroyed: that is the safety
+/// condition of each `unsafe` method, beside any that it states.
+pub(crate) trait Device: Send + Sync {
+    fn info(&self) -> &Info;
+    fn port(&self, number: u8) -> io::Result<Port>;
+
+    /// # Safety
+    /// The range must stay mapped until the registration is destroyed.
+    unsafe fn register(&self, address: usize, len: usize, access: u32) -> io::Result<Keys>;
+    fn create_cq(&self, entries: usize) -> io::Result<Handle>;
+    fn create_srq(&self, entries: usize) -> io::Result<Handle>;
+    /// Returns the queue pair and its number.
+    unsafe fn create_qp(&self, spec: &QpSpec) -> io::Result<(Handle, u32)>;
+    unsafe fn modify_qp(&self, qp: Handle, to: Transition) -> io::Result<()>;
+    unsafe fn destroy(&self, object: Object) -> io::Result<()>;
+
+    /// Returns 0 or an `errno`.
+    ///
+    /// # Safety
+    /// The list must be valid, and its memory stay so until it completes, or until this returns if it is inline.
+    unsafe fn post_send(&self, qp: Handle, first: *mut WorkRequest) -> i32;
+    /// Posts `count` empty receives to a shared receive queue or a queue pair.
+    unsafe fn post_receives(&self, queue: Object, count: usize) -> io::Result<()>;
+    /// Fills the start of `into`, and returns how much.
+    unsafe fn poll(&self, cq: Handle, into: &mut [MaybeUninit<Completion>]) -> io::Result<usize>;
+    /// Has the next completion make a descriptor readable. A poll must follow, since bnxt_re arms only then.
+    unsafe fn arm(&self, cq: Handle) -> io::Result<()>;
+
+    /// The descriptors that are readable while there are events to take.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+    /// Takes and acknowledges all events, and returns those that are not completions.
+    fn take_events(&self) -> Vec<Event>;
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Info {
+    pub name: String,
+    pub ports: u8,
+    pub max_qp_depth: usize,
+    pub max_cq_entries: usize,
+    /// Zero if it has no shared receive queues.
+    pub max_srq_entries: usize,
+    pub max_reads_as_requester: u8,
+    pub max_reads_as_responder: u8,
+    pub has_atomics: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Keys {
+    pub handle: Handle,
+    pub local: u32,
+    pub remote: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct QpSpec {
+    pub send_cq: Handle,
+    pub receive_cq: Handle,
+    pub srq: Option<Handle>,
+    pub send_depth: usize,
+    pub receive_depth: usize,
+    pub inline: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Transition {
+    Init { port: u8, pkey_index: u16, access: u32 },
+    ReadyToReceive { path: Path, far_qp: u32, far_psn: u32, reads: u8 },
+    ReadyToSend { psn: u32, reads: u8, timeout: u8, retries: u8, rnr_retries: u8 },
+    Error,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Event {
+    pub description: String,
+    pub severity: Severity,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Severity {
+    /// Such as the last receive of a queue pair that we stopped.
+    Routine,
+    Notable,
+    /// The device is gone. It may never complete what was posted, not even with an error.
+    Fatal,
+}
+
+pub(crate) mod access {
+    pub const LOCAL_WRITE: u32 = 1;
+    pub const REMOTE_WRITE: u32 = 2;
+    pub const REMOTE_READ: u32 = 4;
+    pub const REMOTE_ATOMIC: u32 = 8;
+    pub const RELAXED_ORDERING: u32 = 1 << 20;
+}
+
+pub(crate) mod opcode {
+    pub const WRITE: u32 = 0;
+    pub const WRITE_WITH_IMMEDIATE: u32 = 1;
+    pub const READ: u32 = 4;
+    pub const COMPARE_SWAP: u32 = 5;
+    pub const FETCH_ADD: u32 = 6;
+}
+
+pub(crate) mod flag {
+    pub const FENCE: u32 = 1;
+    pub const SIGNALLED: u32 = 2;
+    pub const INLINE: u32 = 8;
+}
+
+/// `ibv_sge`.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Gather {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+/// `ibv_send_wr`.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct WorkRequest {
+    pub id: u64,
+    pub next: *mut WorkRequest,
+    pub gather: *mut Gather,
+    pub gather_count: i32,
+    pub opcode: u32,
+    pub flags: u32,
+    /// Big-endian.
+    pub immediate: u32,
+    pub remote_address: u64,
+    /// A read's or write's remote key, in the first half. An atomic's first operand takes both halves.
+    pub key_or_operand: [u32; 2],
+    pub swap: u64,
+    pub atomic_key: u32,
+    pub unused: [u64; 7],
+}
+
+/// `ibv_wc`. Unless `status` is 0, only `id`, `status`, `vendor_error` and `qp` mean anything.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Completion {
+    pub id: u64,
+    pub status: u32,
+    pub opcode: u32,
+    pub vendor_error: u32,
+    pub len: u32,
+    /// Big-endian.
+    pub immediate: u32,
+    pub qp: u32,
+    pub unused: [u32; 4],
+}

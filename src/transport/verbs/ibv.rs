@@ -1,0 +1,423 @@
+//! The real device, through libibverbs.
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::mem::{MaybeUninit, offset_of, zeroed};
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Once};
+
+use rdma_mummy_sys::*;
+
+use super::device::{Completion, Device, Event, Gather, Handle, Info, Keys, Object, QpSpec, Transition, WorkRequest};
+use super::device::{Severity, access, flag, opcode};
+use super::route::{Gid, Port};
+use crate::memory::fork::Epoch;
+
+const _: () = {
+    assert!(size_of::<WorkRequest>() == size_of::<ibv_send_wr>() && size_of::<Gather>() == size_of::<ibv_sge>());
+    assert!(offset_of!(WorkRequest, flags) == offset_of!(ibv_send_wr, send_flags));
+    assert!(offset_of!(WorkRequest, key_or_operand) == offset_of!(ibv_send_wr, wr.rdma.rkey));
+    assert!(offset_of!(WorkRequest, key_or_operand) == offset_of!(ibv_send_wr, wr.atomic.compare_add));
+    assert!(offset_of!(WorkRequest, atomic_key) == offset_of!(ibv_send_wr, wr.atomic.rkey));
+    assert!(size_of::<Completion>() == size_of::<ibv_wc>() && offset_of!(Completion, qp) == offset_of!(ibv_wc, qp_num));
+    assert!(opcode::WRITE == ibv_wr_opcode::IBV_WR_RDMA_WRITE && opcode::READ == ibv_wr_opcode::IBV_WR_RDMA_READ);
+    assert!(opcode::WRITE_WITH_IMMEDIATE == ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM);
+    assert!(opcode::COMPARE_SWAP == ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP);
+    assert!(opcode::FETCH_ADD == ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD);
+    assert!(flag::FENCE == ibv_send_flags::IBV_SEND_FENCE.0 && flag::INLINE == ibv_send_flags::IBV_SEND_INLINE.0);
+    assert!(flag::SIGNALLED == ibv_send_flags::IBV_SEND_SIGNALED.0);
+    assert!(access::REMOTE_ATOMIC == ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0);
+    assert!(access::RELAXED_ORDERING == ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0);
+};
+
+const LINK_LAYER_ETHERNET: u8 = 2;
+const PORT_REQUIRES_GRH: u8 = 1;
+const GID_TYPE_ROCE_V2: u32 = 2;
+const BROADCOM: u32 = 0x14e4;
+/// The shortest wait, 0.01 ms, would flood a link while a receiver refills its queue. This is 0.12 ms.
+const RNR_TIMER: u8 = 7;
+
+struct Ibv {
+    context: NonNull<ibv_context>,
+    domain: *mut ibv_pd,
+    channel: *mut ibv_comp_channel,
+    info: Info,
+    epoch: Epoch,
+}
+
+// SAFETY: libibverbs' objects may be used from any thread.
+unsafe impl Send for Ibv {}
+// SAFETY: libibverbs locks what concurrent calls share.
+unsafe impl Sync for Ibv {}
+
+/// Opens the devices whose names are `wanted`, and says of each other one why not. Fails if there is none to list.
+pub(super) fn open_all(wanted: &dyn Fn(&str) -> bool) -> Result<Vec<super::Opened>, String> {
+    static FORK: Once = Once::new();
+    // SAFETY: neither call takes an argument. If another library has registered memory first, the second fails
+    // and changes nothing.
+    FORK.call_once(|| unsafe {
+        if ibv_is_fork_initialized() != IBV_FORK_UNNEEDED {
+            ibv_fork_init();
+        }
+    });
+    let mut count = 0;
+    // SAFETY: the call writes only `count`.
+    let list = unsafe { ibv_get_device_list(&mut count) };
+    if list.is_null() {
+        return Err(match io::Error::last_os_error() {
+            cause if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                "libibverbs.so.1 is not installed (Debian: libibverbs1 and ibverbs-providers)".into()
+            }
+            cause => format!("there is no RDMA device: the kernel has no RDMA support loaded ({cause})"),
+        });
+    }
+    // SAFETY: the list has `count` devices, each valid until it is freed; an open device outlives the list.
+    unsafe {
+        let open = |&device: &*mut ibv_device| {
+            let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
+            let opened = match (*device).transport_type {
+                _ if !wanted(&name) => Err(super::NOT_SELECTED.into()),
+                ibv_transport_type::IBV_TRANSPORT_IB => {
+                    Ibv::open(device, &name).map_err(|cause| format!("cannot open it: {cause}; check /dev/infiniband"))
+                }
+                ibv_transport_type::IBV_TRANSPORT_IWARP => Err("iWARP needs the connection manager".into()),
+                _ => Err("it has no reliable connections, as with EFA and usNIC".into()),
+            };
+            (name, opened.map(|ibv| Arc::new(ibv) as Arc<dyn Device>))
+        };
+        let devices: Vec<_> = std::slice::from_raw_parts(list, count as usize).iter().map(open).collect();
+        ibv_free_device_list(list);
+        if devices.is_empty() { Err(why_none_is_listed()) } else { Ok(devices) }
+    }
+}
+
+/// libibverbs leaves out a device for which it has no provider or no device file.
+fn why_none_is_listed() -> String {
+    let Some(Ok(known)) = std::fs::read_dir(super::SYSFS).ok().and_then(|mut devices| devices.next()) else {
+        return "there is no RDMA device (ibv_devices lists none)".into();
+    };
+    let remedy = match std::path::Path::new("/dev/infiniband").exists() {
+        true => "libibverbs has no provider for it (Debian: ibverbs-providers)",
+        false => "/dev/infiniband is missing (load ib_uverbs, or give Docker `--device /dev/infiniband`)",
+    };
+    format!("there is no RDMA device to open: the kernel has {}, but {remedy}", known.file_name().display())
+}
+
+fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// Calls return an `errno`, its negative, or -1 with `errno` set, depending on the provider.
+fn done(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+fn handle<T>(object: NonNull<T>) -> Handle {
+    Handle(object.as_ptr().expose_provenance())
+}
+
+#[inline]
+fn raw<T>(handle: Handle) -> *mut T {
+    std::ptr::with_exposed_provenance_mut(handle.0)
+}
+
+impl Ibv {
+    /// # Safety
+    /// `device` must be from a device list that has not been freed.
+    unsafe fn open(device: *mut ibv_device, name: &str) -> io::Result<Self> {
+        // SAFETY: each call gets the live objects made before it, and `Drop` frees those that exist.
+        unsafe {
+            let context = made(ibv_open_device(device))?;
+            let mut attributes: ibv_device_attr = zeroed();
+            let queried = done(ibv_query_device(context.as_ptr(), &mut attributes));
+            let reads = |limit: c_int| limit.clamp(1, 255) as u8;
+            // bnxt_re's provider follows a null pointer when it flushes a queue pair that has a shared receive queue.
+            let has_srq = attributes.max_srq > 0 && attributes.vendor_id != BROADCOM;
+            let info = Info {
+                name: name.into(),
+                ports: attributes.phys_port_cnt,
+                max_qp_depth: attributes.max_qp_wr as usize,
+                max_cq_entries: attributes.max_cqe as usize,
+                max_srq_entries: if has_srq { attributes.max_srq_wr as usize } else { 0 },
+                max_reads_as_requester: reads(attributes.max_qp_init_rd_atom),
+                max_reads_as_responder: reads(attributes.max_qp_rd_atom),
+                has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            };
+            let mut ibv = Self { context, domain: null_mut(), channel: null_mut(), info, epoch: Epoch::now() };
+            queried?;
+            ibv.domain = made(ibv_alloc_pd(context.as_ptr()))?.as_ptr();
+            ibv.channel = made(ibv_create_comp_channel(context.as_ptr()))?.as_ptr();
+            for descriptor in ibv.descriptors() {
+                rustix::io::ioctl_fionbio(descriptor, true)?;
+            }
+            Ok(ibv)
+        }
+    }
+
+    fn gid(&self, port: u8, index: u8) -> Option<Gid> {
+        // SAFETY: the context is open, and each call writes only the plain structure that it is given.
+        let (raw, roce_v2) = unsafe {
+            let mut entry: ibv_gid_entry = zeroed();
+            match ibv_query_gid_ex(self.context.as_ptr(), port.into(), index.into(), &mut entry, 0) {
+                0 => (entry.gid.raw, entry.gid_type == GID_TYPE_ROCE_V2),
+                libc::ENODATA => return None,
+                // Before rdma-core 32 only sysfs has the type.
+                _ => {
+                    done(ibv_query_gid(self.context.as_ptr(), port, index.into(), &mut entry.gid)).ok()?;
+                    let path = format!("{}/{}/ports/{port}/gid_attrs/types/{index}", super::SYSFS, self.info.name);
+                    (entry.gid.raw, std::fs::read_to_string(path).is_ok_and(|kind| kind.contains("v2")))
+                }
+            }
+        };
+        // An empty entry is all zeros, or the default prefix alone.
+        (raw[2..] != [0; 14]).then_some(Gid { index, raw, roce_v2 })
+    }
+}
+
+impl Drop for Ibv {
+    fn drop(&mut self) {
+        // A forked child shares the kernel's objects with its parent.
+        if !self.epoch.is_current() {
+            return;
+        }
+        // SAFETY: every other object holds an `Arc` of this device, so these are the last.
+        unsafe {
+            if !self.channel.is_null() {
+                ibv_destroy_comp_channel(self.channel);
+            }
+            if !self.domain.is_null() {
+                ibv_dealloc_pd(self.domain);
+            }
+            ibv_close_device(self.context.as_ptr());
+        }
+    }
+}
+
+impl Device for Ibv {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn port(&self, number: u8) -> io::Result<Port> {
+        // SAFETY: the context is open, and the call writes only the plain structure that it is given.
+        let attributes = unsafe {
+            let mut attributes: ibv_port_attr = zeroed();
+            done(ibv_query_port(self.context.as_ptr(), number, &mut attributes))?;
+            attributes
+        };
+        let pkey = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call writes only `key`.
+            unsafe { ibv_query_pkey(self.context.as_ptr(), number, index.into(), &mut key) };
+            u16::from_be(key)
+        };
+        let states = ["unknown", "down", "initialising: no subnet manager has set it up", "armed", "active"];
+        Ok(Port {
+            active: attributes.state == ibv_port_state::IBV_PORT_ACTIVE,
+            state: states.get(attributes.state as usize).unwrap_or(&states[0]),
+            ethernet: attributes.link_layer == LINK_LAYER_ETHERNET,
+            lid: attributes.lid,
+            needs_grh: attributes.flags & PORT_REQUIRES_GRH != 0,
+            mtu: 128 << attributes.active_mtu.clamp(1, 5),
+            max_message: attributes.max_msg_sz as usize,
+            gids: (0..attributes.gid_tbl_len.min(256)).filter_map(|index| self.gid(number, index as u8)).collect(),
+            pkeys: (0..attributes.pkey_tbl_len).map(pkey).collect(),
+        })
+    }
+
+    unsafe fn register(&self, address: usize, len: usize, access: u32) -> io::Result<Keys> {
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the caller keeps the range mapped. Only the newer call knows the optional flags.
+        unsafe {
+            let region =
+                made(ibv_reg_mr_iova2(self.domain, start, len, address as u64, access)).or_else(|cause| match cause
+                    .raw_os_error()
+                {
+                    Some(libc::EOPNOTSUPP | libc::EINVAL) => {
+                        made(ibv_reg_mr(self.domain, start, len, (access & !access::RELAXED_ORDERING) as c_int))
+                    }
+                    _ => Err(cause),
+                })?;
+            Ok(Keys { handle: handle(region), local: region.as_ref().lkey, remote: region.as_ref().rkey })
+        }
+    }
+
+    fn create_cq(&self, entries: usize) -> io::Result<Handle> {
+        // SAFETY: the context and the channel are open.
+        made(unsafe { ibv_create_cq(self.context.as_ptr(), entries as c_int, null_mut(), self.channel, 0) }).map(handle)
+    }
+
+    fn create_srq(&self, entries: usize) -> io::Result<Handle> {
+        let attr = ibv_srq_attr { max_wr: entries as u32, max_sge: 1, srq_limit: 0 };
+        // SAFETY: the domain is open.
+        made(unsafe { ibv_create_srq(self.domain, &mut ibv_srq_init_attr { srq_context: null_mut(), attr }) })
+            .map(handle)
+    }
+
+    unsafe fn create_qp(&self, spec: &QpSpec) -> io::Result<(Handle, u32)> {
+        let mut attributes = ibv_qp_init_attr {
+            qp_context: null_mut(),
+            send_cq: raw(spec.send_cq),
+            recv_cq: raw(spec.receive_cq),
+            srq: spec.srq.map_or(null_mut(), raw),
+            cap: ibv_qp_cap {
+                max_send_wr: spec.send_depth as u32,
+                max_recv_wr: spec.receive_depth as u32,
+                max_send_sge: 1,
+                max_recv_sge: spec.srq.is_none().into(),
+                max_inline_data: spec.inline as u32,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: the caller vouches for the handles.
+        unsafe { made(ibv_create_qp(self.domain, &mut attributes)).map(|qp| (handle(qp), qp.as_ref().qp_num)) }
+    }
+
+    unsafe fn modify_qp(&self, qp: Handle, to: Transition) -> io::Result<()> {
+        use ibv_qp_attr_mask as Mask;
+        // SAFETY: all zeros is a valid `ibv_qp_attr`.
+        let mut attr: ibv_qp_attr = unsafe { zeroed() };
+        let mask = match to {
+            Transition::Init { port, pkey_index, access } => {
+                attr.qp_state = ibv_qp_state::IBV_QPS_INIT;
+                (attr.port_num, attr.pkey_index, attr.qp_access_flags) = (port, pkey_index, access);
+                Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS
+            }
+            Transition::ReadyToReceive { path, far_qp, far_psn, reads } => {
+                attr.qp_state = ibv_qp_state::IBV_QPS_RTR;
+                attr.path_mtu = path.mtu.clamp(256, 4096).ilog2() - 7;
+                (attr.dest_qp_num, attr.rq_psn) = (far_qp, far_psn);
+                (attr.max_dest_rd_atomic, attr.min_rnr_timer) = (reads, RNR_TIMER);
+                let vector = &mut attr.ah_attr;
+                (vector.dlid, vector.sl, vector.port_num) = (path.lid, path.service_level, path.port);
+                if let Some(grh) = path.grh {
+                    vector.is_global = 1;
+                    vector.grh.dgid = ibv_gid { raw: grh.destination };
+                    (vector.grh.sgid_index, vector.grh.hop_limit) = (grh.source_index, grh.hop_limit);
+                    vector.grh.traffic_class = grh.traffic_class;
+                }
+                Mask::IBV_QP_AV
+                    | Mask::IBV_QP_PATH_MTU
+                    | Mask::IBV_QP_DEST_QPN
+                    | Mask::IBV_QP_RQ_PSN
+                    | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+                    | Mask::IBV_QP_MIN_RNR_TIMER
+            }
+            Transition::ReadyToSend { psn, reads, timeout, retries, rnr_retries } => {
+                attr.qp_state = ibv_qp_state::IBV_QPS_RTS;
+                (attr.sq_psn, attr.max_rd_atomic) = (psn, reads);
+                (attr.timeout, attr.retry_cnt, attr.rnr_retry) = (timeout, retries, rnr_retries);
+                Mask::IBV_QP_SQ_PSN
+                    | Mask::IBV_QP_MAX_QP_RD_ATOMIC
+                    | Mask::IBV_QP_TIMEOUT
+                    | Mask::IBV_QP_RETRY_CNT
+                    | Mask::IBV_QP_RNR_RETRY
+            }
+            Transition::Error => {
+                attr.qp_state = ibv_qp_state::IBV_QPS_ERR;
+                Mask(0)
+            }
+        };
+        // SAFETY: the caller vouches for the handle.
+        done(unsafe { ibv_modify_qp(raw(qp), &mut attr, (mask | Mask::IBV_QP_STATE).0 as c_int) })
+    }
+
+    unsafe fn destroy(&self, object: Object) -> io::Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        done(unsafe {
+            match object {
+                Object::Memory(region) => ibv_dereg_mr(raw(region)),
+                Object::CompletionQueue(cq) => ibv_destroy_cq(raw(cq)),
+                Object::SharedReceiveQueue(srq) => ibv_destroy_srq(raw(srq)),
+                Object::QueuePair(qp) => ibv_destroy_qp(raw(qp)),
+            }
+        })
+    }
+
+    #[inline]
+    unsafe fn post_send(&self, qp: Handle, first: *mut WorkRequest) -> i32 {
+        let mut bad = MaybeUninit::uninit();
+        // SAFETY: the caller vouches for the handle and the list, whose layout is asserted above.
+        unsafe { ibv_post_send(raw(qp), first.cast(), bad.as_mut_ptr()) }
+    }
+
+    unsafe fn post_receives(&self, queue: Object, count: usize) -> io::Result<()> {
+        const LIST: usize = 64;
+        let mut list = [ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: null_mut(), num_sge: 0 }; LIST];
+        let (first, mut bad) = (list.as_mut_ptr(), null_mut());
+        // SAFETY: the links stay inside `list`, and the caller vouches for the handle.
+        unsafe {
+            (1..LIST).for_each(|i| (*first.add(i - 1)).next = first.add(i));
+            (0..count).step_by(LIST).try_for_each(|posted| {
+                let tail = first.add(LIST - LIST.min(count - posted));
+                done(match queue {
+                    Object::SharedReceiveQueue(srq) => ibv_post_srq_recv(raw(srq), tail, &mut bad),
+                    Object::QueuePair(qp) => ibv_post_recv(raw(qp), tail, &mut bad),
+                    _ => libc::EINVAL,
+                })
+            })
+        }
+    }
+
+    unsafe fn poll(&self, cq: Handle, into: &mut [MaybeUninit<Completion>]) -> io::Result<usize> {
+        // SAFETY: the caller vouches for the handle, and `into` has room for what is asked.
+        let count = unsafe { ibv_poll_cq(raw(cq), into.len() as c_int, into.as_mut_ptr().cast()) };
+        usize::try_from(count).map_err(|_| io::Error::other("the completion queue failed"))
+    }
+
+    unsafe fn arm(&self, cq: Handle) -> io::Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        done(unsafe { ibv_req_notify_cq(raw(cq), 0) })
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        // SAFETY: both descriptors stay open until `self` is dropped.
+        unsafe { [(*self.channel).fd, self.context.as_ref().async_fd].map(|fd| BorrowedFd::borrow_raw(fd)).into() }
+    }
+
+    fn take_events(&self) -> Vec<Event> {
+        let mut events = Vec::new();
+        // SAFETY: an object cannot be destroyed between our taking its event and acknowledging it. The event's type
+        // is read as a number, since a newer library may have more of them than the bindings' enum.
+        unsafe {
+            let (mut cq, mut context) = (null_mut(), null_mut());
+            while ibv_get_cq_event(self.channel, &mut cq, &mut context) == 0 {
+                ibv_ack_cq_events(cq, 1);
+            }
+            let mut event = MaybeUninit::<ibv_async_event>::zeroed();
+            while ibv_get_async_event(self.context.as_ptr(), event.as_mut_ptr()) == 0 {
+                events.push(describe((&raw const (*event.as_ptr()).event_type).cast::<u32>().read()));
+                ibv_ack_async_event(event.as_mut_ptr());
+            }
+        }
+        events
+    }
+}
+
+fn describe(kind: u32) -> Event {
+    use ibv_event_type::*;
+    let notable = [
+        (IBV_EVENT_CQ_ERR, "a completion queue overran"),
+        (IBV_EVENT_QP_FATAL, "a queue pair failed"),
+        (IBV_EVENT_QP_REQ_ERR, "a peer sent an invalid request"),
+        (IBV_EVENT_QP_ACCESS_ERR, "a peer reached outside registered memory"),
+        (IBV_EVENT_PORT_ACTIVE, "a port came up"),
+        (IBV_EVENT_PORT_ERR, "a port went down"),
+        (IBV_EVENT_LID_CHANGE, "a port's LID changed"),
+        (IBV_EVENT_PKEY_CHANGE, "a partition key table changed"),
+        (IBV_EVENT_GID_CHANGE, "a GID table changed"),
+    ];
+    let (description, severity) = match notable.into_iter().find(|(known, _)| *known as u32 == kind) {
+        Some((_, description)) => (description.into(), Severity::Notable),
+        None if kind == IBV_EVENT_DEVICE_FATAL as u32 => ("the device failed".into(), Severity::Fatal),
+        None if kind == IBV_EVENT_SRQ_ERR as u32 => ("the shared receive queue failed".into(), Severity::Fatal),
+        None => (format!("event {kind}"), Severity::Routine),
+    };
+    Event { description, severity }
+}

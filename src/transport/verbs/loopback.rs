@@ -1,0 +1,46 @@
+//! NIC atomics for those who do not reach the NIC over the wire.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::{End, Nic, Poster, QueuePair, Role, Route};
+use crate::error::Result;
+use crate::memory::lock;
+use crate::registry::{Atomic, AtomicUnit, Entry};
+
+/// A queue pair from a device to itself, through which the owner does NIC atomics for itself and for other peers.
+pub(super) struct Loopback {
+    poster: Mutex<Poster>,
+    _far: Mutex<Poster>,
+    nic: Arc<Nic>,
+}
+
+impl Loopback {
+    pub fn new(nic: &Arc<Nic>, end: End) -> Result<Self> {
+        let route = Route { near: end.clone(), far: end };
+        let near = QueuePair::new(nic, route.clone(), Role::Nothing)?;
+        let far = QueuePair::new(nic, route, Role::Nothing)?;
+        let (near_address, far_address) = (near.address, far.address);
+        let (poster, far) = (near.connect(far_address)?, far.connect(near_address)?);
+        Ok(Self { poster: Mutex::new(poster), _far: Mutex::new(far), nic: nic.clone() })
+    }
+}
+
+impl AtomicUnit for Loopback {
+    fn device(&self) -> u32 {
+        self.nic.number
+    }
+
+    fn apply(&self, entry: &Entry, offset: usize, atomic: Atomic) -> Result<u64> {
+        let word = ((entry.extent.address() + offset) as u64, self.nic.keys(entry)?.1);
+        let (mut poster, mut awaits, start) = (lock(&self.poster), None, Instant::now());
+        loop {
+            match poster.atomic(word, atomic, &mut awaits) {
+                Ok(Some(old)) => return Ok(old),
+                Ok(None) if start.elapsed() < self.nic.settings.liveness => std::thread::yield_now(),
+                Ok(None) => poster.queue.fail("the device did not answer an atomic"),
+                Err(fault) => return Err(fault.into()),
+            }
+        }
+    }
+}

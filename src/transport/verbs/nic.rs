@@ -1,0 +1,353 @@
+//! A device in use: its registrations, and the receive side that turns immediates into notifications.
+
+use std::collections::HashMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::device::{Completion, Device, Handle, Keys, Object, QpSpec, Severity, Transition, access};
+use crate::config::Settings;
+use crate::error::{Error, Result, bytes};
+use crate::memory::fork::Epoch;
+use crate::memory::{Access, Extent, Span, lock};
+use crate::registry::{Entry, Registry, SLOT_BITS};
+use crate::transport::pump::{self, Pump};
+
+const SHARED_RECEIVES: usize = 4096;
+/// Without a shared receive queue: the receives of one queue pair, and of all.
+const OWN_RECEIVES: usize = 64;
+/// Providers add an entry and round up to a power of two, so one queue pair less halves the locked memory.
+const ALL_OWN_RECEIVES: usize = (1 << 16) - OWN_RECEIVES;
+/// The limit cannot be queried, and creation fails above it.
+const INLINE_SIZES: [usize; 7] = [MAX_INLINE, 128, 96, 64, 48, 32, 0];
+pub(super) const MAX_INLINE: usize = 220;
+/// What the anchor's first word holds. It reads differently backwards, which shows the byte order of atomics.
+pub(super) const ANCHOR_VALUE: u64 = 0x0102_0304_0506_0708;
+
+/// A device object that is destroyed when dropped.
+pub(super) struct Owned {
+    pub device: Arc<dyn Device>,
+    pub object: Object,
+    epoch: Epoch,
+}
+
+impl Owned {
+    pub fn new(device: &Arc<dyn Device>, object: Object) -> Self {
+        Self { device: device.clone(), object, epoch: Epoch::now() }
+    }
+
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        let (Object::Memory(handle)
+        | Object::CompletionQueue(handle)
+        | Object::SharedReceiveQueue(handle)
+        | Object::QueuePair(handle)) = self.object;
+        handle
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // A forked child shares the kernel's objects with its parent, and must not close the device either.
+        if !self.epoch.is_current() {
+            return std::mem::forget(self.device.clone());
+        }
+        // SAFETY: the object is ours alone, and whatever uses it is declared, and so dropped, before it.
+        if let Err(cause) = unsafe { self.device.destroy(self.object) } {
+            tracing::warn!(device = self.device.info().name, object = ?self.object, %cause, "cannot destroy");
+        }
+    }
+}
+
+/// Attached to a region, which drops it before its memory.
+struct Registration {
+    nic: u32,
+    keys: Keys,
+    _object: Owned,
+}
+
+pub(crate) struct Nic {
+    /// Its number within the node.
+    pub number: u32,
+    /// Never zero, and never that of another device in this process.
+    pub(super) serial: u32,
+    pub(super) device: Arc<dyn Device>,
+    pub(super) settings: Arc<Settings>,
+    registry: Arc<Registry>,
+    /// A word with strict ordering. Reading it proves that the earlier writes of a queue pair have landed.
+    anchor: Extent,
+    anchor_key: u32,
+    receives: Mutex<Receives>,
+    srq: Option<Owned>,
+    cq: Owned,
+    cq_entries: usize,
+    /// For each depth of queue, the inline limit that creation was found to accept.
+    inline_limits: Mutex<HashMap<usize, usize>>,
+    has_failed: AtomicBool,
+    pump: Weak<Pump>,
+}
+
+#[derive(Default)]
+struct Receives {
+    /// Shared receives that were used and not yet replaced.
+    owed: usize,
+    /// The queue pairs that have receives of their own, and how many each is owed.
+    own: HashMap<u32, (Handle, usize)>,
+}
+
+impl Nic {
+    pub(super) fn new(
+        device: Arc<dyn Device>,
+        number: u32,
+        settings: Arc<Settings>,
+        registry: Arc<Registry>,
+        pump: &Arc<Pump>,
+    ) -> Result<Arc<Self>> {
+        static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
+        let info = device.info();
+        let failed = |cause| explain(&format!("create the receive queues of {}", info.name), cause);
+        let shared = SHARED_RECEIVES.min(info.max_srq_entries).min(info.max_cq_entries);
+        let cq_entries = if shared > 0 { shared } else { ALL_OWN_RECEIVES.min(info.max_cq_entries) };
+        let cq = Owned::new(&device, Object::CompletionQueue(device.create_cq(cq_entries).map_err(failed)?));
+        let srq = (shared > 0).then(|| device.create_srq(shared)).transpose().map_err(failed)?;
+        let srq = srq.map(|srq| Owned::new(&device, Object::SharedReceiveQueue(srq)));
+        // SAFETY: both queues were just made, and the shared one has room for this many.
+        unsafe {
+            srq.as_ref().map_or(Ok(()), |srq| device.post_receives(srq.object, shared)).map_err(failed)?;
+            device.arm(cq.handle()).map_err(failed)?;
+        }
+        let anchor = Extent::new(8)?;
+        anchor.span_mut().expect("it is ours").copy_from(Span::new(&ANCHOR_VALUE.to_ne_bytes()));
+        let mut nic = Self {
+            number,
+            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
+            device,
+            settings,
+            registry,
+            anchor,
+            anchor_key: 0,
+            receives: Mutex::default(),
+            srq,
+            cq,
+            cq_entries,
+            inline_limits: Mutex::default(),
+            has_failed: AtomicBool::new(false),
+            pump: Arc::downgrade(pump),
+        };
+        nic.anchor_key = nic.register(&nic.anchor, "a queue's bookkeeping", nic.rights_of_everyone())?.remote;
+        let nic = Arc::new(nic);
+        pump.add_device(Arc::<Self>::downgrade(&nic), &nic.device.descriptors())?;
+        Ok(nic)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.device.info().name
+    }
+
+    pub(super) fn anchor(&self) -> (u64, u32) {
+        (self.anchor.address() as u64, self.anchor_key)
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    /// The rights to memory that everyone may write.
+    pub(super) fn rights_of_everyone(&self) -> u32 {
+        let atomics = if self.device.info().has_atomics { access::REMOTE_ATOMIC } else { 0 };
+        access::LOCAL_WRITE | access::REMOTE_READ | access::REMOTE_WRITE | atomics
+    }
+
+    /// The entry's local key, if this was the last device to use it.
+    #[inline]
+    pub(super) fn cached_key(serial: u32, entry: &Entry) -> Option<u32> {
+        let cached = entry.device_key.load(Relaxed);
+        ((cached >> 32) as u32 == serial).then_some(cached as u32)
+    }
+
+    pub fn local_key(&self, entry: &Entry) -> Result<u32> {
+        Self::cached_key(self.serial, entry).map_or_else(|| Ok(self.keys(entry)?.0), Ok)
+    }
+
+    /// The local and remote keys of an entry. Its region is registered the first time that it is asked for.
+    pub fn keys(&self, entry: &Entry) -> Result<(u32, u32)> {
+        if entry.extent.len() == 0 {
+            return Ok((0, 0));
+        }
+        let rights = match entry.extent.region.access {
+            Access::Nobody => access::REMOTE_READ,
+            Access::Owner => access::REMOTE_READ | access::LOCAL_WRITE,
+            Access::Everyone => self.rights_of_everyone(),
+        };
+        let keys = self.register(&entry.extent, &format!("{:?}", entry.name), rights | access::RELAXED_ORDERING)?;
+        entry.device_key.store(u64::from(self.serial) << 32 | u64::from(keys.local), Relaxed);
+        Ok((keys.local, keys.remote))
+    }
+
+    /// Memory that no peer can reach, and its local key.
+    ///
+    /// It has pages of its own, because on kernels before 5.12 a forked child loses every page that is registered.
+    pub(super) fn private_memory(&self, len: usize, purpose: &str) -> Result<(Extent, u32)> {
+        let memory = Extent::new(len)?;
+        let key = self.register(&memory, purpose, access::LOCAL_WRITE)?.local;
+        Ok((memory, key))
+    }
+
+    fn register(&self, extent: &Extent, purpose: &str, rights: u32) -> Result<Keys> {
+        let region = &extent.region;
+        let mut attachments = lock(&region.attachments);
+        let mut registrations = attachments.iter().filter_map(|attachment| attachment.downcast_ref::<Registration>());
+        if let Some(registration) = registrations.find(|registration| registration.nic == self.serial) {
+            return Ok(registration.keys);
+        }
+        // SAFETY: the region drops its attachments before it unmaps its memory or lets go of its keeper.
+        let keys = unsafe { self.device.register(region.base, region.len, rights) }.map_err(|cause| {
+            explain(&format!("register {} for {purpose} on {}", bytes(region.len as u64), self.name()), cause)
+        })?;
+        let object = Owned::new(&self.device, Object::Memory(keys.handle));
+        attachments.push(Box::new(Registration { nic: self.serial, keys, _object: object }));
+        tracing::debug!(device = self.name(), bytes = region.len, purpose, "registered memory");
+        Ok(keys)
+    }
+
+    /// Makes a queue pair in the `Init` state that receives here, and returns it, its number and its inline limit.
+    pub(super) fn create_qp(&self, send_cq: &Owned, depth: usize, init: Transition) -> Result<(Owned, u32, usize)> {
+        let failed = |cause| explain(&format!("create a queue pair on {}", self.name()), cause);
+        let receive_depth = if self.srq.is_some() { 0 } else { OWN_RECEIVES };
+        let (srq, send_cq, receive_cq) = (self.srq.as_ref().map(Owned::handle), send_cq.handle(), self.cq.handle());
+        let mut attempt = Err(io::ErrorKind::Other.into());
+        let known = lock(&self.inline_limits).get(&depth).copied();
+        // A shortage that passes must not lower the limit of every later queue pair.
+        let mut is_the_limit = true;
+        for inline in INLINE_SIZES.into_iter().filter(|&inline| inline <= known.unwrap_or(MAX_INLINE)) {
+            let spec = QpSpec { send_cq, receive_cq, srq, send_depth: depth, receive_depth, inline };
+            // SAFETY: the queues belong to this device, and a `QueuePair` keeps them alive.
+            attempt = unsafe { self.device.create_qp(&spec) }.map(|(qp, number)| (qp, number, inline));
+            match &attempt {
+                Ok(_) => break,
+                Err(cause) => is_the_limit &= cause.raw_os_error() == Some(libc::EINVAL),
+            }
+        }
+        let (qp, number, inline) = attempt.map_err(failed)?;
+        if is_the_limit {
+            lock(&self.inline_limits).insert(depth, inline);
+        }
+        let owned = Owned::new(&self.device, Object::QueuePair(qp));
+        // SAFETY: the queue pair was just made.
+        unsafe { self.device.modify_qp(qp, init) }.map_err(failed)?;
+        if self.srq.is_none() {
+            let mut receives = lock(&self.receives);
+            let most = self.cq_entries / OWN_RECEIVES;
+            if receives.own.len() >= most {
+                return Err(Error::Exhausted(format!("a node has at most {most} queue pairs on {}", self.name())));
+            }
+            // SAFETY: the queue pair was made with room for this many.
+            unsafe { self.device.post_receives(owned.object, OWN_RECEIVES) }.map_err(failed)?;
+            receives.own.insert(number, (qp, 0));
+        }
+        Ok((owned, number, inline))
+    }
+
+    /// Applies what a stopped queue pair has received, since destroying it may discard its completions.
+    pub(super) fn forget_qp(&self, number: u32) {
+        let mut receives = lock(&self.receives);
+        receives.own.remove(&number);
+        self.drain(&mut receives);
+    }
+
+    fn drain(&self, receives: &mut Receives) -> bool {
+        let mut batch = [MaybeUninit::<Completion>::uninit(); 32];
+        let mut total = 0;
+        // One pass over the queue's size takes all that was there at the start, however fast more arrives.
+        while total < self.cq_entries {
+            // SAFETY: the completion queue lives as long as `self`.
+            let count = unsafe { self.device.poll(self.cq.handle(), &mut batch) }.unwrap_or(0);
+            for completion in &batch[..count] {
+                // SAFETY: the poll wrote these entries, and the immediate of each one that succeeded.
+                let (status, qp) = unsafe { ((*completion.as_ptr()).status, (*completion.as_ptr()).qp) };
+                if status != 0 {
+                    continue;
+                }
+                // SAFETY: as above.
+                let immediate = u32::from_be(unsafe { (*completion.as_ptr()).immediate });
+                self.registry.table().add(immediate, u64::from(immediate >> SLOT_BITS) + 1);
+                if self.srq.is_none()
+                    && let Some((qp, owed)) = receives.own.get_mut(&qp)
+                {
+                    self.replace(Object::QueuePair(*qp), owed, 1, OWN_RECEIVES / 4);
+                }
+            }
+            if let Some(srq) = &self.srq {
+                self.replace(srq.object, &mut receives.owed, count, 64.min(self.cq_entries / 4).max(1));
+            }
+            total += count;
+            if count < batch.len() {
+                break;
+            }
+        }
+        total > 0
+    }
+
+    /// Adds `used` receives to those that `queue` is `owed`, and posts them once they make a `batch`.
+    fn replace(&self, queue: Object, owed: &mut usize, used: usize, batch: usize) {
+        *owed += used;
+        if *owed < batch {
+            return;
+        }
+        // SAFETY: the caller holds the lock under which a queue pair is forgotten before it is destroyed.
+        match unsafe { self.device.post_receives(queue, *owed) } {
+            Ok(()) => *owed = 0,
+            Err(cause) => tracing::warn!(device = self.name(), %cause, "cannot post receives"),
+        }
+    }
+}
+
+impl pump::Device for Nic {
+    fn collect(&self, surely: bool) -> bool {
+        let receives = if surely { Some(lock(&self.receives)) } else { self.receives.try_lock().ok() };
+        receives.is_some_and(|mut receives| self.drain(&mut receives))
+    }
+
+    fn arm(&self) {
+        // SAFETY: the completion queue lives as long as `self`.
+        if let Err(cause) = unsafe { self.device.arm(self.cq.handle()) } {
+            tracing::warn!(device = self.name(), %cause, "cannot arm the completion queue");
+        }
+    }
+
+    fn take_events(&self) {
+        for event in self.device.take_events() {
+            match event.severity {
+                Severity::Routine => tracing::trace!(device = self.name(), "{}", event.description),
+                Severity::Notable => tracing::warn!(device = self.name(), "{}", event.description),
+                Severity::Fatal => {
+                    tracing::error!(device = self.name(), "{}", event.description);
+                    self.has_failed.store(true, Relaxed);
+                    // The descriptors of a device that was removed stay readable for ever.
+                    if let Some(pump) = self.pump.upgrade() {
+                        self.device.descriptors().into_iter().for_each(|descriptor| pump.unwatch(descriptor));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The error of a verbs call made in order to `action`. Queues count as locked memory too.
+pub(super) fn explain(action: &str, cause: io::Error) -> Error {
+    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => Error::Exhausted(format!(
+            "cannot {action}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`, or \
+             `--ulimit memlock=-1` for Docker.",
+            bytes(limit)
+        )),
+        (Some(libc::EFAULT), _) => Error::InvalidArgument(format!(
+            "cannot {action}: the pages cannot be pinned. They may be read-only, or map a file or a device."
+        )),
+        _ => Error::os(action, cause),
+    }
+}

@@ -1,0 +1,136 @@
+//! One simulated NIC: its addresses, what it has counted, and the failures that it is told to have.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use super::super::route::{Gid, Port};
+use super::{Dice, PREFIX, SimAddress, SimGid, SimProfile, world};
+use crate::memory::lock;
+
+/// Every NIC so far, by its number less one.
+static ALL: Mutex<Vec<Weak<Hardware>>> = Mutex::new(Vec::new());
+
+/// A simulated NIC. Clones are the same one.
+#[derive(Clone)]
+pub struct SimNic(pub(super) Arc<Hardware>);
+
+pub(super) struct Hardware {
+    number: usize,
+    pub profile: SimProfile,
+    pub port: Port,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub counts: SimCounts,
+    pub dice: Dice,
+    /// The number of the set-up call that is to fail.
+    doomed_call: Option<u64>,
+}
+
+/// What a NIC has seen.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SimCounts {
+    /// Contexts, registrations, queues and queue pairs that exist now.
+    pub objects: usize,
+    /// Registrations ever made.
+    pub registrations: usize,
+    /// Calls other than posts of work requests, polls, destroys and the arming of queues that are not new.
+    pub setup_calls: u64,
+    /// Calls that it made fail.
+    pub failed_calls: u64,
+    /// Parts of its writes that landed after a later write had.
+    pub overtaken: u64,
+    /// The GID and the partition key, by index, of the last queue pair to be connected. With no GRH there is no GID.
+    pub last_address: (Option<u8>, u16),
+}
+
+impl SimNic {
+    /// A new NIC, with addresses that no other has.
+    pub fn new(profile: SimProfile) -> Self {
+        let mut all = lock(&ALL);
+        let number = all.len() + 1;
+        let gid = |&SimGid { index, address, roce_v2 }: &SimGid| {
+            let ip = match address {
+                SimAddress::LinkLocal => (0xfe80 << 112 | u128::from(profile.subnet) << 64 | number as u128).into(),
+                SimAddress::V4 => Ipv4Addr::from(10 << 24 | number as u32).to_ipv6_mapped(),
+                SimAddress::V6 => Ipv6Addr::from(0x2001_0db8 << 96 | number as u128),
+            };
+            Gid { index, raw: ip.octets(), roce_v2 }
+        };
+        let port = Port {
+            active: profile.active,
+            state: if profile.active { "active" } else { "down" },
+            ethernet: profile.ethernet,
+            lid: if profile.ethernet { 0 } else { (number % 0xbfff + 1) as u16 },
+            needs_grh: profile.needs_grh,
+            mtu: profile.mtu,
+            max_message: profile.max_message,
+            gids: profile.gids.iter().map(gid).collect(),
+            pkeys: profile.pkeys.clone(),
+        };
+        let state = Mutex::new(State { counts: SimCounts::default(), dice: Dice(profile.seed), doomed_call: None });
+        let hardware = Arc::new(Hardware { number, profile, port, state });
+        all.push(Arc::downgrade(&hardware));
+        Self(hardware)
+    }
+
+    pub(super) fn find(name: &str) -> Option<Self> {
+        let number: usize = name.strip_prefix(PREFIX)?.parse().ok()?;
+        lock(&ALL).get(number.checked_sub(1)?)?.upgrade().map(Self)
+    }
+
+    /// What selects it in [`Config::device`](crate::Config::device), for as long as it lives.
+    pub fn name(&self) -> String {
+        format!("{PREFIX}{}", self.0.number)
+    }
+
+    /// What it has seen so far.
+    pub fn counts(&self) -> SimCounts {
+        self.0.state().counts
+    }
+
+    /// Makes one [set-up call](SimCounts::setup_calls) fail. The first that it ever gets is number 0.
+    pub fn fail_setup_call(&self, number: u64) {
+        self.0.state().doomed_call = Some(number);
+    }
+
+    /// Makes it report a fatal event, and from then on neither send, answer nor complete anything.
+    pub fn die(&self) {
+        world::enter().kill(&self.0);
+    }
+}
+
+impl Hardware {
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Counts a set-up call, and fails it if its time has come.
+    pub fn setup_call(&self) -> io::Result<()> {
+        let mut state = self.state();
+        let is_doomed = state.doomed_call == Some(state.counts.setup_calls);
+        state.counts.setup_calls += 1;
+        state.fail(is_doomed, self.profile.fail_one_in)
+    }
+
+    pub fn data_call(&self) -> io::Result<()> {
+        if self.profile.fail_one_in == 0 { Ok(()) } else { self.state().fail(false, self.profile.fail_one_in) }
+    }
+
+    pub fn gid(&self, index: u8) -> Option<&Gid> {
+        self.port.gids.iter().find(|gid| gid.index == index)
+    }
+}
+
+impl State {
+    fn fail(&mut self, surely: bool, one_in: usize) -> io::Result<()> {
+        if !surely && !self.dice.one_in(one_in) {
+            return Ok(());
+        }
+        self.counts.failed_calls += 1;
+        Err(io::Error::from_raw_os_error(libc::EIO))
+    }
+}

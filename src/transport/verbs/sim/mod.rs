@@ -1,0 +1,80 @@
+//! Simulated NICs that enforce what hardware does and soft-RoCE forgives.
+//!
+//! A node uses them when [`Config::device`](crate::Config::device) lists names that start with `sim/`:
+//! - one of [`SIM_PROFILES`] gives the node a new NIC of that kind;
+//! - [`SimNic::name`] gives it that NIC, which a test can shape, fail and inspect;
+//! - `sim/null` gives it one that completes everything at once and moves no byte.
+//!
+//! They reach each other within one process. A breach of a rule ends that process with status 101, because a panic
+//! on one of the library's threads might go unseen.
+
+mod context;
+mod hardware;
+mod null;
+mod profile;
+mod rules;
+mod wire;
+mod world;
+
+use std::io::Write;
+use std::sync::Arc;
+
+pub use hardware::{SimCounts, SimNic};
+pub use profile::{SIM_PROFILES, Sabotage, SimAddress, SimGid, SimProfile};
+
+use super::Opened;
+use super::device::Device;
+
+const PREFIX: &str = "sim/";
+
+/// The devices that `list` names, if it is a list of simulated ones.
+pub(super) fn open_all(list: &str) -> Option<Vec<Opened>> {
+    let names = list.split(',').map(|item| item.split(':').next().unwrap_or(item).trim());
+    list.starts_with(PREFIX).then(|| names.map(|name| (name.into(), open(name))).collect())
+}
+
+fn open(name: &str) -> Result<Arc<dyn Device>, String> {
+    if name == null::NAME {
+        return Ok(Arc::new(null::Null::new()));
+    }
+    let nic = SimNic::find(name).or_else(|| SimProfile::named(name).map(SimNic::new));
+    let context = context::Context::open(nic.ok_or("there is no such simulated NIC")?, name);
+    Ok(Arc::new(context.map_err(|cause| format!("cannot open it: {cause}"))?))
+}
+
+#[cold]
+fn breach(rule: std::fmt::Arguments<'_>) -> ! {
+    // Not `eprintln`, whose output a test harness would keep and so lose.
+    let trace = std::backtrace::Backtrace::capture();
+    let _ = writeln!(std::io::stderr(), "\nthe simulated NIC saw a breach: {rule}\n{trace}");
+    // SAFETY: the call takes no pointer. `exit` would close the nodes, which needs the lock that our caller holds.
+    unsafe { libc::_exit(101) }
+}
+
+/// Ends the process with this message unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $($rule:tt)+) => {
+        match $holds {
+            true => {}
+            false => $crate::transport::verbs::sim::breach(format_args!($($rule)+)),
+        }
+    };
+}
+use require;
+
+/// SplitMix64. A seed gives the same choices in every version, which a library's generator does not promise.
+struct Dice(u64);
+
+impl Dice {
+    /// A number below `bound`, which is above 0.
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ (mixed >> 31)) % bound as u64) as usize
+    }
+
+    fn one_in(&mut self, times: usize) -> bool {
+        times > 0 && self.below(times) == 0
+    }
+}

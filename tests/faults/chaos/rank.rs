@@ -1,0 +1,189 @@
+//! One rank of the chaos test: it follows its parent's orders, and counts what it holds.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+
+use farwrite::{ErrorKind, Node, Options, Segment, Transport};
+
+use super::traffic::{self, DATA, DATA_LEN, Identity, MAX_NODES};
+use crate::support::{Line, Outcome, comes_true, config, status};
+
+const POISON: u64 = 0xdead_dead_dead_dead;
+
+struct Rank {
+    node: Node,
+    identity: Identity,
+    generations: u64,
+    threads: Vec<JoinHandle<()>>,
+    /// For each data name, the thread that waits for its last release and then poisons the old memory.
+    releases: [Option<JoinHandle<Option<Segment<u64>>>>; 2],
+    operations: HashMap<u64, Arc<AtomicU64>>,
+}
+
+/// Only the departure of one end may stop a thread. If a living peer's stops, the next order to progress fails.
+fn tolerate(outcome: Outcome) {
+    if let Err(error) = outcome {
+        assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed), "{error:?}");
+    }
+}
+
+impl Rank {
+    fn start(transport: Transport, identity: Identity) -> farwrite::Result<Self> {
+        // An address of its own, so that a call to a rank that has died reaches no other program.
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let node = Node::listen_with(&format!("127.77.{high}.{}:0", low.max(1)), &config(transport))?;
+        // One arena then has room for the whole run.
+        node.pool().alloc::<u8>("arena", 4 << 20).and(node.pool().release("arena"))?;
+        node.pool().alloc_with::<u64>("tallies", MAX_NODES, Options::new().counters(MAX_NODES as u32))?;
+        let (threads, releases, operations) = Default::default();
+        let mut rank = Self { node, identity, generations: 0, threads, releases, operations };
+        rank.publish(0).and(rank.publish(1))?;
+        Ok(rank)
+    }
+
+    fn publish(&mut self, which: usize) -> Outcome {
+        let (pool, name) = (self.node.pool(), DATA[which]);
+        let data = if which == 0 { pool.alloc(name, DATA_LEN)? } else { pool.adopt(name, vec![0; DATA_LEN])? };
+        assert_eq!(data.get(0)?, 0);
+        self.generations += 1;
+        data.copy_from(0, &[self.generations])
+    }
+
+    fn check_poison(&mut self, which: usize) {
+        if let Some(old) = self.releases[which].take().and_then(|release| release.join().unwrap()) {
+            assert!(old.to_vec().unwrap() == vec![POISON; DATA_LEN], "a write landed after its release was done");
+        }
+    }
+
+    fn release(&mut self, which: usize) -> Outcome {
+        // One that still waits for a stopped rank goes on unwatched.
+        if self.releases[which].as_ref().is_some_and(JoinHandle::is_finished) {
+            self.check_poison(which);
+        }
+        let old = self.node.pool().find::<u64>(DATA[which])?.unwrap();
+        let release = self.node.pool().release(DATA[which])?;
+        self.releases[which] = Some(std::thread::spawn(move || {
+            release.wait().map_err(|error| tolerate(Err(error))).ok()?;
+            old.copy_from(0, &[POISON]).unwrap();
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            old.copy_from(0, &vec![POISON; DATA_LEN]).ok().map(|()| old)
+        }));
+        self.publish(which)
+    }
+
+    fn meet(&mut self, number: u64, address: &str) {
+        let (node, identity, address) = (self.node.clone(), self.identity, address.to_owned());
+        let operations = self.operations.entry(number).or_default().clone();
+        self.threads.retain(|thread| !thread.is_finished());
+        self.threads.push(std::thread::spawn(move || {
+            tolerate(node.connect_known(&address).map(|peer| {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| tolerate(traffic::check_for(&node, &peer, number)));
+                    tolerate(traffic::run_against(&node, &peer, identity, &operations));
+                });
+                // This returns when the node has let go of all that it held for that peer.
+                tolerate(peer.close());
+            }));
+        }));
+    }
+
+    /// Waits for more operations on each of those nodes, and returns how many there were since the last call.
+    fn progress(&mut self, numbers: &[u64]) -> u64 {
+        let counts = || numbers.iter().map(|number| &self.operations[number]);
+        let total = counts().map(|count| count.swap(0, Relaxed)).sum();
+        let all_moved = comes_true(|| counts().all(|count| count.load(Relaxed) >= 4));
+        assert!(all_moved, "no progress with some of nodes {numbers:?}");
+        total
+    }
+
+    /// Waits for all that depended on peers that have gone, or on a node that has stopped.
+    fn settle(&mut self) {
+        self.threads.drain(..).for_each(|thread| thread.join().unwrap());
+        (0..2).for_each(|which| self.check_poison(which));
+    }
+}
+
+/// What this process holds. Anonymous mappings are left out, since the C library keeps stacks and heaps.
+fn holdings(transport: Transport) -> String {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let mappings = maps.lines().filter(|line| line.contains("farwrite (deleted)") || line.contains("infiniband"));
+    let (descriptors, threads) = (std::fs::read_dir("/proc/self/fd").unwrap().count(), status("Threads"));
+    let mut text = format!("{descriptors} descriptors, {} mappings, {threads} threads", mappings.count());
+    if transport == Transport::Verbs {
+        for kind in ["pd", "cq", "qp", "srq", "mr"] {
+            let listing = std::process::Command::new("rdma").args(["resource", "show", kind]).output().unwrap();
+            assert!(listing.status.success());
+            // Objects are listed by thread, so all but the kernel's count. No other rank has any at this time.
+            let own = String::from_utf8_lossy(&listing.stdout).lines().filter(|line| !line.contains("comm [")).count();
+            text += &format!(", {own} {kind}");
+        }
+    }
+    text
+}
+
+/// The holdings once they are no more than `expected`, if that is given and they get there.
+fn holdings_at_rest(transport: Transport, expected: &str) -> String {
+    let mut last = String::new();
+    comes_true(|| {
+        last = holdings(transport);
+        expected.is_empty() || is_within(&last, expected)
+    });
+    last
+}
+
+/// Whether no count is above its bound. A thread that was just joined may still have been counted in the bounds.
+pub fn is_within(holdings: &str, bounds: &str) -> bool {
+    let counts = |text: &str| text.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<u64>>();
+    counts(holdings).iter().zip(counts(bounds)).all(|(&count, bound)| count <= bound)
+}
+
+pub fn obey(transport: Transport) {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let (mut line, mut rank) = (Line::to_parent(), None::<Rank>);
+    let at_first = holdings(transport);
+    while let Some(order) = line.try_hear() {
+        let (verb, rest) = order.split_once(' ').unwrap_or((&order, ""));
+        let numbers: Vec<u64> = rest.split(' ').map_while(|word| word.parse().ok()).collect();
+        match (verb, &mut rank) {
+            ("start", _) => {
+                let identity = Identity { number: numbers[0], lane: numbers[1] as usize, seed: numbers[2] };
+                let node = &rank.insert(Rank::start(transport, identity).unwrap()).node;
+                line.say(format!("{}#{:x}", node.address(), node.id()));
+            }
+            ("meet", Some(rank)) => rank.meet(numbers[0], rest.split_once(' ').unwrap().1),
+            ("progress", Some(rank)) => line.say(rank.progress(&numbers)),
+            ("release", Some(rank)) => line.say(rank.release(numbers[0] as usize).map(|()| "").unwrap()),
+            ("close" | "abort", Some(rank)) => {
+                if verb == "close" {
+                    rank.node.close()
+                } else {
+                    rank.node.abort()
+                }
+                rank.settle();
+                line.say("");
+            }
+            ("census", Some(rank)) => {
+                rank.settle();
+                while rank.node.try_accept().unwrap().is_some() {}
+                line.say(holdings_at_rest(transport, rest));
+            }
+            ("finish", rank) => {
+                *rank = None;
+                let at_last = holdings_at_rest(transport, &at_first);
+                line.say(if is_within(&at_last, &at_first) {
+                    "nothing".into()
+                } else {
+                    format!("{at_last}, not {at_first}")
+                });
+            }
+            _ => unreachable!("{order}"),
+        }
+    }
+}

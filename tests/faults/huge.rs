@@ -1,0 +1,70 @@
+//! Transfers past 32 bits, and past all that sockets can buffer.
+
+use farwrite::{Node, Segment, Transport};
+
+use crate::support::{Outcome, node};
+
+/// A prime, so that a slip by any power of two shows.
+const PERIOD: usize = 1_000_003;
+
+fn period(seed: u8) -> Vec<u8> {
+    (0..PERIOD).map(|i| ((i % 251 + i / 251 + usize::from(seed)) % 255) as u8 + 1).collect()
+}
+
+fn filled(node: &Node, len: usize, seed: u8) -> farwrite::Result<Segment<u8>> {
+    let (segment, period) = (node.pool().alloc("source", len)?, period(seed));
+    (0..len).step_by(PERIOD).try_for_each(|at| segment.copy_from(at, &period[..PERIOD.min(len - at)]))?;
+    Ok(segment)
+}
+
+/// Waits for the one notification, and checks the last bytes first.
+fn arrives_whole(segment: &Segment<u8>, seed: u8) -> Outcome {
+    let (period, mut buffer) = (period(seed), vec![0; PERIOD]);
+    segment.wait(0, 1)?;
+    for at in (0..segment.len()).step_by(PERIOD).rev() {
+        let part = &mut buffer[..PERIOD.min(segment.len() - at)];
+        segment.copy_to(at, &mut *part)?;
+        assert!(period.starts_with(part), "the bytes from {at} are wrong");
+    }
+    assert_eq!(segment.count(0)?, 1);
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes 8 GiB"]
+fn a_write_of_four_gibibytes_and_a_byte_arrives_whole_with_one_notification() -> Outcome {
+    const LEN: usize = (4 << 30) + 1;
+    let client = node(Transport::Auto);
+    let source = filled(&client, LEN, 0)?;
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let server = node(transport);
+        let (target, peer) = (server.pool().alloc::<u8>("target", LEN)?, client.connect(server.address())?);
+        assert_eq!(peer.transport(), transport);
+        std::thread::scope(|scope| {
+            let checked = scope.spawn(|| arrives_whole(&target, 0));
+            peer.queue()?.write_notify(&source, &peer.segment("target")?, 0)?;
+            checked.join().unwrap()
+        })?;
+        server.pool().release("target")?.wait()?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "takes 4 GiB"]
+fn two_ranks_write_a_gibibyte_at_each_other_over_tcp() -> Outcome {
+    const LEN: usize = 1 << 30;
+    let (nodes, both_ready) = ([node(Transport::Tcp), node(Transport::Tcp)], std::sync::Barrier::new(2));
+    let rank = |rank: usize| {
+        let (own, peer) = (&nodes[rank], nodes[rank].connect(nodes[1 - rank].address()).unwrap());
+        let (source, target) = (filled(own, LEN, rank as u8).unwrap(), own.pool().alloc::<u8>("target", LEN).unwrap());
+        let (mut queue, remote) = (peer.queue().unwrap(), peer.segment::<u8>("target").unwrap());
+        both_ready.wait();
+        queue.write_notify(&source, &remote, 0).and_then(|_| queue.flush())?;
+        arrives_whole(&target, 1 - rank as u8)
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| rank(1));
+        rank(0).and(other.join().unwrap())
+    })
+}
