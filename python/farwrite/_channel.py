@@ -1,0 +1,127 @@
+"""Channels: messages that arrive once, whole, in order, with their length."""
+
+from __future__ import annotations
+
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_void_p
+from typing import Any
+
+from ._arguments import seconds
+from ._arrays import dtype_of, empty, is_torch, memory_of
+from ._errors import Closed, InvalidArgument, Timeout
+from ._native import HANDLE, Closing, declare, output
+
+_write = declare("fw_sender_write_remote", HANDLE, c_char_p, c_double)
+_try_write = declare("fw_sender_try_write_remote", HANDLE, c_char_p, POINTER(c_bool))
+_close = declare("fw_sender_close", HANDLE, c_double)
+_read = declare("fw_receiver_read_remote", HANDLE, c_char_p, c_double, POINTER(c_size_t))
+_peek = declare("fw_receiver_peek", HANDLE, c_double, c_void_p, POINTER(c_size_t))
+
+
+class _End(Closing):
+    capacity: int
+    """The length of the largest message."""
+    dtype: Any
+    """The type of the elements, as for a `Segment`."""
+
+    def __init__(self, handle: int, capacity: int, dtype: Any) -> None:
+        self._handle, self._dtype, self._gives_tensors = handle, dtype_of(dtype), is_torch(dtype, "dtype")
+        self.capacity, self.dtype = capacity, self._dtype.public
+
+
+class Sender(_End):
+    """The sending end of a channel. At least one full message is buffered without the reader."""
+
+    def write_remote(self, vector: Any, timeout: float | None = None) -> None:
+        """Sends the elements of a contiguous array, and waits for room if need be. It may be reused afterwards."""
+        message = memory_of(vector, "the message")
+        _write(self._handle, message.buffer(), seconds(timeout))
+
+    def try_write_remote(self, vector: Any) -> bool:
+        """As `write_remote`, but returns False, with nothing sent, if it would have to wait."""
+        message = memory_of(vector, "the message")
+        return bool(output(_try_write, self._handle, message.buffer(), kind=c_bool))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits until every message has reached the receiving node, not its reader, and ends the channel.
+
+        After a time-out it can be called again.
+        """
+        try:
+            _close(self._handle, seconds(timeout))
+        except Closed:
+            pass
+        self._free()
+
+
+class Receiver(_End):
+    """The receiving end of a channel. Whatever has arrived is read before `Closed` or `PeerLost`."""
+
+    def read_remote(self, out: Any = None, timeout: float | None = None) -> Any:
+        """Waits for the next message and returns it as a new array, or tensor if the channel's dtype is torch's.
+
+        With `out`, it fills the start of that, and returns the filled part as a flat view. If `out` is too short,
+        that is an error and the message stays.
+        """
+        limit = seconds(timeout)
+        if out is not None:
+            return self._read_into(out, limit)
+        while True:
+            length = self._next_length(limit)
+            try:
+                return self._read_into(empty(length, self._dtype, tensor=self._gives_tensors), limit)
+            except InvalidArgument:
+                # Another thread took that message, and a longer one follows.
+                if self._next_length(limit) <= length:
+                    raise
+
+    def try_read_remote(self, out: Any = None) -> Any:
+        """As `read_remote`, but returns None if no message is there."""
+        try:
+            return self.read_remote(out, 0)
+        except Timeout:
+            return None
+
+    def _next_length(self, limit: float) -> int:
+        return output(_peek, self._handle, limit, None, kind=c_size_t)
+
+    def _read_into(self, out: Any, limit: float) -> Any:
+        memory = memory_of(out, "out", writable=True)
+        length = output(_read, self._handle, memory.buffer(), limit, kind=c_size_t)
+        if memory.segment:
+            whole = out.bits if memory.dtype.numpy is None else out.array
+        else:
+            whole = out.detach() if is_torch(out) else memory.owner
+        return whole.reshape(-1)[:length]
+
+
+class Duplex(Closing):
+    """The two ends that `connect_to` gives: from one rank, and to another or the same."""
+
+    rx: Receiver
+    """The receiving end."""
+    tx: Sender
+    """The sending end."""
+
+    def __init__(self, rx: Receiver, tx: Sender) -> None:
+        self.rx, self.tx = rx, tx
+
+    def write_remote(self, vector: Any, timeout: float | None = None) -> None:
+        """See `Sender.write_remote`."""
+        self.tx.write_remote(vector, timeout)
+
+    def try_write_remote(self, vector: Any) -> bool:
+        """See `Sender.try_write_remote`."""
+        return self.tx.try_write_remote(vector)
+
+    def read_remote(self, out: Any = None, timeout: float | None = None) -> Any:
+        """See `Receiver.read_remote`."""
+        return self.rx.read_remote(out, timeout)
+
+    def try_read_remote(self, out: Any = None) -> Any:
+        """See `Receiver.try_read_remote`."""
+        return self.rx.try_read_remote(out)
+
+    def close(self) -> None:
+        """Closes both ends."""
+        with self.rx:
+            self.tx.close()

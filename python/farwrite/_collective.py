@@ -1,0 +1,170 @@
+"""Groups and their collectives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from ctypes import POINTER, c_char_p, c_double, c_size_t, c_uint32, c_uint64
+from typing import TYPE_CHECKING, Any
+
+from ._arguments import seconds, sizes, whole
+from ._arrays import Memory, empty, is_torch, memory_of
+from ._compressed import CompressedReceiver, CompressedSender
+from ._errors import Error, InvalidArgument
+from ._native import HANDLE, HANDLE_OUT, Closing, Handle, declare, output
+
+if TYPE_CHECKING:
+    from ._peer import Peer
+
+__all__ = ["CompressedReceiver", "CompressedSender", "Group"]
+
+_SIZES = POINTER(c_size_t)
+_group = declare("fw_job_group", HANDLE, _SIZES, c_size_t, c_uint64, c_double, HANDLE_OUT)
+_share = declare("fw_group_share", HANDLE, c_size_t, _SIZES, _SIZES)
+_barrier = declare("fw_group_barrier", HANDLE, c_double)
+_broadcast = declare("fw_group_broadcast", HANDLE, c_char_p, c_size_t, c_double)
+_allreduce = declare("fw_group_allreduce", HANDLE, c_char_p, c_uint32, c_double)
+_allgather = declare("fw_group_allgather", HANDLE, c_char_p, c_char_p, c_double)
+_reduce_scatter = declare("fw_group_reduce_scatter", HANDLE, c_char_p, c_char_p, c_uint32, c_double)
+
+_REDUCTIONS = {"sum": 0, "avg": 1, "min": 2, "max": 3}
+
+
+def _reduction(op: str) -> int:
+    code = _REDUCTIONS.get(op.strip().lower()) if isinstance(op, str) else None
+    if code is None:
+        raise InvalidArgument(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}")
+    return code
+
+
+def _place_for(out: Any, shape: tuple[int, ...], source: Memory) -> tuple[Any, Memory]:
+    if out is None:
+        out = empty(shape, source.dtype, tensor=is_torch(source.owner))
+    return out, memory_of(out, "out", writable=True)
+
+
+class _Among(Handle):
+    """What a job and a group have in common. Arrays are contiguous arrays, CPU tensors, segments or slices of them."""
+
+    rank: int
+    """This rank's number, from 0."""
+    size: int
+    """The number of ranks."""
+
+    def _refuse(self, limit: float) -> None:
+        """Takes part in a call only to make it fail on the other ranks too, so that they do not wait for this one."""
+        with contextlib.suppress(Error):
+            _allreduce(self._handle, None, 0, limit)
+
+    def broadcast(self, array: Any, root: int = 0, timeout: float | None = None) -> None:
+        """Gives every rank the `array` of `root`, in place."""
+        limit = seconds(timeout)
+        try:
+            root = whole(root, "root")
+            values = memory_of(array, "the array", writable=root != self.rank)
+        except InvalidArgument:
+            self._refuse(limit)
+            raise
+        _broadcast(self._handle, values.buffer(), root, limit)
+
+    def allreduce(self, array: Any, op: str = "sum", timeout: float | None = None) -> None:
+        """Replaces each element by its "sum", "avg", "min" or "max" over all ranks, with the same bits on each.
+
+        The dtype is float16, bfloat16, float32, float64, int32 or int64. The 16-bit types accumulate in float32.
+        """
+        limit = seconds(timeout)
+        try:
+            values, code = memory_of(array, "the array", writable=True), _reduction(op)
+        except InvalidArgument:
+            self._refuse(limit)
+            raise
+        _allreduce(self._handle, values.buffer(), code, limit)
+
+    def allgather(self, array: Any, out: Any = None, timeout: float | None = None) -> Any:
+        """Returns every rank's `array`, stacked along a new first axis, in `out` if that is given."""
+        limit = seconds(timeout)
+        try:
+            source = memory_of(array, "the array")
+            out, target = _place_for(out, (self.size, *source.shape), source)
+        except InvalidArgument:
+            self._refuse(limit)
+            raise
+        _allgather(self._handle, source.buffer(), target.buffer(), limit)
+        return out
+
+    def reduce_scatter(self, array: Any, out: Any = None, op: str = "sum", timeout: float | None = None) -> Any:
+        """Reduces `array` over all ranks and returns this rank's `share` of its elements, in `out` if that is given."""
+        limit = seconds(timeout)
+        try:
+            source, code = memory_of(array, "the array"), _reduction(op)
+            share = self.share(source.count)
+            out, target = _place_for(out, (share.stop - share.start,), source)
+        except InvalidArgument:
+            self._refuse(limit)
+            raise
+        _reduce_scatter(self._handle, source.buffer(), target.buffer(), code, limit)
+        return out
+
+    def share(self, length: int) -> slice:
+        """This rank's part of `length` elements. The first `length % size` ranks have one more than the others."""
+        start, count = c_size_t(), c_size_t()
+        _share(self._handle, whole(length, "length"), start, count)
+        return slice(start.value, start.value + count.value)
+
+
+class Group(_Among, Closing):
+    """Some ranks of a job, which make the same calls in the same order. `rank` and `root` are places in the group.
+
+    If the ranks disagree on a call, each gets `InvalidArgument` and the group goes on. If one is lost, closes the group
+    or times out, the others get a `PeerLost` that names it, and every later call fails.
+    """
+
+    ranks: tuple[int, ...]
+    """The job's ranks, in the group's order."""
+
+    def __init__(self, handle: int, ranks: tuple[int, ...], job_rank: int) -> None:
+        self._handle, self.ranks = handle, ranks
+        self.rank, self.size = ranks.index(job_rank), len(ranks)
+
+    def barrier(self, timeout: float | None = None) -> None:
+        """Waits until every rank of the group has called it. It does not flush queues."""
+        _barrier(self._handle, seconds(timeout))
+
+    def __repr__(self) -> str:
+        return f"<farwrite.Group rank {self.rank} of {self.size}>"
+
+
+class Collectives(_Among):
+    """The collectives of a job."""
+
+    if TYPE_CHECKING:
+
+        def peer(self, rank: int, timeout: float | None = None) -> Peer: ...
+
+    def group(self, ranks: Iterable[int], tag: int = 0, timeout: float | None = None) -> Group:
+        """Makes a group of `ranks`, which include this one. Each of them calls this with the same list and tag."""
+        if not isinstance(ranks, Iterable):
+            raise InvalidArgument(f"ranks must be a list of ranks, not {type(ranks).__name__}")
+        listed = tuple(whole(rank, "a rank") for rank in ranks)
+        handle = output(_group, self._handle, sizes(listed), len(listed), whole(tag, "tag"), seconds(timeout))
+        return Group(handle, listed, self.rank)
+
+    def connect_compressed_tx(
+        self,
+        rank: int,
+        tag: int,
+        capacity: int,
+        *,
+        threshold: float | None = None,
+        top_k: float | None = None,
+        timeout: float | None = None,
+    ) -> CompressedSender:
+        """The sending end of a compressed channel to `rank`."""
+        peer = self.peer(rank, timeout)
+        return peer.connect_compressed_tx(tag, capacity, threshold=threshold, top_k=top_k, timeout=timeout)
+
+    def connect_compressed_rx(
+        self, rank: int, tag: int, capacity: int, timeout: float | None = None
+    ) -> CompressedReceiver:
+        """The receiving end of a compressed channel from `rank`."""
+        return self.peer(rank, timeout).connect_compressed_rx(tag, capacity)

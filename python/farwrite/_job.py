@@ -1,0 +1,147 @@
+"""Ranks 0..n, mapped to nodes by a launcher."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from ctypes import POINTER, c_double, c_size_t
+from typing import Any, TypeVar
+
+from . import _arguments, _events
+from ._arguments import seconds, strings, text, whole
+from ._channel import Duplex, Receiver, Sender
+from ._collective import Collectives
+from ._errors import Closed, InvalidArgument
+from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, declare, output
+from ._node import Node
+from ._peer import Peer
+from ._pool import Pool
+from ._segment import handle_of
+from ._table import Tables
+
+_from_env = declare("fw_job_from_env", STRINGS, c_size_t, HANDLE_OUT)
+_from_addresses = declare("fw_job_from_addresses", HANDLE, c_size_t, STRINGS, c_size_t, HANDLE_OUT)
+_ranks = declare("fw_job_ranks", HANDLE, *[POINTER(c_size_t)] * 3)
+_node = declare("fw_job_node", HANDLE, HANDLE_OUT)
+_peer = declare("fw_job_peer", HANDLE, c_size_t, c_double, HANDLE_OUT)
+_barrier = declare("fw_job_barrier", HANDLE, c_double)
+_close = declare("fw_job_close", HANDLE)
+
+_R = TypeVar("_R")
+
+
+class Job(Collectives, Tables, Closing):
+    """One rank's view of a job. Make one with `from_env`, `from_addresses` or `local`."""
+
+    local_rank: int
+    """This rank's number among those on its host."""
+    node: Node
+    """This rank's node."""
+    pool: Pool
+    """This rank's pool."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        rank, size, local_rank = c_size_t(), c_size_t(), c_size_t()
+        _ranks(handle, rank, size, local_rank)
+        self.rank, self.size, self.local_rank = rank.value, size.value, local_rank.value
+        self.node = Node.__new__(Node)._adopt(output(_node, handle))
+        self.pool = self.node.pool
+        self._peers: dict[int, Peer] = {}
+
+    @classmethod
+    def from_env(cls, **settings: Any) -> Job:
+        """Joins the job that the launcher's variables describe. With no launcher it is a job of one.
+
+        The settings are as for `Node`.
+        """
+        _events.start(settings.get("log"))
+        return cls(output(_from_env, *_arguments.settings(settings)))
+
+    @classmethod
+    def from_addresses(cls, node: Node, rank: int, addresses: Sequence[str]) -> Job:
+        """Makes a job of nodes that are already listening, given each one's `address` in rank order."""
+        if isinstance(addresses, str):
+            raise InvalidArgument("addresses must be a list with one address for each rank, not a str")
+        listed = strings(text(address, "an address") for address in addresses)
+        return cls(output(_from_addresses, handle_of(node, "Node", "node"), whole(rank, "rank"), *listed))
+
+    @classmethod
+    def local(cls, size: int, body: Callable[[Job], _R], **settings: Any) -> list[_R]:
+        """Runs `body` for each of `size` ranks, as threads, and returns their results. It is meant for tests.
+
+        Every rank stays open until all have returned. The first exception aborts the others, and is raised.
+        """
+        if whole(size, "size", 16) == 0:
+            raise InvalidArgument("a job needs at least one rank")
+        failures: list[BaseException] = []
+
+        def run(job: Job) -> _R:
+            try:
+                return body(job)
+            except BaseException as error:
+                failures.append(error)
+                raise
+
+        settings = {"secret": os.urandom(16).hex(), **settings}
+        with contextlib.ExitStack() as stack:
+            nodes = [stack.enter_context(Node(**{"local_rank": rank, **settings})) for rank in range(size)]
+            addresses = [node.address for node in nodes]
+            jobs = [stack.enter_context(cls.from_addresses(node, rank, addresses)) for rank, node in enumerate(nodes)]
+            threads = stack.enter_context(ThreadPoolExecutor(size, "farwrite-rank"))
+            try:
+                ranks = [threads.submit(run, job) for job in jobs]
+                wait(ranks, return_when=FIRST_EXCEPTION)
+                if failures:
+                    raise failures[0]
+                return [rank.result() for rank in ranks]
+            except BaseException:
+                for node in nodes:
+                    node.abort()
+                raise
+
+    def peer(self, rank: int, timeout: float | None = None) -> Peer:
+        """The peer that is `rank`, which may be this one. The first call connects, and needs no call over there."""
+        rank = whole(rank, "rank")
+        known = self._peers.get(rank)
+        return known or self._peers.setdefault(rank, Peer(output(_peer, self._handle, rank, seconds(timeout))))
+
+    def connect_tx(self, rank: int, tag: int, capacity: int, dtype: Any, timeout: float | None = None) -> Sender:
+        """The sending end of a channel to `rank`. See `Peer.connect_tx`."""
+        return self.peer(rank, timeout).connect_tx(tag, capacity, dtype, timeout)
+
+    def connect_rx(self, rank: int, tag: int, capacity: int, dtype: Any, timeout: float | None = None) -> Receiver:
+        """The receiving end of a channel from `rank`. See `Peer.connect_rx`."""
+        return self.peer(rank, timeout).connect_rx(tag, capacity, dtype)
+
+    def connect_to(
+        self, src: int, dst: int, tag: int, capacity: int, dtype: Any, timeout: float | None = None
+    ) -> Duplex:
+        """A pair of ends that receives from `src` and sends to `dst`."""
+        # Both ranks are checked first, for a receiver that is dropped discards its messages.
+        source, destination = self.peer(src, timeout), self.peer(dst, timeout)
+        return Duplex(source.connect_rx(tag, capacity, dtype), destination.connect_tx(tag, capacity, dtype, timeout))
+
+    def barrier(self, timeout: float | None = None) -> None:
+        """Waits until every rank has called this as often as this one has. It does not flush queues."""
+        _barrier(self._handle, seconds(timeout))
+
+    def abort(self) -> None:
+        """Ends every wait of this rank, from any thread. See `Node.abort`."""
+        self.node.abort()
+
+    def close(self) -> None:
+        """Leaves the job once what this rank sent has been delivered.
+
+        It does not wait for the others to finish: call `barrier` first if they may still use this rank's memory.
+        """
+        with contextlib.suppress(Closed):
+            _close(self._handle)
+        self._peers.clear()
+        self._free()
+        _events.drain()
+
+    def __repr__(self) -> str:
+        return f"<farwrite.Job rank {self.rank} of {self.size}>"

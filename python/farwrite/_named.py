@@ -1,0 +1,82 @@
+"""The arguments of `push` and `pull`, laid out for the library."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from numpy import ndarray
+
+from ._arguments import extents, sizes, strings, text
+from ._arrays import KNOWN, export, memory_of
+from ._errors import InvalidArgument
+
+_pack = struct.Struct("PQPPPNI0P").pack
+"""Packs an `fw_tensor`."""
+
+
+class _Addresses(dict[tuple[int, ...], int]):
+    """The address of a C array for each tuple of numbers. A model has many tensors and few shapes."""
+
+    def __init__(self) -> None:
+        self.arrays: list[object] = []
+
+    def __missing__(self, values: tuple[int, ...]) -> int:
+        # Strides may be negative, which a size_t holds in the same bits.
+        array = sizes(values)
+        self.arrays.append(array)
+        address = self[values] = ctypes.addressof(array)
+        return address
+
+
+class Batch:
+    """Keep this until the call that got its `arguments` has returned."""
+
+    def __init__(self, tensors: Mapping[Any, Any], *, writable: bool) -> None:
+        if not isinstance(tensors, Mapping):
+            raise InvalidArgument(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
+        self._addresses = addresses = _Addresses()
+        self._writable = writable
+        self._alive: list[object] = []
+        names: list[Any] = list(tensors)
+        # A mapping may make its values as they are asked for.
+        self._values = values = list(tensors.values())
+        records, addressof = [], ctypes.addressof
+        for index, value in enumerate(values):
+            if type(value) is ndarray and type(names[index]) is str:
+                try:
+                    shape, code = value.shape, KNOWN[value.dtype].code
+                    records.append(_pack(addressof(export(value)), 0, addresses[shape], 0, 0, len(shape), code))
+                    continue
+                except (KeyError, TypeError, ValueError):
+                    pass
+            names[index], record = self._any_kind(names[index], value)
+            records.append(record)
+        self.arguments = strings(_encode(names))[0], b"".join(records), len(records)
+
+    def _any_kind(self, key: Any, value: Any) -> tuple[str, bytes]:
+        name, start = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
+        if not isinstance(name, str):
+            raise InvalidArgument(f"a key must be a name or (name, start), not {key!r}")
+        memory = memory_of(value, f"the tensor for {name!r}", writable=self._writable, strided=True)
+        self._alive.append(memory.owner)
+        addresses, ndim, at = self._addresses, len(memory.shape), 0
+        if start is not None:
+            start = extents(start, f"the start of the block of {name!r}")
+            if len(start) != ndim:
+                raise InvalidArgument(f"the block of {name!r} has shape {memory.shape}, so it cannot start at {start}")
+            at = addresses[start]
+        strides = 0 if memory.strides is None else addresses[memory.strides]
+        # A segment that is used in place is used whole.
+        segment = memory.segment if memory.owner is None else 0
+        return name, _pack(memory.address, segment, addresses[memory.shape], strides, at, ndim, memory.dtype.code)
+
+
+def _encode(names: list[str]) -> list[bytes]:
+    try:
+        encoded = "\0".join(names).encode().split(b"\0")
+    except UnicodeEncodeError:
+        encoded = []
+    return encoded if len(encoded) == len(names) else [text(name, "the name") for name in names]

@@ -1,0 +1,168 @@
+"""The shared library: finding it, declaring its functions, and owning its handles."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_size_t, c_uint64, c_void_p
+from typing import Any, NoReturn, TypeVar
+
+from . import _errors as errors
+
+HANDLE = c_uint64
+HANDLE_OUT = POINTER(c_uint64)
+STRINGS = POINTER(c_char_p)
+
+_INTERRUPTED = -4
+_EXCEPTIONS = {
+    -1: errors.Timeout,
+    -2: errors.PeerLost,
+    -3: errors.Closed,
+    -5: errors.AccessDenied,
+    -6: errors.InvalidArgument,
+    -7: errors.Exhausted,
+    -8: errors.Unavailable,
+    -9: errors.ProtocolError,
+    -12: errors.Corrupt,
+    -13: errors.HandlerError,
+}
+
+_PATH = os.path.abspath(
+    os.environ.get("FARWRITE_LIBRARY", "").strip() or os.path.join(os.path.dirname(__file__), "libfarwrite.so")
+)
+
+
+def library_path() -> str:
+    """The shared library in use."""
+    return _PATH
+
+
+try:
+    library = ctypes.CDLL(_PATH)
+    # Called with the GIL held, after which ctypes raises the exception that it has put back.
+    _raise_interruption = ctypes.PyDLL(_PATH).fw_python_raise
+except (OSError, AttributeError) as cause:
+    raise ImportError(
+        f"cannot load farwrite's library: {cause}. Install the package with pip, "
+        "or set FARWRITE_LIBRARY to a libfarwrite.so that was built with the ffi feature."
+    ) from None
+_raise_interruption.restype = None
+library.fw_last_error.restype = c_char_p
+library.fw_version.restype = c_char_p
+
+
+def fail(status: int) -> NoReturn:
+    """Raises what a status other than 0 stands for."""
+    if status == _INTERRUPTED:
+        _raise_interruption()
+    raise _EXCEPTIONS.get(status, errors.Error)(library.fw_last_error().decode(errors="replace"))
+
+
+def declare(name: str, *argtypes: Any) -> Callable[..., None]:
+    """A function of the library that returns a status, as one that raises.
+
+    ctypes wraps a number that does not fit its type, so a user's numbers go through `whole` first.
+    """
+    function = library[name]
+    function.argtypes = argtypes
+
+    def call(*arguments: Any) -> None:
+        status = function(*arguments)
+        if status:
+            fail(status)
+
+    return call
+
+
+def output(function: Callable[..., None], *arguments: Any, kind: Any = c_uint64) -> int:
+    """Calls a function whose last parameter receives a handle or a number, and returns that."""
+    result = kind()
+    function(*arguments, result)
+    return int(result.value)
+
+
+def at_once(function: Callable[..., None], *arguments: Any) -> bool:
+    """Whether a function whose last parameter is a time-out succeeds without waiting."""
+    try:
+        function(*arguments, 0.0)
+    except errors.Timeout:
+        return False
+    return True
+
+
+_free = declare("fw_free", HANDLE)
+_blob_view = declare("fw_blob_view", HANDLE, POINTER(c_void_p), POINTER(c_size_t))
+
+
+def copy_bytes(blob: int) -> bytes:
+    """The bytes of a blob."""
+    data, size = c_void_p(), c_size_t()
+    _blob_view(blob, data, size)
+    return bytes((ctypes.c_char * size.value).from_address(data.value or 0))
+
+
+def take_bytes(blob: int) -> bytes:
+    """The bytes of a blob, which is freed."""
+    try:
+        return copy_bytes(blob)
+    finally:
+        _free(blob)
+
+
+def take_strings(blob: int) -> list[str]:
+    """The strings that a blob lists. It is freed."""
+    return take_bytes(blob).decode().split("\0")[:-1]
+
+
+class Handle:
+    """Owns a handle of the library, and frees it when it is collected."""
+
+    _handle = 0
+    _freed = False
+
+    def _free(self, free: Callable[..., None] = _free) -> None:
+        # The number stays, so that the library can say what was closed. `free` is bound for use at interpreter exit.
+        if self._handle and not self._freed:
+            self._freed = True
+            free(self._handle)
+
+    def __del__(self) -> None:
+        self._free()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a farwrite {type(self).__name__} cannot be pickled or copied")
+
+
+class Receipt(Handle):
+    """Receives a handle and owns it from that instant, so a signal handler that raises after the call loses nothing."""
+
+    def __init__(self) -> None:
+        self.place = c_uint64()
+
+    def free(self) -> None:
+        """Frees what it has received."""
+        self._handle = self.place.value
+        self._free()
+
+    __del__ = free
+
+
+_C = TypeVar("_C", bound="Closing")
+
+
+class Closing(Handle):
+    """A handle that a `with` block closes."""
+
+    def close(self) -> None:
+        """Closes it. Calls that are waiting on it in other threads raise `Closed`. Closing twice does nothing."""
+        self._free()
+
+    def __enter__(self: _C) -> _C:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A failure to close would hide the exception that is on its way.
+        with contextlib.suppress(errors.Error) if error else contextlib.nullcontext():
+            self.close()

@@ -1,0 +1,165 @@
+"""Another node, as this one sees it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint32, c_uint64
+from dataclasses import dataclass
+from typing import Any
+
+from ._arguments import seconds, text, whole
+from ._arrays import dtype_of
+from ._channel import Receiver, Sender
+from ._compressed import CompressedReceiver, CompressedSender
+from ._errors import Closed, InvalidArgument
+from ._named import Batch
+from ._native import HANDLE, HANDLE_OUT, STRINGS, Handle, declare, output, take_strings
+from ._queue import Queue
+from ._segment import RemoteSegment
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a node has done towards one peer, over all its queues and channels."""
+
+    operations: int
+    """Writes, notifications, reads, atomics and messages that were accepted."""
+    bytes: int
+    """The payload of those operations."""
+    stalls: int
+    """Times that a post had to wait for room or for credit."""
+    errors: int
+    """Operations that timed out or failed. Bad arguments are not counted."""
+
+
+class _State(ctypes.Structure):
+    _fields_ = (*((name, c_uint64) for name in ("id", "operations", "bytes", "stalls", "errors")), ("alive", c_bool))
+
+
+_get_state = declare("fw_peer_get_state", HANDLE, POINTER(_State), c_size_t)
+_describe = declare("fw_peer_describe", HANDLE, HANDLE_OUT)
+_segment = declare("fw_peer_segment", HANDLE, c_char_p, c_double, HANDLE_OUT)
+_find = declare("fw_peer_find", HANDLE, c_char_p, c_double, HANDLE_OUT)
+_names = declare("fw_peer_names", HANDLE, c_double, HANDLE_OUT)
+_queue = declare("fw_peer_queue", HANDLE, c_double, HANDLE_OUT)
+_push = declare("fw_peer_push", HANDLE, STRINGS, c_char_p, c_size_t, c_char_p, c_uint32, c_double)
+_pull = declare("fw_peer_pull", HANDLE, STRINGS, c_char_p, c_size_t, c_double)
+_connect_tx = declare("fw_peer_connect_tx", HANDLE, c_uint64, c_size_t, c_uint32, c_double, HANDLE_OUT)
+_connect_rx = declare("fw_peer_connect_rx", HANDLE, c_uint64, c_size_t, c_uint32, HANDLE_OUT)
+_close = declare("fw_peer_close", HANDLE, c_double)
+
+
+def _terms(tag: int, capacity: int, dtype: Any) -> tuple[int, int, int]:
+    return whole(tag, "tag", 63), whole(capacity, "capacity"), dtype_of(dtype).code
+
+
+class Peer(Handle):
+    """The connection to another node, or to this one. It stays open when this is dropped."""
+
+    id: int
+    """That node's id."""
+    transport: str
+    """One of "verbs", "shm" and "tcp"."""
+    address: str
+    """That node's address."""
+    host: str
+    """The name of its host."""
+    devices: tuple[str, str] | None
+    """Over verbs, the device and port at this end and at the peer's."""
+    fallback_reason: str | None
+    """Why verbs is not in use, if it was tried and TCP took its place."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        facts = take_strings(output(_describe, handle))
+        self.transport, self.address, self.host, self._name, near, far, fallback = facts
+        self.id, self.devices, self.fallback_reason = self._state().id, (near, far) if near else None, fallback or None
+
+    def _state(self) -> _State:
+        state = _State()
+        _get_state(self._handle, state, ctypes.sizeof(state))
+        return state
+
+    @property
+    def alive(self) -> bool:
+        """Whether it is connected, as far as this node knows."""
+        try:
+            return bool(self._state().alive)
+        except Closed:
+            return False
+
+    def stats(self) -> Stats:
+        """What this node has done towards it."""
+        state = self._state()
+        return Stats(state.operations, state.bytes, state.stalls, state.errors)
+
+    def segment(self, name: str, timeout: float | None = None) -> RemoteSegment:
+        """Its segment of this name. Waits until the name is published."""
+        return RemoteSegment(output(_segment, self._handle, text(name, "the name"), seconds(timeout)), name)
+
+    def find(self, name: str, timeout: float | None = None) -> RemoteSegment | None:
+        """Its segment of this name, if it has one now."""
+        handle = output(_find, self._handle, text(name, "the name"), seconds(timeout))
+        return RemoteSegment(handle, name) if handle else None
+
+    def names(self, timeout: float | None = None) -> list[str]:
+        """The names that it has published, oldest first."""
+        return take_strings(output(_names, self._handle, seconds(timeout)))
+
+    def queue(self, timeout: float | None = None) -> Queue:
+        """Opens a queue to it."""
+        return Queue(output(_queue, self._handle, seconds(timeout)))
+
+    def push(
+        self, tensors: Mapping[Any, Any], notify: tuple[str, int] | None = None, timeout: float | None = None
+    ) -> None:
+        """Writes tensors, strided or not, to its segments of the same names, and flushes.
+
+        A key `(name, start)` addresses a block of a larger segment. Every name, dtype and shape is checked before a
+        byte moves. `notify=(name, counter)` is notified once, after all of them.
+        """
+        name, counter = None, 0
+        if notify is not None:
+            if not isinstance(notify, tuple | list) or len(notify) != 2:
+                raise InvalidArgument(f"notify must be (name, counter), not {notify!r}")
+            name, counter = text(notify[0], "the name to notify"), whole(notify[1], "the counter to notify", 32)
+        batch = Batch(tensors, writable=False)
+        _push(self._handle, *batch.arguments, name, counter, seconds(timeout))
+
+    def pull(self, tensors: Mapping[Any, Any], timeout: float | None = None) -> None:
+        """Fills tensors from its segments of the same names. Keys and checks are as for `push`."""
+        batch = Batch(tensors, writable=True)
+        _pull(self._handle, *batch.arguments, seconds(timeout))
+
+    def connect_tx(self, tag: int, capacity: int, dtype: Any, timeout: float | None = None) -> Sender:
+        """The sending end of a channel, for messages of up to `capacity` elements. It waits for no receiver."""
+        handle = output(_connect_tx, self._handle, *_terms(tag, capacity, dtype), seconds(timeout))
+        return Sender(handle, capacity, dtype)
+
+    def connect_rx(self, tag: int, capacity: int, dtype: Any) -> Receiver:
+        """The receiving end of a channel. It waits for no sender, whose capacity and dtype must be the same."""
+        return Receiver(output(_connect_rx, self._handle, *_terms(tag, capacity, dtype)), capacity, dtype)
+
+    def connect_compressed_tx(
+        self,
+        tag: int,
+        capacity: int,
+        *,
+        threshold: float | None = None,
+        top_k: float | None = None,
+        timeout: float | None = None,
+    ) -> CompressedSender:
+        """The sending end of a compressed channel, for float32 vectors of up to `capacity` elements."""
+        return CompressedSender(self._handle, tag, capacity, threshold, top_k, timeout)
+
+    def connect_compressed_rx(self, tag: int, capacity: int) -> CompressedReceiver:
+        """The receiving end of a compressed channel."""
+        return CompressedReceiver(self._handle, tag, capacity)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Delivers what was posted and ends the connection. Afterwards nothing more from that peer lands."""
+        _close(self._handle, seconds(timeout))
+
+    def __repr__(self) -> str:
+        return f"<farwrite.Peer {self._name} over {self.transport}>"

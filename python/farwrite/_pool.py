@@ -1,0 +1,93 @@
+"""A node's memory, keyed by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_double, c_size_t, c_void_p
+from typing import Any
+
+from . import _events
+from ._arguments import extents, seconds, sizes, text, whole
+from ._arrays import DType, dtype_of, lasting, memory_of
+from ._native import HANDLE, HANDLE_OUT, Handle, at_once, declare, output, take_strings
+from ._segment import NIC_ATOMICS, READ_ONLY, Layout, Segment
+
+_LAYOUT = POINTER(Layout)
+_alloc = declare("fw_pool_alloc", HANDLE, c_char_p, _LAYOUT, HANDLE_OUT)
+_register = declare("fw_pool_register", HANDLE, c_char_p, c_void_p, _LAYOUT, c_void_p, c_void_p, HANDLE_OUT)
+_alias = declare("fw_pool_alias", HANDLE, c_char_p, HANDLE, c_size_t, _LAYOUT, HANDLE_OUT)
+_find = declare("fw_pool_find", HANDLE, c_char_p, HANDLE_OUT)
+_names = declare("fw_pool_names", HANDLE, HANDLE_OUT)
+_release = declare("fw_pool_release", HANDLE, c_char_p, HANDLE_OUT)
+_release_wait = declare("fw_release_wait", HANDLE, c_double)
+
+
+def _layout(shape: tuple[int, ...], dtype: DType, counters: int, read_only: bool, nic_atomics: bool) -> Layout:
+    flags = (READ_ONLY if read_only else 0) | (NIC_ATOMICS if nic_atomics else 0)
+    return Layout(sizes(shape), len(shape), dtype.code, whole(counters, "counters", 32), flags)
+
+
+class Release(Handle):
+    """A release in progress. It goes on if this is dropped."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until no peer's operation can touch the memory any more."""
+        _release_wait(self._handle, seconds(timeout))
+        _events.drain()
+
+    def is_done(self) -> bool:
+        """Whether `wait` would return at once."""
+        return at_once(_release_wait, self._handle)
+
+
+class Pool(Handle):
+    """A node's registered memory, keyed by variable name. A name stays until it is released."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def alloc(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Any,
+        *,
+        counters: int = 16,
+        read_only: bool = False,
+        nic_atomics: bool = False,
+    ) -> Segment:
+        """Publishes zero-filled memory. `dtype` is numpy's, torch's or a name."""
+        layout = _layout(extents(shape, "an extent of the shape"), dtype_of(dtype), counters, read_only, nic_atomics)
+        return Segment(output(_alloc, self._handle, text(name, "the name"), layout), name, self)
+
+    def register(
+        self, name: str, array: Any, *, counters: int = 16, read_only: bool = False, nic_atomics: bool = False
+    ) -> Segment:
+        """Publishes a contiguous array, buffer, CPU tensor or slice of a segment where it is, and keeps it alive.
+
+        A read-only array needs `read_only=True`.
+        """
+        encoded = text(name, "the name")
+        memory = memory_of(array, f"the array for {name!r}", writable=not read_only)
+        layout = _layout(memory.shape, memory.dtype, counters, read_only, nic_atomics)
+        if memory.segment:
+            return Segment(output(_alias, self._handle, encoded, memory.segment, memory.offset, layout), name, self)
+        keeper = _events.keep(lasting(memory))
+        handle = output(_register, self._handle, encoded, memory.address, layout, _events.LET_GO, keeper)
+        return Segment(handle, name, self)
+
+    def find(self, name: str) -> Segment | None:
+        """The segment of this name, if there is one."""
+        handle = output(_find, self._handle, text(name, "the name"))
+        return Segment(handle, name, self) if handle else None
+
+    def names(self) -> list[str]:
+        """The published names, oldest first."""
+        return take_strings(output(_names, self._handle))
+
+    def release(self, name: str) -> Release:
+        """Unpublishes `name` at once. Peers' operations may still land until the release is done."""
+        return Release(output(_release, self._handle, text(name, "the name")))

@@ -1,0 +1,174 @@
+"""Segments, here and at peers."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from ctypes import POINTER, c_double, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._arguments import seconds, sizes, whole
+from ._arrays import DTYPES, InPool, Memory, as_array, as_tensor, bits_view
+from ._errors import InvalidArgument
+from ._native import HANDLE, Handle, declare, output
+
+if TYPE_CHECKING:
+    from ._peer import Peer
+
+READ_ONLY, NIC_ATOMICS, IMMUTABLE = 1, 2, 4
+
+
+class Layout(ctypes.Structure):
+    """`fw_layout`."""
+
+    _fields_ = (
+        ("shape", POINTER(c_size_t)),
+        ("ndim", c_size_t),
+        ("dtype", c_uint32),
+        ("counters", c_uint32),
+        ("flags", c_uint32),
+    )
+
+
+_U64_OUT = POINTER(c_uint64)
+_describe = declare("fw_segment_describe", HANDLE, POINTER(Layout), POINTER(c_void_p))
+_describe_remote = declare("fw_remote_describe", HANDLE, POINTER(Layout))
+_pin = declare("fw_segment_pin", HANDLE)
+_count = declare("fw_segment_count", HANDLE, c_uint32, _U64_OUT)
+_notify = declare("fw_segment_notify", HANDLE, c_uint32)
+_wait = declare("fw_segment_wait", HANDLE, c_uint32, c_uint64, HANDLE, c_double, _U64_OUT)
+_wait_any = declare("fw_segment_wait_any", HANDLE, c_uint32, _U64_OUT, c_uint32, c_double, POINTER(c_uint32))
+_fetch_add = declare("fw_segment_fetch_add", HANDLE, c_size_t, c_uint64, _U64_OUT)
+_compare_swap = declare("fw_segment_compare_swap", HANDLE, c_size_t, c_uint64, c_uint64, _U64_OUT)
+
+
+def handle_of(value: object, kind: str, what: str) -> int:
+    """The handle of a user's argument. The library checks its kind."""
+    if not isinstance(value, Handle):
+        raise InvalidArgument(f"{what} must be a {kind}, not {type(value).__name__}")
+    return value._handle
+
+
+class Described(Handle):
+    """What is known of a segment at both ends."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any] | str
+    """numpy's dtype, or the name of a type that numpy lacks, such as "bfloat16"."""
+    size: int
+    """The number of elements."""
+    nbytes: int
+    counters: int
+    read_only: bool
+    """Whether peers may not write it."""
+
+    def _describe(self, name: str, layout: Layout) -> None:
+        self._dtype = DTYPES[layout.dtype]
+        self.name, self.shape, self.dtype = name, tuple(layout.shape[: layout.ndim]), self._dtype.public
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self._dtype.size
+        self.counters, self.read_only = layout.counters, bool(layout.flags & READ_ONLY)
+
+    def _word(self, value: int, what: str) -> int:
+        return whole(value, what, signed=self._dtype.name == "int64") % (1 << 64)
+
+    def _from_word(self, word: int) -> int:
+        return ctypes.c_int64(word).value if self._dtype.name == "int64" else word
+
+    def __repr__(self) -> str:
+        return f"<farwrite.{type(self).__name__} {self.name!r} {self._dtype.name}{list(self.shape)}>"
+
+
+class RemoteSegment(Described):
+    """A peer's segment, as the target of a queue to that peer."""
+
+    def __init__(self, handle: int, name: str) -> None:
+        self._handle, layout = handle, Layout()
+        _describe_remote(handle, layout)
+        self._describe(name, layout)
+
+
+class Viewable(InPool):
+    """Memory of a pool. Its views keep it alive, and peers may change it under them."""
+
+    @property
+    def bits(self) -> NDArray[Any]:
+        """A numpy view of the elements as unsigned integers of their size."""
+        return bits_view(self._memory, self)
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """A numpy view."""
+        return as_array(self.bits, self._memory.dtype)
+
+    @property
+    def tensor(self) -> Any:
+        """A torch view."""
+        return as_tensor(self.bits, self._memory.dtype)
+
+
+class Segment(Described, Viewable):
+    """One named, typed, shaped entry of the local pool, with its notification counters."""
+
+    def __init__(self, handle: int, name: str, pool: object) -> None:
+        self._handle, self._pool = handle, pool
+        layout, data = Layout(), c_void_p()
+        _describe(handle, layout, data)
+        self._describe(name, layout)
+        self._memory = Memory(
+            data.value or 0, self._dtype, self.shape, None, not layout.flags & IMMUTABLE, None, handle
+        )
+
+    def slice(self, start: int, stop: int) -> Slice:
+        """Elements `start` to `stop` in flat order. Unlike a slice of `array`, verbs sends it without a copy."""
+        start, stop = whole(start, "start"), whole(stop, "stop")
+        if not start <= stop <= self.size:
+            raise InvalidArgument(f"{start}..{stop} is out of bounds for {self.name!r}, which has {self.size} elements")
+        return Slice(self, start, stop - start)
+
+    def pin(self) -> None:
+        """Registers the memory with the RDMA device now, not at its first use."""
+        _pin(self._handle)
+
+    def count(self, counter: int) -> int:
+        """How many notifications a counter has had."""
+        return output(_count, self._handle, whole(counter, "counter", 32))
+
+    def notify(self, counter: int) -> None:
+        """Adds one to a counter, as a peer's notification does."""
+        _notify(self._handle, whole(counter, "counter", 32))
+
+    def wait(self, counter: int, count: int = 1, timeout: float | None = None, *, peer: Peer | None = None) -> int:
+        """Waits until a counter has reached `count`, and returns its value. With `peer`, it fails if that is lost."""
+        source = 0 if peer is None else handle_of(peer, "Peer", "peer")
+        counter, count = whole(counter, "counter", 32), whole(count, "count")
+        return output(_wait, self._handle, counter, count, source, seconds(timeout))
+
+    def wait_any(self, counts: Sequence[int], first: int = 0, timeout: float | None = None) -> int:
+        """Waits until some counter `first + i` has reached `counts[i]`, and returns its number."""
+        goals = sizes(tuple(whole(count, "a count") for count in counts), c_uint64)
+        first = whole(first, "first", 32)
+        return output(_wait_any, self._handle, first, goals, len(goals), seconds(timeout), kind=c_uint32)
+
+    def fetch_add(self, index: int, amount: int) -> int:
+        """The owner's form of `Queue.fetch_add`, which is atomic against its peers'."""
+        return self._from_word(output(_fetch_add, self._handle, whole(index, "index"), self._word(amount, "amount")))
+
+    def compare_swap(self, index: int, expected: int, new: int) -> int:
+        """The owner's form of `Queue.compare_swap`."""
+        words = self._word(expected, "expected"), self._word(new, "new")
+        return self._from_word(output(_compare_swap, self._handle, whole(index, "index"), *words))
+
+
+class Slice(Viewable):
+    """A run of a segment's elements, as a source or a destination."""
+
+    def __init__(self, segment: Segment, start: int, count: int) -> None:
+        of = segment._memory
+        address = of.address + start * of.dtype.size
+        self._memory = Memory(address, of.dtype, (count,), None, of.writable, segment, of.segment, start)

@@ -1,0 +1,245 @@
+"""The tensor service: workers that run a function from named tensors to named tensors, and their clients."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import POINTER, c_char_p, c_double, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from . import _arguments, _events
+from ._arguments import seconds, sizes, strings, text, whole
+from ._arrays import DTYPES, empty, is_torch, memory_of
+from ._errors import Closed, Error, InvalidArgument, Timeout
+from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, Handle, declare, output, take_bytes, take_strings
+
+__all__ = ["Client", "Pending", "Worker"]
+
+_SIZES = POINTER(c_size_t)
+_new = declare("fw_tensors_new", HANDLE_OUT)
+_insert = declare("fw_tensors_insert", HANDLE, c_char_p, c_uint32, _SIZES, c_size_t, c_void_p, c_size_t)
+_names = declare("fw_tensors_names", HANDLE, HANDLE_OUT)
+_view = declare("fw_tensors_view", HANDLE, c_char_p, POINTER(c_uint32), POINTER(_SIZES), _SIZES, POINTER(c_void_p))
+_listen = declare("fw_worker_start", c_char_p, STRINGS, c_size_t, HANDLE_OUT)
+_address = declare("fw_worker_address", HANDLE, HANDLE_OUT)
+_next = declare("fw_worker_next", HANDLE, c_double, HANDLE_OUT, HANDLE_OUT)
+_reply = declare("fw_request_reply", HANDLE, HANDLE, c_char_p)
+_stop_worker = declare("fw_worker_stop", HANDLE)
+_connect = declare("fw_client_connect", STRINGS, c_size_t, c_size_t, STRINGS, c_size_t, c_double, HANDLE_OUT)
+_call = declare("fw_client_call_async", HANDLE, c_ssize_t, HANDLE, c_double, HANDLE_OUT)
+_end_pass = declare("fw_client_end_pass_async", HANDLE, c_size_t, c_double, HANDLE_OUT)
+_wait = declare("fw_client_wait", HANDLE, c_double, HANDLE_OUT)
+_stop = declare("fw_client_stop", HANDLE, c_size_t, c_double)
+_stop_all = declare("fw_client_stop_all", HANDLE, c_double)
+_live_workers = declare("fw_client_live_workers", HANDLE, HANDLE_OUT)
+
+_ANY_WORKER = -1
+_T = TypeVar("_T")
+Tensors = Mapping[str, Any]
+
+
+class Pending(Handle, Generic[_T]):
+    """A call in flight. It goes on with no help from the caller, and also if this is collected."""
+
+    def __init__(self, handle: int, take: Callable[[int, float], _T]) -> None:
+        self._handle, self._take = handle, take
+        self._outcome: tuple[_T] | Error | None = None
+
+    def _settle(self, timeout: float | None) -> tuple[_T] | Error:
+        limit = seconds(timeout)
+        if self._outcome is None:
+            try:
+                self._outcome = (self._take(self._handle, limit),)
+            except Timeout:
+                raise
+            except Error as error:
+                self._outcome = self._outcome or error.with_traceback(None)
+            else:
+                self._free()
+        return self._outcome
+
+    def wait(self, timeout: float | None = None) -> _T:
+        """Returns the call's result or raises its error. A wait that timed out can be tried again."""
+        outcome = self._settle(timeout)
+        if isinstance(outcome, Error):
+            raise type(outcome)(*outcome.args)
+        return outcome[0]
+
+    def is_done(self) -> bool:
+        """Whether `wait` would end at once."""
+        with contextlib.suppress(Timeout):
+            self._settle(0)
+        return self._outcome is not None
+
+
+class Owned(Closing):
+    """A handle with nothing more to it."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+
+def _pack(tensors: Tensors, what: str) -> Owned:
+    if not isinstance(tensors, Mapping):
+        raise InvalidArgument(f"{what} must be a dict from names to arrays, not {type(tensors).__name__}")
+    packed = Owned(output(_new))
+    for name, value in tensors.items():
+        label = text(name, "a tensor's name")
+        if is_torch(value):
+            value = value.contiguous()
+        elif isinstance(value, (np.ndarray, np.generic, int, float)):
+            value = np.asarray(value, order="C")
+        memory = memory_of(value, f"tensor {name!r}")
+        shape, size = sizes(memory.shape), memory.count * memory.dtype.size
+        _insert(packed._handle, label, memory.dtype.code, shape, len(shape), memory.address, size)
+    return packed
+
+
+def _unpack(handle: int) -> dict[str, Any]:
+    tensors = {}
+    code, shape, ndim, data = c_uint32(), _SIZES(), c_size_t(), c_void_p()
+    with Owned(handle):
+        for name in take_strings(output(_names, handle)):
+            _view(handle, name.encode(), code, shape, ndim, data)
+            tensors[name] = empty(tuple(shape[: ndim.value]), DTYPES[code.value])
+            memory = memory_of(tensors[name], name)
+            ctypes.memmove(memory.address, data, memory.count * memory.dtype.size)
+    return tensors
+
+
+def _outputs(pending: int, timeout: float) -> dict[str, Any]:
+    return _unpack(output(_wait, pending, timeout))
+
+
+class Worker(Closing):
+    """Serves calls from any number of clients, one at a time, on a thread of its own, until it is stopped."""
+
+    address: str
+    """What clients connect to."""
+
+    def __init__(
+        self,
+        listen: str,
+        handler: Callable[[dict[str, Any]], Tensors | None],
+        end_pass: Callable[[], Tensors | None] | None = None,
+        **settings: Any,
+    ) -> None:
+        """Starts serving on `host:port`, and returns. The settings are as for `Node`.
+
+        `handler` takes a dict of arrays and returns one. `end_pass` returns what it has accumulated, and zeroes that.
+        An exception in either goes to the caller.
+        """
+        self._handler, self._end_pass = handler, dict if end_pass is None else end_pass
+        for name, function in ("handler", self._handler), ("end_pass", self._end_pass):
+            if not callable(function):
+                raise InvalidArgument(f"{name} must be a function, not {type(function).__name__}")
+        _events.start(settings.get("log"))
+        self._handle = output(_listen, text(listen, "listen"), *_arguments.settings(settings))
+        self.address = take_bytes(output(_address, self._handle)).decode()
+        self._stopped, self._process = threading.Event(), os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="farwrite-worker", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        inputs = c_uint64()
+        try:
+            # The node closes under this thread when the process exits.
+            with contextlib.suppress(Closed):
+                while request := output(_next, self._handle, math.inf, inputs):
+                    with Owned(request):
+                        self._answer(request, inputs.value)
+        finally:
+            try:
+                self._free()
+            finally:
+                self._stopped.set()
+
+    def _answer(self, request: int, inputs: int) -> None:
+        try:
+            outputs = self._handler(_unpack(inputs)) if inputs else self._end_pass()
+            with _pack({} if outputs is None else outputs, "a handler's result") as packed:
+                _reply(request, packed._handle, None)
+        except BaseException as error:
+            report = f"{traceback.format_exception_only(error)[-1]}{traceback.format_exc()}".rstrip()
+            _reply(request, 0, report.replace("\0", "\\0").encode(errors="backslashreplace"))
+
+    def stop(self) -> None:
+        """Has the worker stop after the call that it is running, and returns. Calls that were not begun fail."""
+        with contextlib.suppress(Closed):
+            _stop_worker(self._handle)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until the worker has stopped and freed its port. With no `timeout` it waits as long as that takes."""
+        limit = seconds(timeout)
+        # The thread no longer runs in a forked child, or once the interpreter is exiting.
+        if self._process != os.getpid() or sys.is_finalizing():
+            return
+        # Not `join`, which takes a thread for ended once it has been interrupted.
+        if not self._stopped.wait(limit if 0 <= limit < threading.TIMEOUT_MAX else None):
+            raise Timeout(f"timed out after {limit:g}s waiting for the worker to stop")
+
+    def close(self) -> None:
+        """Stops the worker and waits for that."""
+        self.stop()
+        if threading.current_thread() is not self._thread:
+            self.wait()
+
+    def __repr__(self) -> str:
+        return f"<farwrite.Worker at {self.address}>"
+
+
+def _worker(number: int | None) -> int:
+    return _ANY_WORKER if number is None else whole(number, "worker", 31)
+
+
+class Client(Closing):
+    """Calls workers, which are numbered as they were listed. Threads can share it. Closing it leaves them running.
+
+    When a worker dies, its calls in flight raise `PeerLost`, and later ones go to the others.
+    """
+
+    def __init__(
+        self, workers: Sequence[str], in_flight: int = 8, timeout: float | None = None, **settings: Any
+    ) -> None:
+        """Connects to each address within `timeout`. Each worker may have `in_flight` calls unanswered."""
+        listed = strings(text(one, "an address") for one in ([workers] if isinstance(workers, str) else workers))
+        _events.start(settings.get("log"))
+        options = (whole(in_flight, "in_flight"), *_arguments.settings(settings))
+        self._handle = output(_connect, *listed, *options, seconds(timeout))
+
+    def call(self, inputs: Tensors, worker: int | None = None, timeout: float | None = None) -> dict[str, Any]:
+        """Calls the least busy worker, or the one given, and returns its outputs."""
+        return self.call_async(inputs, worker, timeout).wait(timeout)
+
+    def call_async(
+        self, inputs: Tensors, worker: int | None = None, timeout: float | None = None
+    ) -> Pending[dict[str, Any]]:
+        """Sends a call, once a worker has room for it. The inputs may be reused when this returns."""
+        with _pack(inputs, "inputs") as packed:
+            handle = output(_call, self._handle, _worker(worker), packed._handle, seconds(timeout))
+        # The call would fail if its client were collected.
+        return Pending(handle, lambda pending, limit: (self, _outputs(pending, limit))[1])
+
+    def end_pass(self, worker: int, timeout: float | None = None) -> dict[str, Any]:
+        """Has a worker return and zero what it accumulated, after this client's earlier calls to it."""
+        handle = output(_end_pass, self._handle, whole(worker, "worker"), seconds(timeout))
+        return Pending(handle, _outputs).wait(timeout)
+
+    def stop(self, worker: int | None = None, timeout: float | None = None) -> None:
+        """Stops a worker, or all that are left, after this client's earlier calls."""
+        if worker is None:
+            _stop_all(self._handle, seconds(timeout))
+        else:
+            _stop(self._handle, _worker(worker), seconds(timeout))
+
+    def live_workers(self) -> list[int]:
+        """The numbers of the workers that take calls, as far as this client knows."""
+        return list(memoryview(take_bytes(output(_live_workers, self._handle))).cast("P"))
