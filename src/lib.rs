@@ -6,6 +6,7 @@
 //!
 //! Every wait has a deadline: the node's time-out, or that of the enclosing [`within`].
 
+mod address;
 mod collective;
 mod config;
 mod control;
@@ -30,7 +31,9 @@ pub use node::{
     Destination, Duplex, Node, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected, Release,
     RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
 };
-pub use registry::{Bool, Byte, DType, Element, F8E4M3, F8E5M2};
+pub use registry::{
+    Bool, Byte, C32, C64, C128, DType, Element, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
+};
 pub use transport::Stats;
 
 /// For the `farwrite` command and the benchmarks. Not a stable interface.

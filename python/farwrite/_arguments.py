@@ -58,13 +58,12 @@ def text(value: str, what: str) -> bytes:
     """`value` as a C string."""
     if not isinstance(value, str):
         raise InvalidArgument(f"{what} must be a str, not {type(value).__name__}")
-    shown = "" if what == "secret" else f" {value[:80]!r}"
     if "\0" in value:
-        raise InvalidArgument(f"{what}{shown} contains a NUL")
+        raise InvalidArgument(f"{what} {value[:80]!r} contains a NUL")
     try:
         return value.encode()
     except UnicodeEncodeError:
-        raise InvalidArgument(f"{what}{shown} cannot be encoded as UTF-8") from None
+        raise InvalidArgument(f"{what} {value[:80]!r} cannot be encoded as UTF-8") from None
 
 
 def strings(values: Iterable[bytes]) -> tuple[ctypes.Array[ctypes.c_char_p], int]:
@@ -78,4 +77,17 @@ def strings(values: Iterable[bytes]) -> tuple[ctypes.Array[ctypes.c_char_p], int
 def settings(given: dict[str, Any]) -> tuple[ctypes.Array[ctypes.c_char_p], int]:
     """Keyword arguments as `key=value` strings. None is unset."""
     pairs = ((key, value) for key, value in given.items() if value is not None)
-    return strings(text(key, "a setting") + b"=" + text(str(value), key) for key, value in pairs)
+    return strings(text(key, "a setting") + b"=" + _setting(key, value) for key, value in pairs)
+
+
+def _setting(key: str, value: Any) -> bytes:
+    if key != "secret":
+        return text(str(value), key)
+    # A secret is its bytes. A str that came from the environment may hold some that are not UTF-8.
+    try:
+        secret = bytes(value) if isinstance(value, (bytes, bytearray)) else str(value).encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise InvalidArgument("secret cannot be encoded as UTF-8") from None
+    if b"\0" in secret:
+        raise InvalidArgument("secret contains a NUL; give random bytes as hex")
+    return secret

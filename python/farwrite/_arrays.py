@@ -1,4 +1,4 @@
-"""Element types, and the memory behind arrays, buffers and tensors. torch is never imported for an argument."""
+"""The memory behind arrays, buffers and tensors. torch is never imported for an argument."""
 
 from __future__ import annotations
 
@@ -7,74 +7,14 @@ import math
 import struct
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import InvalidArgument
-
-
-class DType(NamedTuple):
-    """An element type of the library."""
-
-    code: int
-    name: str
-    size: int
-    numpy: np.dtype[Any] | None
-
-    @property
-    def public(self) -> np.dtype[Any] | str:
-        """What users see: numpy's dtype, or the name of a type that numpy lacks."""
-        return self.name if self.numpy is None else self.numpy
-
-
-def _table() -> list[DType]:
-    names = "bytes bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
-    not_numpys = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
-    table = []
-    for code, name in enumerate([*names.split(), "float8_e4m3fn", "float8_e5m2"]):
-        own = None if name in not_numpys else np.dtype("uint8" if name == "bytes" else name)
-        table.append(DType(code, name, not_numpys[name] if own is None else own.itemsize, own))
-    return table
-
-
-DTYPES = _table()
-_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
-# By numpy's or torch's dtype, as they are met.
-KNOWN: dict[Any, DType] = {}
-
-
-def is_torch(value: Any, kind: str = "Tensor") -> bool:
-    """Whether `value` is a `torch.Tensor`, or another `kind` of torch's."""
-    return isinstance(value, getattr(sys.modules.get("torch"), kind, ()))
-
-
-def dtype_of(given: Any) -> DType:
-    """The element type that a numpy dtype, a torch dtype or a name stands for."""
-    if isinstance(given, str) and (named := _BY_NAME.get(given.strip().lower().removeprefix("torch."))):
-        return named
-    name = repr(given)
-    if is_torch(given, "dtype"):
-        name = name.removeprefix("torch.")
-    elif given is not None:
-        try:
-            own = np.dtype(given)
-        except (TypeError, ValueError, SyntaxError):
-            pass
-        else:
-            if not own.isnative:
-                raise InvalidArgument(f"dtype {own.str} is not in this machine's byte order")
-            name = repr(own) if own.kind == "S" else own.name
-    if name not in _BY_NAME:
-        raise InvalidArgument(f"dtype {name} is not supported; the element types are {', '.join(_BY_NAME)}")
-    return _BY_NAME[name]
-
-
-def _learn(given: Any) -> DType:
-    dtype = KNOWN[given] = dtype_of(given)
-    return dtype
-
+from . import _dlpack
+from ._dtypes import BY_NAME, KNOWN, DType, is_torch, learn
+from ._errors import InvalidArgument, OutOfMemory
 
 BUFFER = struct.Struct("PQNNI0P")
 """`fw_buffer`. Its packed bytes are passed as a `c_char_p`."""
@@ -83,7 +23,7 @@ BUFFER = struct.Struct("PQNNI0P")
 class Memory:
     """Where the elements of an array lie. Keep it until the library has finished with them."""
 
-    __slots__ = ("address", "dtype", "offset", "owner", "segment", "shape", "strides", "writable")
+    __slots__ = ("address", "dtype", "offset", "owner", "segment", "shape", "storage", "strides", "writable")
 
     def __init__(
         self,
@@ -95,6 +35,7 @@ class Memory:
         owner: object,
         segment: int = 0,
         offset: int = 0,
+        storage: object = None,
     ) -> None:
         self.address = address
         self.dtype = dtype
@@ -106,6 +47,8 @@ class Memory:
         self.segment = segment
         """The handle of the segment that this is, or is the part of from element `offset` on, or 0."""
         self.offset = offset
+        self.storage = storage
+        """Keeps the memory if another thread gives the owner other data."""
 
     @property
     def count(self) -> int:
@@ -116,8 +59,8 @@ class Memory:
         return BUFFER.pack(self.address, self.segment, self.offset, math.prod(self.shape), self.dtype.code)
 
 
-class InPool:
-    """A segment or a part of one."""
+class HasMemory:
+    """A segment, a part of one, or a `Copy`."""
 
     _memory: Memory
 
@@ -127,16 +70,16 @@ export: Callable[[Any], Any] = (ctypes.c_char * 0).from_buffer
 
 
 def memory_of(value: Any, what: str, *, writable: bool = False, strided: bool = False) -> Memory:
-    """The memory of a numpy array, a buffer, a CPU tensor or a segment. Nothing is copied or cast."""
+    """The memory of a numpy array, a buffer, a CPU tensor, a DLPack object or a segment. Nothing is copied or cast."""
     try:
         if isinstance(value, np.ndarray):
             memory = _of_array(value)
-        elif isinstance(value, InPool):
+        elif isinstance(value, HasMemory):
             memory = value._memory
         elif is_torch(value):
             memory = _of_tensor(value)
         else:
-            memory = _of_array(_buffer_as_array(value))
+            memory = _of_other(value)
     except InvalidArgument as error:
         raise InvalidArgument(f"{what}: {error}") from None
     if writable and not memory.writable:
@@ -146,8 +89,14 @@ def memory_of(value: Any, what: str, *, writable: bool = False, strided: bool = 
     return memory
 
 
+def is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether the elements lie row by row, with no gap."""
+    steps = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return 0 in shape or all(extent == 1 or stride == step for extent, stride, step in zip(shape, strides, steps))
+
+
 def _of_array(array: NDArray[Any]) -> Memory:
-    dtype = KNOWN.get(array.dtype) or _learn(array.dtype)
+    dtype = KNOWN.get(array.dtype) or learn(array.dtype)
     try:
         return Memory(ctypes.addressof(export(array)), dtype, array.shape, None, True, array)
     except (TypeError, ValueError, BufferError):
@@ -160,16 +109,24 @@ def _of_array(array: NDArray[Any]) -> Memory:
     return Memory(array.ctypes.data, dtype, array.shape, strides, array.flags.writeable, array)
 
 
-def _buffer_as_array(value: Any) -> NDArray[Any]:
+def _of_other(value: Any) -> Memory:
     try:
         view = memoryview(value)
-    except (TypeError, ValueError) as cause:
+    except (TypeError, ValueError, BufferError) as cause:
+        if hasattr(value, "__dlpack__"):
+            address, dtype, shape, strides, writable, capsule = _dlpack.take(value)
+            strides = None if strides is None or is_row_major(shape, strides) else strides
+            return Memory(address, dtype, shape, strides, writable, value, storage=capsule)
         if hasattr(value, "__cuda_array_interface__"):
             raise InvalidArgument("it is in CUDA memory, and must be on the CPU") from None
         kind = type(value).__name__
         raise InvalidArgument(f"expected an array, a buffer, a tensor or a segment, not {kind}") from cause
     # The view keeps a bytearray from being resized, and an mmap from being closed.
-    return np.asarray(view.cast("B") if view.format.lstrip("<") == "c" and view.c_contiguous else view)
+    memory = _of_array(np.asarray(view.cast("B") if view.format.lstrip("<") == "c" and view.c_contiguous else view))
+    # Arrow's buffers have no type, but call their bytes signed.
+    if isinstance(value, getattr(sys.modules.get("pyarrow"), "Buffer", ())):
+        memory.dtype = BY_NAME["bytes"]
+    return memory
 
 
 def _of_tensor(tensor: Any) -> Memory:
@@ -179,34 +136,74 @@ def _of_tensor(tensor: Any) -> Memory:
         )
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise InvalidArgument(f"a nested or sparse tensor ({tensor.layout}) is not supported")
-    dtype = KNOWN.get(tensor.dtype) or _learn(tensor.dtype)
+    if tensor.is_quantized:
+        raise InvalidArgument("a quantized tensor's scale is not in its memory; use int_repr() or dequantize()")
+    dtype = KNOWN.get(tensor.dtype) or learn(tensor.dtype)
     if tensor.is_neg():
         raise InvalidArgument("the tensor is a lazily negated view; call resolve_neg() first")
-    if tensor.storage_offset() and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise InvalidArgument("the tensor's storage has been freed")
-    strides = None if tensor.is_contiguous() else tensor.stride()
-    return Memory(tensor.data_ptr(), dtype, tuple(tensor.shape), strides, True, tensor)
+    if tensor.is_conj():
+        raise InvalidArgument("the tensor is a lazily conjugated view; call resolve_conj() first")
+    shape, strides = tuple(tensor.shape), None if tensor.is_contiguous() else tensor.stride()
+    if 0 in shape:
+        return Memory(0, dtype, shape, None, True, tensor)
+    storage = _storage_of(tensor)
+    reach = math.prod(shape) if strides is None else 1 + sum((n - 1) * step for n, step in zip(shape, strides))
+    if (tensor.storage_offset() + reach) * dtype.size > storage.nbytes():
+        raise InvalidArgument("the tensor's storage has been freed or shrunk")
+    return Memory(tensor.data_ptr(), dtype, shape, strides, True, tensor, storage=storage)
 
 
-def lasting(memory: Memory) -> object:
-    """Something that keeps `memory` where it is, even if its tensor is resized or given other data."""
-    owner: Any = memory.owner
-    if is_torch(owner):
-        # numpy() marks the storage as one that cannot be resized.
-        return owner.detach().reshape(-1).view(sys.modules["torch"].uint8).numpy() if memory.count else None
-    return owner
+def _storage_of(tensor: Any) -> Any:
+    try:
+        storage = tensor.untyped_storage()
+        if storage.device.type == "cpu" and (storage.data_ptr() or not storage.nbytes()):
+            return storage
+    except RuntimeError:
+        pass
+    remedies = {"to_local": "to_local() or full_tensor()", "trigger_wait": "wait()"}
+    remedy = next(
+        (said for method, said in remedies.items() if hasattr(tensor, method)), "a plain tensor of its values"
+    )
+    raise InvalidArgument(f"this {type(tensor).__name__} is a wrapper with no memory of its own; use {remedy}")
+
+
+def contiguous(value: Any, what: str) -> Any:
+    """`value`, or if it is strided, a copy whose elements lie row by row."""
+    if is_torch(value):
+        value = value.resolve_conj().resolve_neg()
+    memory = memory_of(value, what, strided=True)
+    return value if memory.strides is None else Copy(memory)
 
 
 class _Exported:
-    def __init__(self, memory: Memory, typestr: str, owner: object) -> None:
-        data = (memory.address, not memory.writable)
-        self.__array_interface__ = {"version": 3, "shape": memory.shape, "typestr": typestr, "data": data}
+    def __init__(self, memory: Memory, owner: object) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": memory.shape,
+            "strides": memory.strides and tuple(stride * memory.dtype.size for stride in memory.strides),
+            "typestr": f"={memory.dtype.bits}",
+            "data": (memory.address or 1, not memory.writable),
+        }
         self.owner = owner
 
 
 def bits_view(memory: Memory, owner: object) -> NDArray[Any]:
-    """Contiguous memory as unsigned integers of its elements' size, which keep `owner` alive."""
-    return np.asarray(_Exported(memory, f"=u{memory.dtype.size}", owner))
+    """Memory as uninterpreted elements, which keep `owner` alive."""
+    return np.asarray(_Exported(memory, owner))
+
+
+class Copy(HasMemory):
+    """The elements of strided memory, row by row."""
+
+    def __init__(self, original: Memory) -> None:
+        self._original = bits_view(original, original)
+        self._bits = new_array(original.shape, original.dtype.bits)
+        self._bits[...] = self._original
+        self._memory = _of_array(self._bits)
+        self._memory.dtype = original.dtype
+
+    def put_back(self) -> None:
+        self._original[...] = self._bits
 
 
 def as_array(bits: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -221,13 +218,24 @@ def as_tensor(bits: NDArray[Any], dtype: DType) -> Any:
     """A torch view of `bits` as elements of `dtype`."""
     import torch
 
-    own = getattr(torch, "uint8" if dtype.name == "bytes" else dtype.name)
-    return torch.from_numpy(bits.view(f"i{dtype.size}")).view(own)
+    own = getattr(torch, "uint8" if dtype.name == "bytes" else dtype.name, None)
+    if own is None:
+        raise InvalidArgument(f"torch {torch.__version__} has no {dtype.name}")
+    return torch.from_numpy(bits.view("c16" if dtype.size == 16 else f"i{dtype.size}")).view(own)
+
+
+def new_array(shape: int | tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """`np.empty`, for a size that may be more than memory holds."""
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as cause:
+        raise OutOfMemory(f"out of memory: {cause}") from None
 
 
 def empty(shape: int | tuple[int, ...], dtype: DType, *, tensor: bool = False) -> Any:
     """A new numpy array, or a torch tensor if one is asked for or numpy lacks the type."""
     if dtype.numpy is not None and not tensor:
-        return np.empty(shape, dtype.numpy)
-    bits = np.empty(shape, f"u{dtype.size}")
-    return as_array(bits, dtype) if "ml_dtypes" in sys.modules and not tensor else as_tensor(bits, dtype)
+        return new_array(shape, dtype.numpy)
+    bits = new_array(shape, dtype.bits)
+    is_numpys = hasattr(sys.modules.get("ml_dtypes"), dtype.name)
+    return as_array(bits, dtype) if is_numpys and not tensor else as_tensor(bits, dtype)

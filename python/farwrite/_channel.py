@@ -5,8 +5,11 @@ from __future__ import annotations
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_void_p
 from typing import Any
 
+from numpy import ndarray
+
 from ._arguments import seconds
-from ._arrays import dtype_of, empty, is_torch, memory_of
+from ._arrays import as_array, bits_view, empty, memory_of
+from ._dtypes import dtype_of, is_torch
 from ._errors import Closed, InvalidArgument, Timeout
 from ._native import HANDLE, Closing, declare, output
 
@@ -89,8 +92,13 @@ class Receiver(_End):
         length = output(_read, self._handle, memory.buffer(), limit, kind=c_size_t)
         if memory.segment:
             whole = out.bits if memory.dtype.numpy is None else out.array
+        elif is_torch(out):
+            whole = out.detach()
+        elif isinstance(memory.owner, ndarray):
+            whole = memory.owner
         else:
-            whole = out.detach() if is_torch(out) else memory.owner
+            whole = bits_view(memory, memory)
+            whole = whole if memory.dtype.numpy is None else as_array(whole, memory.dtype)
         return whole.reshape(-1)[:length]
 
 

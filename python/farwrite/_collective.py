@@ -8,9 +8,10 @@ from ctypes import POINTER, c_char_p, c_double, c_size_t, c_uint32, c_uint64
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import seconds, sizes, whole
-from ._arrays import Memory, empty, is_torch, memory_of
+from ._arrays import Copy, Memory, empty, is_row_major, memory_of
 from ._compressed import CompressedReceiver, CompressedSender
-from ._errors import Error, InvalidArgument
+from ._dtypes import BY_NAME, is_torch
+from ._errors import Error, Exhausted, InvalidArgument
 from ._native import HANDLE, HANDLE_OUT, Closing, Handle, declare, output
 
 if TYPE_CHECKING:
@@ -37,14 +38,28 @@ def _reduction(op: str) -> int:
     return code
 
 
-def _place_for(out: Any, shape: tuple[int, ...], source: Memory) -> tuple[Any, Memory]:
+def _rows_of(value: Any, what: str, *, writable: bool = False) -> tuple[Memory, Copy | None]:
+    """The elements of `value` row by row. One whose axes are only permuted, as by channels_last, is copied."""
+    memory, copy = memory_of(value, what, writable=writable, strided=True), None
+    if memory.strides is not None:
+        strides, shape = zip(*sorted(zip(memory.strides, memory.shape), reverse=True))
+        if not is_row_major(shape, strides):
+            raise InvalidArgument(f"{what} is strided, and must be contiguous in some order of its axes")
+        copy = Copy(memory)
+        memory = copy._memory
+    if memory.dtype.name == "bytes" and not memory.segment:
+        memory.dtype = BY_NAME["uint8"]
+    return memory, copy
+
+
+def _place_for(out: Any, shape: tuple[int, ...], like: Any, source: Memory) -> tuple[Any, Memory, Copy | None]:
     if out is None:
-        out = empty(shape, source.dtype, tensor=is_torch(source.owner))
-    return out, memory_of(out, "out", writable=True)
+        out = empty(shape, source.dtype, tensor=is_torch(like))
+    return out, *_rows_of(out, "out", writable=True)
 
 
 class _Among(Handle):
-    """What a job and a group have in common. Arrays are contiguous arrays, CPU tensors, segments or slices of them."""
+    """What a job and a group have in common. Arrays are dense arrays, CPU tensors, segments or slices of them."""
 
     rank: int
     """This rank's number, from 0."""
@@ -61,11 +76,13 @@ class _Among(Handle):
         limit = seconds(timeout)
         try:
             root = whole(root, "root")
-            values = memory_of(array, "the array", writable=root != self.rank)
-        except InvalidArgument:
+            values, copy = _rows_of(array, "the array", writable=root != self.rank)
+        except (InvalidArgument, Exhausted):
             self._refuse(limit)
             raise
         _broadcast(self._handle, values.buffer(), root, limit)
+        if copy and root != self.rank:
+            copy.put_back()
 
     def allreduce(self, array: Any, op: str = "sum", timeout: float | None = None) -> None:
         """Replaces each element by its "sum", "avg", "min" or "max" over all ranks, with the same bits on each.
@@ -74,35 +91,41 @@ class _Among(Handle):
         """
         limit = seconds(timeout)
         try:
-            values, code = memory_of(array, "the array", writable=True), _reduction(op)
-        except InvalidArgument:
+            (values, copy), code = _rows_of(array, "the array", writable=True), _reduction(op)
+        except (InvalidArgument, Exhausted):
             self._refuse(limit)
             raise
         _allreduce(self._handle, values.buffer(), code, limit)
+        if copy:
+            copy.put_back()
 
     def allgather(self, array: Any, out: Any = None, timeout: float | None = None) -> Any:
         """Returns every rank's `array`, stacked along a new first axis, in `out` if that is given."""
         limit = seconds(timeout)
         try:
-            source = memory_of(array, "the array")
-            out, target = _place_for(out, (self.size, *source.shape), source)
-        except InvalidArgument:
+            source, _ = _rows_of(array, "the array")
+            out, target, copy = _place_for(out, (self.size, *source.shape), array, source)
+        except (InvalidArgument, Exhausted):
             self._refuse(limit)
             raise
         _allgather(self._handle, source.buffer(), target.buffer(), limit)
+        if copy:
+            copy.put_back()
         return out
 
     def reduce_scatter(self, array: Any, out: Any = None, op: str = "sum", timeout: float | None = None) -> Any:
         """Reduces `array` over all ranks and returns this rank's `share` of its elements, in `out` if that is given."""
         limit = seconds(timeout)
         try:
-            source, code = memory_of(array, "the array"), _reduction(op)
+            (source, _), code = _rows_of(array, "the array"), _reduction(op)
             share = self.share(source.count)
-            out, target = _place_for(out, (share.stop - share.start,), source)
-        except InvalidArgument:
+            out, target, copy = _place_for(out, (share.stop - share.start,), array, source)
+        except (InvalidArgument, Exhausted):
             self._refuse(limit)
             raise
         _reduce_scatter(self._handle, source.buffer(), target.buffer(), code, limit)
+        if copy:
+            copy.put_back()
         return out
 
     def share(self, length: int) -> slice:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arguments import seconds, whole
-from ._arrays import Memory, memory_of
+from ._arrays import Memory, memory_of, new_array
 from ._errors import Closed, InvalidArgument
 from ._native import HANDLE, HANDLE_OUT, Closing, declare, output
 
@@ -78,7 +78,7 @@ class CompressedSender(Closing):
     @property
     def rests(self) -> NDArray[np.float32]:
         """A copy of what has been written and not yet sent."""
-        rests = np.empty(self.capacity, np.float32)
+        rests = new_array(self.capacity, np.float32)
         _state(self._handle, rests.ctypes.data, rests.size, None)
         return rests
 
@@ -106,7 +106,7 @@ class CompressedReceiver(Closing):
 
     def read_remote(self, out: Any = None, timeout: float | None = None) -> Any:
         """Waits for the next message and returns it as a dense vector. With `out`, it fills all of that instead."""
-        vector = np.empty(self.capacity, np.float32) if out is None else out
+        vector = new_array(self.capacity, np.float32) if out is None else out
         length = self._read(vector, False, timeout)
         return vector[:length] if out is None else out
 

@@ -10,7 +10,16 @@ class Timeout(Error, TimeoutError):
 
 
 class PeerLost(Error, ConnectionError):
-    """A peer died, left, fell silent or cannot be reached."""
+    """A peer died, left, fell silent or cannot be reached.
+
+    This is no fence: a peer on this host that was only stopped may write when it resumes. `Release.wait` and
+    `Peer.close` are.
+    """
+
+    peer_id: int | None = None
+    """The `id` of the peer that was lost, unless that was never learnt."""
+    rank: int | None = None
+    """Its rank, or None outside a job."""
 
 
 class Closed(Error, EOFError):
@@ -27,6 +36,10 @@ class AccessDenied(Error, PermissionError):
 
 class Exhausted(Error):
     """Memory, descriptors or a stated limit ran out."""
+
+
+class OutOfMemory(Exhausted, MemoryError):
+    """Python could not allocate a result."""
 
 
 class Unavailable(Error):

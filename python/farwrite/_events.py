@@ -10,15 +10,15 @@ import os
 import threading
 from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
 
+from . import _threads, _workers
 from ._native import HANDLE_OUT, declare, library, output, take_bytes
 
 logger = logging.getLogger("farwrite")
 
 _LEVELS = {"off": 100, "error": 40, "warn": 30, "warning": 30, "info": 20, "debug": 10, "trace": 5}
 _BY_NUMBER = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG, 5: _LEVELS["trace"]}
-_INTERPRETER = ("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "PyErr_Fetch", "PyErr_Restore")
 
-_attach = declare("fw_python_attach", c_void_p, c_size_t, c_uint32)
+_attach = declare("fw_python_attach", c_size_t, c_uint32)
 _next_event = declare("fw_python_next_event", POINTER(c_uint64), HANDLE_OUT)
 
 LET_GO = ctypes.cast(library.fw_python_let_go, c_void_p)
@@ -49,10 +49,9 @@ def drain() -> None:
             _kept.pop(number.value, None)
 
 
-class _Listener(threading.Thread):
+class _Listener:
     def __init__(self) -> None:
-        super().__init__(name="farwrite-events", daemon=True)
-        self.busy = threading.Lock()
+        self.busy = _threads.new_lock()
 
     def run(self) -> None:
         while True:
@@ -71,6 +70,11 @@ def _at_exit() -> None:
     drain()
 
 
+def _at_end_of_worker() -> None:
+    library.fw_python_exit()
+    drain()
+
+
 def start(log: str | None) -> None:
     """Starts this process's listener, and follows the `log` setting. It is called before a node starts."""
     level = _LEVELS.get(str(log or os.environ.get("FARWRITE_LOG", "")).strip().lower())
@@ -80,23 +84,22 @@ def start(log: str | None) -> None:
             handler = logging.StreamHandler()
             handler.setFormatter(logging.Formatter("%(asctime)s %(name)s[%(process)d] %(levelname)s %(message)s"))
             logger.addHandler(handler)
-    thread = _Listener()
-    if _listeners.setdefault(os.getpid(), thread) is thread:
-        thread.start()
+    listener = _Listener()
+    if _listeners.setdefault(os.getpid(), listener) is listener:
+        _threads.Thread("farwrite-events", listener.run)
+        _workers.at_end(_at_end_of_worker)
 
 
 def _attach_to(main_thread: int) -> None:
-    functions = (c_void_p * len(_INTERPRETER))(
-        *(ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _INTERPRETER)
-    )
-    _attach(functions, main_thread, 5 if os.environ.get("FARWRITE_LOG", "").strip().lower() == "trace" else 4)
+    """0 stands for the process's first thread."""
+    _attach(main_thread, 5 if os.environ.get("FARWRITE_LOG", "").strip().lower() == "trace" else 4)
 
 
 def _after_fork() -> None:
     _listeners.clear()
-    _attach_to(threading.get_ident())
+    _attach_to(0)
 
 
-_attach_to(threading.main_thread().ident or 0)
+_attach_to(0 if _threads.are_cooperative() else threading.main_thread().ident or 0)
 os.register_at_fork(after_in_child=_after_fork)
 atexit.register(_at_exit)

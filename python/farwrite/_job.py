@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from ctypes import POINTER, c_double, c_size_t
+from functools import partial
 from typing import Any, TypeVar
 
-from . import _arguments, _events
+from . import _arguments, _events, _threads
 from ._arguments import seconds, strings, text, whole
 from ._channel import Duplex, Receiver, Sender
 from ._collective import Collectives
@@ -27,6 +27,7 @@ _ranks = declare("fw_job_ranks", HANDLE, *[POINTER(c_size_t)] * 3)
 _node = declare("fw_job_node", HANDLE, HANDLE_OUT)
 _peer = declare("fw_job_peer", HANDLE, c_size_t, c_double, HANDLE_OUT)
 _barrier = declare("fw_job_barrier", HANDLE, c_double)
+_leave = declare("fw_job_leave", HANDLE)
 _close = declare("fw_job_close", HANDLE)
 
 _R = TypeVar("_R")
@@ -62,7 +63,10 @@ class Job(Collectives, Tables, Closing):
 
     @classmethod
     def from_addresses(cls, node: Node, rank: int, addresses: Sequence[str]) -> Job:
-        """Makes a job of nodes that are already listening, given each one's `address` in rank order."""
+        """Makes a job of nodes that are already listening, given each one's `address` in rank order.
+
+        Every rank gives the same list. Jobs on one node never read each other's messages.
+        """
         if isinstance(addresses, str):
             raise InvalidArgument("addresses must be a list with one address for each rank, not a str")
         listed = strings(text(address, "an address") for address in addresses)
@@ -76,27 +80,31 @@ class Job(Collectives, Tables, Closing):
         """
         if whole(size, "size", 16) == 0:
             raise InvalidArgument("a job needs at least one rank")
-        failures: list[BaseException] = []
+        results: dict[int, _R] = {}
+        endings: _threads.Mailbox[BaseException | None] = _threads.Mailbox()
 
-        def run(job: Job) -> _R:
+        def run(job: Job) -> None:
             try:
-                return body(job)
+                results[job.rank] = body(job)
             except BaseException as error:
-                failures.append(error)
-                raise
+                endings.put(error)
+            else:
+                endings.put(None)
 
         settings = {"secret": os.urandom(16).hex(), **settings}
         with contextlib.ExitStack() as stack:
             nodes = [stack.enter_context(Node(**{"local_rank": rank, **settings})) for rank in range(size)]
             addresses = [node.address for node in nodes]
             jobs = [stack.enter_context(cls.from_addresses(node, rank, addresses)) for rank, node in enumerate(nodes)]
-            threads = stack.enter_context(ThreadPoolExecutor(size, "farwrite-rank"))
             try:
-                ranks = [threads.submit(run, job) for job in jobs]
-                wait(ranks, return_when=FIRST_EXCEPTION)
-                if failures:
-                    raise failures[0]
-                return [rank.result() for rank in ranks]
+                for job in jobs:
+                    stack.callback(
+                        _threads.Thread(f"farwrite-rank_{job.rank}", partial(run, job), takes_signals=True).join
+                    )
+                for _ in jobs:
+                    if (failure := endings.get()) is not None:
+                        raise failure
+                return [results[rank] for rank in range(size)]
             except BaseException:
                 for node in nodes:
                     node.abort()
@@ -132,13 +140,26 @@ class Job(Collectives, Tables, Closing):
         """Ends every wait of this rank, from any thread. See `Node.abort`."""
         self.node.abort()
 
+    def leave(self) -> None:
+        """Ends the job at this rank and keeps `node`, with its pool and its connections, for another job.
+
+        Adds to tables that are in flight are finished first. The job's barrier, groups and tables then fail, here and
+        at the ranks that need this one. A later `close`, or the end of a `with` block, leaves the node open too.
+        """
+        with contextlib.suppress(Closed):
+            _leave(self._handle)
+        self._let_go()
+
     def close(self) -> None:
-        """Leaves the job once what this rank sent has been delivered.
+        """Leaves the job, and closes its node once what this rank sent has been delivered.
 
         It does not wait for the others to finish: call `barrier` first if they may still use this rank's memory.
         """
         with contextlib.suppress(Closed):
             _close(self._handle)
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._peers.clear()
         self._free()
         _events.drain()

@@ -10,7 +10,8 @@ from typing import Any
 from numpy import ndarray
 
 from ._arguments import extents, sizes, strings, text
-from ._arrays import KNOWN, export, memory_of
+from ._arrays import export, memory_of
+from ._dtypes import KNOWN
 from ._errors import InvalidArgument
 
 _pack = struct.Struct("PQPPPNI0P").pack
@@ -61,7 +62,7 @@ class Batch:
         if not isinstance(name, str):
             raise InvalidArgument(f"a key must be a name or (name, start), not {key!r}")
         memory = memory_of(value, f"the tensor for {name!r}", writable=self._writable, strided=True)
-        self._alive.append(memory.owner)
+        self._alive.append(memory)
         addresses, ndim, at = self._addresses, len(memory.shape), 0
         if start is not None:
             start = extents(start, f"the start of the block of {name!r}")

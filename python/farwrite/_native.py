@@ -16,7 +16,7 @@ HANDLE_OUT = POINTER(c_uint64)
 STRINGS = POINTER(c_char_p)
 
 _INTERRUPTED = -4
-_EXCEPTIONS = {
+_EXCEPTIONS: dict[int, type[errors.Error]] = {
     -1: errors.Timeout,
     -2: errors.PeerLost,
     -3: errors.Closed,
@@ -57,7 +57,19 @@ def fail(status: int) -> NoReturn:
     """Raises what a status other than 0 stands for."""
     if status == _INTERRUPTED:
         _raise_interruption()
-    raise _EXCEPTIONS.get(status, errors.Error)(library.fw_last_error().decode(errors="replace"))
+    # With no local name for it, the exception is in no cycle with its traceback.
+    raise _last_error(status)
+
+
+def _last_error(status: int) -> errors.Error:
+    peer_id, rank, number = c_uint64(), ctypes.c_int64(), ctypes.c_int32()
+    library.fw_last_error_details(ctypes.byref(peer_id), ctypes.byref(rank), ctypes.byref(number))
+    error = _EXCEPTIONS.get(status, errors.Error)(library.fw_last_error().decode(errors="replace"))
+    if isinstance(error, errors.PeerLost):
+        error.peer_id, error.rank = peer_id.value or None, None if rank.value < 0 else rank.value
+    if number.value:
+        error.__cause__ = OSError(number.value, os.strerror(number.value))
+    return error
 
 
 def declare(name: str, *argtypes: Any) -> Callable[..., None]:
@@ -100,7 +112,10 @@ def copy_bytes(blob: int) -> bytes:
     """The bytes of a blob."""
     data, size = c_void_p(), c_size_t()
     _blob_view(blob, data, size)
-    return bytes((ctypes.c_char * size.value).from_address(data.value or 0))
+    try:
+        return bytes((ctypes.c_char * size.value).from_address(data.value or 0))
+    except MemoryError:
+        raise errors.OutOfMemory(f"cannot allocate {size.value} bytes: out of memory") from None
 
 
 def take_bytes(blob: int) -> bytes:

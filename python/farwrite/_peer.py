@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._arguments import seconds, text, whole
-from ._arrays import dtype_of
 from ._channel import Receiver, Sender
 from ._compressed import CompressedReceiver, CompressedSender
+from ._dtypes import dtype_of
 from ._errors import Closed, InvalidArgument
 from ._named import Batch
 from ._native import HANDLE, HANDLE_OUT, STRINGS, Handle, declare, output, take_strings
@@ -55,7 +55,10 @@ def _terms(tag: int, capacity: int, dtype: Any) -> tuple[int, int, int]:
 
 
 class Peer(Handle):
-    """The connection to another node, or to this one. It stays open when this is dropped."""
+    """The connection to another node, or to this one. It stays open when this is dropped.
+
+    Peers compare and hash by `id`.
+    """
 
     id: int
     """That node's id."""
@@ -160,6 +163,12 @@ class Peer(Handle):
     def close(self, timeout: float | None = None) -> None:
         """Delivers what was posted and ends the connection. Afterwards nothing more from that peer lands."""
         _close(self._handle, seconds(timeout))
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == other.id if isinstance(other, Peer) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<farwrite.Peer {self._name} over {self.transport}>"

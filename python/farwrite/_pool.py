@@ -7,8 +7,10 @@ from ctypes import POINTER, c_char_p, c_double, c_size_t, c_void_p
 from typing import Any
 
 from . import _events
+from ._anchors import anchor
 from ._arguments import extents, seconds, sizes, text, whole
-from ._arrays import DType, dtype_of, lasting, memory_of
+from ._arrays import memory_of
+from ._dtypes import DType, dtype_of, is_torch
 from ._native import HANDLE, HANDLE_OUT, Handle, at_once, declare, output, take_strings
 from ._segment import NIC_ATOMICS, READ_ONLY, Layout, Segment
 
@@ -68,16 +70,18 @@ class Pool(Handle):
     ) -> Segment:
         """Publishes a contiguous array, buffer, CPU tensor or slice of a segment where it is, and keeps it alive.
 
-        A read-only array needs `read_only=True`.
+        A read-only array needs `read_only=True`. Resizing it, closing it or moving it to shared memory then raises.
         """
         encoded = text(name, "the name")
         memory = memory_of(array, f"the array for {name!r}", writable=not read_only)
         layout = _layout(memory.shape, memory.dtype, counters, read_only, nic_atomics)
         if memory.segment:
             return Segment(output(_alias, self._handle, encoded, memory.segment, memory.offset, layout), name, self)
-        keeper = _events.keep(lasting(memory))
+        keeper = _events.keep((anchor(memory.owner), memory.storage) if memory.count else None)
         handle = output(_register, self._handle, encoded, memory.address, layout, _events.LET_GO, keeper)
-        return Segment(handle, name, self)
+        segment = Segment(handle, name, self)
+        segment._tensor = array if is_torch(array) and memory.count else None
+        return segment
 
     def find(self, name: str) -> Segment | None:
         """The segment of this name, if there is one."""

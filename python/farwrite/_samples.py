@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ._arguments import seconds, sizes, strings, text, whole
-from ._arrays import DTYPES, DType, Memory, dtype_of, empty, is_torch, memory_of
+from ._arrays import Memory, contiguous, empty, memory_of
+from ._dtypes import DTYPES, DType, dtype_of
 from ._errors import Closed, InvalidArgument
 from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, Handle, declare, output, take_strings
 from ._records import CHUNK_SIZE, Path, Writer, paths_of
@@ -65,12 +66,13 @@ def _numbers_as(dtype: DType, value: Any, name: str) -> Any:
 def _memory(name: str, value: Any, dtype: DType | None) -> Memory:
     if isinstance(value, (np.ndarray, np.generic)):
         value = np.asarray(value, order="C")
-    elif is_torch(value):
-        value = value.contiguous()
     elif isinstance(value, (int, float, list, tuple)):
         # The library refuses a name that is not in the header.
         value = b"" if dtype is None else _numbers_as(dtype, value, name)
-    return memory_of(value, repr(name))
+    memory = memory_of(contiguous(value, repr(name)), repr(name))
+    if memory.dtype.name == "bytes" and not memory.segment and dtype is not None and dtype.name in ("int8", "uint8"):
+        memory.dtype = dtype
+    return memory
 
 
 class SampleWriter(Writer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import warnings
 from collections.abc import Sequence
 from ctypes import POINTER, c_double, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _dlpack
+from ._anchors import fix_in_place
 from ._arguments import seconds, sizes, whole
-from ._arrays import DTYPES, InPool, Memory, as_array, as_tensor, bits_view
+from ._arrays import HasMemory, Memory, as_array, as_tensor, bits_view
+from ._dtypes import DTYPES
 from ._errors import InvalidArgument
 from ._native import HANDLE, Handle, declare, output
 
@@ -93,12 +97,12 @@ class RemoteSegment(Described):
         self._describe(name, layout)
 
 
-class Viewable(InPool):
+class Viewable(HasMemory):
     """Memory of a pool. Its views keep it alive, and peers may change it under them."""
 
     @property
     def bits(self) -> NDArray[Any]:
-        """A numpy view of the elements as unsigned integers of their size."""
+        """A numpy view of the elements as unsigned integers of their size, or for complex128 as 16 raw bytes."""
         return bits_view(self._memory, self)
 
     @property
@@ -109,11 +113,28 @@ class Viewable(InPool):
     @property
     def tensor(self) -> Any:
         """A torch view."""
-        return as_tensor(self.bits, self._memory.dtype)
+        tensor = as_tensor(self.bits, self._memory.dtype)
+        fix_in_place(tensor.untyped_storage())
+        return tensor
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self.array
+        if copy is False and dtype is not None and np.dtype(dtype) != array.dtype:
+            raise InvalidArgument(f"a view of {array.dtype} cannot be {np.dtype(dtype)} without a copy")
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __dlpack__(self, **options: Any) -> object:
+        return _dlpack.give(self.bits, self._memory.dtype, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CPU, 0
 
 
 class Segment(Described, Viewable):
     """One named, typed, shaped entry of the local pool, with its notification counters."""
+
+    _tensor: Any = None
+    """The torch tensor that was registered, for as long as it is known to show this memory."""
 
     def __init__(self, handle: int, name: str, pool: object) -> None:
         self._handle, self._pool = handle, pool
@@ -147,13 +168,25 @@ class Segment(Described, Viewable):
         """Waits until a counter has reached `count`, and returns its value. With `peer`, it fails if that is lost."""
         source = 0 if peer is None else handle_of(peer, "Peer", "peer")
         counter, count = whole(counter, "counter", 32), whole(count, "count")
-        return output(_wait, self._handle, counter, count, source, seconds(timeout))
+        return self._arrived(output(_wait, self._handle, counter, count, source, seconds(timeout)))
 
     def wait_any(self, counts: Sequence[int], first: int = 0, timeout: float | None = None) -> int:
         """Waits until some counter `first + i` has reached `counts[i]`, and returns its number."""
         goals = sizes(tuple(whole(count, "a count") for count in counts), c_uint64)
         first = whole(first, "first", 32)
-        return output(_wait_any, self._handle, first, goals, len(goals), seconds(timeout), kind=c_uint32)
+        return self._arrived(output(_wait_any, self._handle, first, goals, len(goals), seconds(timeout), kind=c_uint32))
+
+    def _arrived(self, result: int) -> int:
+        # Nothing lets us refuse `tensor.data = other`.
+        if self._tensor is not None and self._tensor.data_ptr() != self._memory.address:
+            self._tensor = None
+            warnings.warn(
+                f"the tensor registered as {self.name!r} has been given other memory, as by `.data =` or "
+                "`module.to()`, so peers' writes reach only the segment's own views. Release it and register it anew.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return result
 
     def fetch_add(self, index: int, amount: int) -> int:
         """The owner's form of `Queue.fetch_add`, which is atomic against its peers'."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import math
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
@@ -15,10 +15,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from . import _arguments, _events
+from . import _arguments, _events, _threads
 from ._arguments import seconds, sizes, strings, text, whole
-from ._arrays import DTYPES, empty, is_torch, memory_of
-from ._errors import Closed, Error, InvalidArgument, Timeout
+from ._arrays import contiguous, empty, memory_of
+from ._dtypes import DTYPES
+from ._errors import Closed, Error, InvalidArgument, OutOfMemory, Timeout
 from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, Handle, declare, output, take_bytes, take_strings
 
 __all__ = ["Client", "Pending", "Worker"]
@@ -46,6 +47,13 @@ _T = TypeVar("_T")
 Tensors = Mapping[str, Any]
 
 
+def _again(error: Error) -> Error:
+    """An equal exception with no traceback."""
+    again = copy.copy(error)
+    again.__cause__ = error.__cause__
+    return again
+
+
 class Pending(Handle, Generic[_T]):
     """A call in flight. It goes on with no help from the caller, and also if this is collected."""
 
@@ -58,7 +66,7 @@ class Pending(Handle, Generic[_T]):
         if self._outcome is None:
             try:
                 self._outcome = (self._take(self._handle, limit),)
-            except Timeout:
+            except (Timeout, OutOfMemory):
                 raise
             except Error as error:
                 self._outcome = self._outcome or error.with_traceback(None)
@@ -70,7 +78,7 @@ class Pending(Handle, Generic[_T]):
         """Returns the call's result or raises its error. A wait that timed out can be tried again."""
         outcome = self._settle(timeout)
         if isinstance(outcome, Error):
-            raise type(outcome)(*outcome.args)
+            raise _again(outcome)
         return outcome[0]
 
     def is_done(self) -> bool:
@@ -93,11 +101,9 @@ def _pack(tensors: Tensors, what: str) -> Owned:
     packed = Owned(output(_new))
     for name, value in tensors.items():
         label = text(name, "a tensor's name")
-        if is_torch(value):
-            value = value.contiguous()
-        elif isinstance(value, (np.ndarray, np.generic, int, float)):
+        if isinstance(value, (np.ndarray, np.generic, int, float)):
             value = np.asarray(value, order="C")
-        memory = memory_of(value, f"tensor {name!r}")
+        memory = memory_of(contiguous(value, f"tensor {name!r}"), f"tensor {name!r}")
         shape, size = sizes(memory.shape), memory.count * memory.dtype.size
         _insert(packed._handle, label, memory.dtype.code, shape, len(shape), memory.address, size)
     return packed
@@ -144,9 +150,8 @@ class Worker(Closing):
         _events.start(settings.get("log"))
         self._handle = output(_listen, text(listen, "listen"), *_arguments.settings(settings))
         self.address = take_bytes(output(_address, self._handle)).decode()
-        self._stopped, self._process = threading.Event(), os.getpid()
-        self._thread = threading.Thread(target=self._serve, name="farwrite-worker", daemon=True)
-        self._thread.start()
+        self._process = os.getpid()
+        self._thread = _threads.Thread("farwrite-worker", self._serve)
 
     def _serve(self) -> None:
         inputs = c_uint64()
@@ -157,10 +162,7 @@ class Worker(Closing):
                     with Owned(request):
                         self._answer(request, inputs.value)
         finally:
-            try:
-                self._free()
-            finally:
-                self._stopped.set()
+            self._free()
 
     def _answer(self, request: int, inputs: int) -> None:
         try:
@@ -182,15 +184,13 @@ class Worker(Closing):
         # The thread no longer runs in a forked child, or once the interpreter is exiting.
         if self._process != os.getpid() or sys.is_finalizing():
             return
-        # Not `join`, which takes a thread for ended once it has been interrupted.
-        if not self._stopped.wait(limit if 0 <= limit < threading.TIMEOUT_MAX else None):
+        if not self._thread.join(limit if limit < 1e9 else -1):
             raise Timeout(f"timed out after {limit:g}s waiting for the worker to stop")
 
     def close(self) -> None:
         """Stops the worker and waits for that."""
         self.stop()
-        if threading.current_thread() is not self._thread:
-            self.wait()
+        self.wait()
 
     def __repr__(self) -> str:
         return f"<farwrite.Worker at {self.address}>"

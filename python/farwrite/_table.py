@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arguments import extents, seconds, strings, text, whole
-from ._arrays import BUFFER, InPool, Memory, as_array, bits_view, dtype_of, is_torch, memory_of
-from ._errors import Closed, InvalidArgument
+from ._arrays import BUFFER, HasMemory, Memory, as_array, bits_view, memory_of, new_array
+from ._dtypes import dtype_of, is_torch
+from ._errors import Closed, InvalidArgument, OutOfMemory
 from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, at_once, declare, output
 from ._records import Path, path_of
 from ._service import Owned, Pending
@@ -60,9 +61,9 @@ def _options(given: dict[str, Any]) -> tuple[Any, int]:
 def _numpy(value: Any, what: str) -> NDArray[Any]:
     if is_torch(value) and value.is_floating_point() and value.element_size() < 4:
         value = value.float()
-    if is_torch(value) or isinstance(value, InPool):
-        memory_of(value, what, strided=True)
-        memory = memory_of(value.contiguous() if is_torch(value) else value, what)
+    is_foreign = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+    if is_torch(value) or is_foreign or isinstance(value, HasMemory):
+        memory = memory_of(value, what, strided=True)
         return as_array(bits_view(memory, (memory, value)), memory.dtype)
     try:
         return np.asarray(value)
@@ -97,6 +98,8 @@ def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None
             converted: NDArray[Any] = np.require(array, dtype, "C")
     except FloatingPointError:
         return None
+    except MemoryError as cause:
+        raise OutOfMemory(f"out of memory: {cause}") from None
     if dtype.kind == "i" and array.size and array.dtype != dtype:
         limits = np.iinfo(dtype)
         return converted if limits.min <= int(array.min()) and int(array.max()) <= limits.max else None
@@ -116,7 +119,7 @@ class _Table(Closing):
         self._shard = Owned(output(_shard, handle))
 
     def _read(self, keys: NDArray[np.uint64], shape: tuple[int, ...], out: Any, timeout: float | None) -> Any:
-        out = np.empty(shape, self.dtype) if out is None else out
+        out = new_array(shape, self.dtype) if out is None else out
         memory = memory_of(out, "out", writable=True)
         if memory.dtype.name != self.dtype.name:
             raise InvalidArgument(f"out holds {memory.dtype.name}, but table {self.name!r} holds {self.dtype}")
@@ -127,7 +130,7 @@ class _Table(Closing):
         dtype = self.dtype
 
         def take(pending: int, limit: float) -> NDArray[Any]:
-            values = np.empty(shape, dtype)
+            values = new_array(shape, dtype)
             _wait(pending, _buffer(memory_of(values, "values")), limit)
             return values
 
@@ -171,15 +174,21 @@ class _Table(Closing):
         _load(self._handle, path_of(path), seconds(timeout))
 
     def _leave(self, timeout: float | None = None) -> None:
-        # The table or its job may be closed already.
-        with contextlib.suppress(Closed):
-            _finish(self._handle, seconds(timeout))
+        _finish(self._handle, seconds(timeout))
         self._free()
 
     def close(self, timeout: float | None = None) -> None:
-        """Finishes this rank's calls. A server then waits until every rank has closed the table or is lost."""
-        self._leave(timeout)
-        _await(self._shard, timeout)
+        """Finishes this rank's calls. A server then waits until every rank has closed the table or is lost.
+
+        If the job has been aborted, that may not have happened, and this raises `Closed`.
+        """
+        try:
+            self._leave(timeout)
+            _shard_wait(self._shard._handle, seconds(timeout))
+        except Closed:
+            self._free()
+            self._shard._free()
+            raise
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if error:
@@ -189,12 +198,6 @@ class _Table(Closing):
 
     def __repr__(self) -> str:
         return f"<farwrite.{type(self).__name__} {self.name!r} of {self.dtype}>"
-
-
-def _await(shard: Owned, timeout: float | None = None) -> None:
-    # A forked child serves nobody.
-    with contextlib.suppress(Closed):
-        _shard_wait(shard._handle, seconds(timeout))
 
 
 class ArrayTable(_Table):
@@ -269,10 +272,12 @@ class Tables(Closing):
         # of the block's own thread: `Job.local` ends its ranks' blocks one after another, so those must not wait.
         own = [] if error else [entry for entry in self._served if entry[0] is threading.current_thread()]
         try:
-            for table in filter(None, [entry[1]() for entry in own]):
-                table._leave()
-            for entry in own:
-                _await(entry[2])
+            # Whoever aborted the job knows that it did not end in good order.
+            with contextlib.suppress(Closed):
+                for table in filter(None, [entry[1]() for entry in own]):
+                    table._leave()
+                for entry in own:
+                    _shard_wait(entry[2]._handle, seconds(None))
         finally:
             super().__exit__(kind, error, traceback)
 

@@ -93,10 +93,7 @@ impl Message {
         merge: impl Fn(&mut [u8], &[u8]),
     ) -> Step<Verdict> {
         *self.header() = Header { call, piece: links.piece as u64 };
-        let watch = |links: &mut Links, from, owing| match roster.size() {
-            2 => Ok(()),
-            _ => links.watch_while_waiting(job, from, owing),
-        };
+        let watch = |links: &mut Links, from, owing| links.watch_while_waiting(job, roster, from, owing);
         if let Some(twin) = roster.twin.filter(|_| roster.is_guest) {
             self.send(links, twin)?;
             watch(links, twin, &[])?;

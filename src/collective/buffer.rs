@@ -84,6 +84,18 @@ impl<'a, T: Element> Input<'a, T> {
         }
     }
 
+    pub(super) fn start(self) -> usize {
+        match self {
+            Self::Plain(values) => values.as_ptr().addr(),
+            Self::Shared(shared) => shared.address(),
+        }
+    }
+
+    pub(super) fn overlaps(self, other: Input<'_, T>) -> bool {
+        let end = |input: Input<'_, T>| input.start().saturating_add(input.len().saturating_mul(size_of::<T>()));
+        self.start().max(other.start()) < end(self).min(end(other))
+    }
+
     /// Fails if it cannot be read.
     #[inline]
     pub(super) fn check(self) -> Result<()> {
@@ -126,12 +138,12 @@ impl<T: Element> Output<'_, T> {
 
     /// Fails if it cannot be written.
     #[inline]
-    pub(super) fn check(&mut self) -> Result<()> {
+    pub(crate) fn check(&mut self) -> Result<()> {
         self.copy_from(0, &[])
     }
 
     #[inline]
-    pub(super) fn copy_from(&mut self, start: usize, from: &[T]) -> Result<()> {
+    pub(crate) fn copy_from(&mut self, start: usize, from: &[T]) -> Result<()> {
         match self {
             Self::Plain(values) => values[start..start + from.len()].copy_from_slice(from),
             Self::Shared(shared) => shared.copy_from(start, from)?,

@@ -3,6 +3,7 @@
 //! A message is 32-bit words: the encoding, the vector's length, and then either every value, or an index and a value
 //! for each entry that is sent.
 
+use crate::memory::heap;
 use crate::{Error, Receiver, Result, Sender};
 
 /// The words before a message's entries.
@@ -98,7 +99,7 @@ impl Rests {
             Threshold::TopK(0.0) => above(f32::MAX),
             Threshold::TopK(fraction) => {
                 let count = ((f64::from(fraction) * len as f64).round() as usize).max(1);
-                top(sums.clone(), count, &mut self.candidates).clamp(above(0.0), above(f32::MAX))
+                top(sums.clone(), count, &mut self.candidates)?.clamp(above(0.0), above(f32::MAX))
             }
         };
         let bytes = send(tx, sums, least)?;
@@ -117,7 +118,7 @@ impl Rests {
 }
 
 /// The `count`th greatest key, or 0 if there are fewer that are not zero.
-fn top(values: impl Iterator<Item = f32> + Clone, mut count: usize, candidates: &mut Vec<u64>) -> u64 {
+fn top(values: impl Iterator<Item = f32> + Clone, mut count: usize, candidates: &mut Vec<u64>) -> Result<u64> {
     let class = |value: f32| (value.abs().to_bits() >> (31 - CLASS_BITS)) as usize;
     let mut sizes = [0u32; 1 << CLASS_BITS];
     values.clone().for_each(|value| sizes[class(value)] += 1);
@@ -127,9 +128,11 @@ fn top(values: impl Iterator<Item = f32> + Clone, mut count: usize, candidates: 
         border -= 1;
     }
     candidates.clear();
+    let zeros = if border == 0 { values.clone().filter(|&value| value == 0.0).count() } else { 0 };
+    heap::reserve(candidates, sizes[border] as usize - zeros)?;
     let in_border = values.enumerate().filter(|&(_, value)| class(value) == border && value != 0.0);
     candidates.extend(in_border.map(|(index, value)| key(value, index)));
-    candidates.len().checked_sub(count).map_or(0, |below| *candidates.select_nth_unstable(below).1)
+    Ok(candidates.len().checked_sub(count).map_or(0, |below| *candidates.select_nth_unstable(below).1))
 }
 
 /// Sends the entries whose keys are `least` or more, in the smaller encoding.

@@ -1,9 +1,8 @@
 //! The public face of the collectives: [`Group`], and the same calls on a whole [`Job`].
 
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError, TryLockError};
+use std::sync::{Mutex, TryLockError};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -12,10 +11,8 @@ use super::links::Roster;
 use super::member::Member;
 use super::ring::share;
 use super::{Buffer, BufferMut, Reduce, Reducible};
+use crate::job::{COLLECTIVES, Layer, Slot};
 use crate::{Element, Error, Job, Result};
-
-/// The first of the channel tags that groups use. The whole job has the first two.
-const TAGS: u64 = 1 << 63 | 2 << 56;
 
 /// Some ranks of a job, which make the same collective calls in the same order.
 ///
@@ -77,7 +74,7 @@ impl Group {
         self.member.allreduce(&self.job, values.output(), op)
     }
 
-    /// Fills `output` with every rank's `input`, in the group's order.
+    /// Fills `output` with every rank's `input`, in the group's order. Parts of a segment may overlap.
     pub fn allgather<'a, T: Element>(
         &mut self,
         input: impl Buffer<'a, T>,
@@ -87,6 +84,7 @@ impl Group {
     }
 
     /// Reduces `input` over all ranks, and fills `output` with this rank's [`share`](Self::share) of the result.
+    /// Parts of a segment may overlap.
     pub fn reduce_scatter<'a, T: Reducible>(
         &mut self,
         input: impl Buffer<'a, T>,
@@ -103,11 +101,16 @@ impl fmt::Debug for Group {
     }
 }
 
-/// What a job keeps for its collectives.
-struct Groups {
-    whole: Mutex<Member>,
-    /// How many groups have been made of each set of ranks and tag, so that none reads what an earlier one left.
-    made: Mutex<HashMap<u64, u64>>,
+/// What a job keeps for its collectives: this rank as a member of the group of all.
+struct Whole(Mutex<Member>);
+
+impl Layer for Whole {
+    fn leave(&self) {
+        // A call in another thread keeps its channels, and ends by itself.
+        if let Ok(mut member) = self.0.try_lock() {
+            member.close();
+        }
+    }
 }
 
 fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
@@ -134,13 +137,11 @@ impl Job {
         let me = ranks.iter().position(|&rank| rank == self.rank()).ok_or_else(|| {
             Error::InvalidArgument(format!("rank {} cannot make a group that it is not in", self.rank()))
         })?;
-        let name = digest(sorted.iter().map(|&rank| rank as u64).chain([tag]));
-        let mut made = self.groups().made.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = *made.entry(name).and_modify(|count| *count += 1).or_default();
-        drop(made);
-        let roster = Roster::new(ranks.to_vec(), me, TAGS | (digest([name, count]) >> 10 << 2 | 2));
+        self.membership().check()?;
+        let family = digest(sorted.iter().map(|&rank| rank as u64).chain([tag]));
+        let part = self.membership().part(family, Some(sorted.into()));
         let order = digest(ranks.iter().map(|&rank| rank as u64)) as u16;
-        let mut member = Member::new(roster, order);
+        let mut member = Member::new(Roster::new(ranks.to_vec(), me), order, part);
         // With its channels open, dropping the group shows. A rank that has left is an error only once it is needed.
         match member.open(self) {
             Ok(()) | Err(Error::PeerLost { .. }) => Ok(Group { member, job: self.clone() }),
@@ -178,19 +179,20 @@ impl Job {
         share(len, self.size(), self.rank())
     }
 
-    fn groups(&self) -> &Groups {
-        let groups = self.collectives().get_or_init(|| {
-            let roster = Roster::new((0..self.size()).collect(), self.rank(), TAGS);
-            Box::new(Groups { whole: Mutex::new(Member::new(roster, 0)), made: Mutex::default() })
-        });
-        groups.downcast_ref().expect("only this module fills the slot")
+    fn whole(&self) -> &Mutex<Member> {
+        let member = || {
+            let roster = Roster::new((0..self.size()).collect(), self.rank());
+            Whole(Mutex::new(Member::new(roster, 0, self.membership().part(COLLECTIVES, None))))
+        };
+        &self.layer(Slot::Collectives, member).0
     }
 
     /// Runs a call of the whole job's group, after any that another thread is in.
     pub(crate) fn as_member(&self, call: impl FnOnce(&mut Member) -> Result<()>) -> Result<()> {
+        self.membership().check()?;
         let mut deadline = None;
         loop {
-            match self.groups().whole.try_lock() {
+            match self.whole().try_lock() {
                 Ok(mut member) => return call(&mut member),
                 Err(TryLockError::WouldBlock) if self.is_open() => {
                     let deadline = deadline.get_or_insert_with(|| self.node().deadline());

@@ -9,6 +9,8 @@ use super::links::{Links, Roster, SMALL, Step, malformed};
 use super::ring::{self, Ring, share};
 use super::{Reduce, Reducible};
 use crate::memory::reduce::Reducer;
+use crate::memory::{finally, heap};
+use crate::node::membership::{Part, job_closed};
 use crate::{Element, Error, Job, Result};
 
 /// It holds no [`Job`], so that a job can hold one.
@@ -26,9 +28,15 @@ fn or(ours: &mut [u8], theirs: &[u8]) {
 }
 
 impl Member {
-    pub(super) fn new(roster: Roster, order: u16) -> Self {
-        let (links, message, scratch) = Default::default();
-        Self { roster, order, links, message, scratch, failure: None }
+    pub(super) fn new(roster: Roster, order: u16, part: Part) -> Self {
+        let (message, scratch) = Default::default();
+        Self { roster, order, links: Links::new(part), message, scratch, failure: None }
+    }
+
+    /// Lets go of the channels, because the job is being left.
+    pub(super) fn close(&mut self) {
+        self.links.close();
+        self.failure = Some(job_closed());
     }
 
     #[inline]
@@ -42,8 +50,7 @@ impl Member {
     }
 
     pub(super) fn open(&mut self, job: &Job) -> Result<()> {
-        let opened = self.links.open(job, &self.roster);
-        self.settle(job, opened)
+        self.step(job, |member| member.links.open(job, &member.roster))
     }
 
     pub fn barrier(&mut self, job: &Job) -> Result<()> {
@@ -98,6 +105,15 @@ impl Member {
         input: Option<Input<'_, T>>,
         mut output: Output<'_, T>,
     ) -> Result<()> {
+        if let Some(input) = input.filter(|input| input.overlaps(output.as_input())) {
+            let is_in_place = input.start()
+                == output.as_input().start().wrapping_add(input.len().wrapping_mul(self.rank() * size_of::<T>()));
+            if is_in_place && input.len().checked_mul(self.size()) == Some(output.len()) {
+                return self.allgather(job, None, output);
+            }
+            let copy = self.copy_of(job, input)?;
+            return self.allgather(job, Some(Input::Plain(&copy)), output);
+        }
         let (total, size) = (output.len(), self.size());
         let (len, is_small) = (input.map_or(total / size, Input::len), total <= SMALL / size_of::<T>());
         let mine = share(total, size, self.rank());
@@ -133,6 +149,10 @@ impl Member {
         mut output: Output<'_, T>,
         op: Reduce,
     ) -> Result<()> {
+        if input.overlaps(output.as_input()) {
+            output.check().map_err(|error| self.refuse(job, error))?;
+            return output.copy_from(0, &self.reduce_scatter_aside(job, input, output.len(), op)?);
+        }
         let (len, size, me) = (input.len(), self.size(), self.rank());
         let (mine, how) = (share(len, size, me), op.among(size));
         let ready = output.check().and_then(|()| match output.len() {
@@ -153,6 +173,24 @@ impl Member {
                 output.update(0..mine.len(), &mut self.scratch[0], |out| how.end(&self.message.payload()[mine], out))
             }
         }
+    }
+
+    /// For an output of `len` elements that overlaps the input, whose other parts must be sent before it changes.
+    pub fn reduce_scatter_aside<T: Reducible>(
+        &mut self,
+        job: &Job,
+        input: Input<'_, T>,
+        len: usize,
+        op: Reduce,
+    ) -> Result<Vec<T>> {
+        let mut share = heap::zeroed(len).map_err(|error| self.refuse(job, error))?;
+        self.reduce_scatter(job, input, Output::Plain(&mut share), op).map(|()| share)
+    }
+
+    /// For an input that the call's output overlaps.
+    pub fn copy_of<T: Element>(&mut self, job: &Job, input: Input<'_, T>) -> Result<Vec<T>> {
+        let copy = heap::zeroed(input.len()).and_then(|mut copy| input.copy_to(0, &mut copy).map(|()| copy));
+        copy.map_err(|error| self.refuse(job, error))
     }
 
     #[inline]
@@ -193,12 +231,16 @@ impl Member {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
+        if job.membership().state().has_ended() {
+            self.close();
+            return job.membership().check().and(Err(job_closed()));
+        }
         if self.links.piece == 0 {
             self.open(job)?;
         }
         call.order = self.order;
-        let verdict = self.message.exchange(job, &mut self.links, &self.roster, call, merge);
-        let verdict = self.settle(job, verdict)?;
+        let verdict =
+            self.step(job, |member| member.message.exchange(job, &mut member.links, &member.roster, call, merge))?;
         self.links.count_exchange();
         match verdict {
             Verdict::Agreed(piece) => Ok(piece),
@@ -210,8 +252,13 @@ impl Member {
         if self.size() == 1 {
             return Ok(());
         }
-        let outcome = run(&mut Ring::new(&mut self.links, &self.roster, &mut self.scratch, piece));
-        self.settle(job, outcome)
+        self.step(job, |member| run(&mut Ring::new(&mut member.links, &member.roster, &mut member.scratch, piece)))
+    }
+
+    /// Runs a part of a call that waits for other members, and [settles](Self::settle) it however it ends.
+    #[inline]
+    fn step<R>(&mut self, job: &Job, body: impl FnOnce(&mut Self) -> Step<R>) -> Result<R> {
+        finally(self, body, |member, outcome| member.settle(job, outcome))
     }
 
     /// An error in the middle of a call leaves the ranks out of step, so it fails the group for good.

@@ -11,7 +11,6 @@ pub(crate) mod encoding;
 mod group;
 mod links;
 mod member;
-mod note;
 mod ring;
 
 pub use buffer::{Buffer, BufferMut};

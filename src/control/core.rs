@@ -3,22 +3,25 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr};
 
-use super::address::{self, Address};
+use super::address;
+use super::exit::close_at_exit;
+use super::jobs::Jobs;
 use super::message::Identity;
+use super::obligations::Obligations;
 use super::peers::Peers;
 use super::progress::Progress;
 use super::worker::Worker;
 use super::{Session, secret};
+use crate::address::Address;
 use crate::config::{Config, Settings, Transport};
 use crate::error::{Error, Result};
-use crate::memory::fork::{self, Epoch};
-use crate::memory::{Bell, Deadline, Socket, detached, lock, random};
+use crate::memory::{Bell, Deadline, Socket, detached, lock, random, thread};
 use crate::registry::Registry;
 use crate::transport::verbs::Nics;
 use crate::transport::{Pump, Status, Wait};
@@ -34,8 +37,11 @@ pub(crate) struct Core {
     pub nics: Nics,
     /// Rung whenever the control plane has got further.
     pub news: Bell,
+    pub jobs: Jobs,
+    pub(super) obligations: Mutex<Vec<Weak<Obligations>>>,
     pub(super) secret: Vec<u8>,
     pub(super) bound: SocketAddr,
+    pub(super) offers_shm: bool,
     pub(super) peers: Mutex<Peers>,
     pub(super) worker: Worker,
     /// Some peer waits for a name.
@@ -64,8 +70,14 @@ impl Core {
         };
         let mut listeners = vec![listener];
         if settings.transport.allows(Transport::Shm) {
-            let listener = local_name(identity.id).and_then(|name| listen_on(&name));
-            listeners.push(listener.map_err(|cause| Error::os("listen on a Unix socket", cause))?);
+            match listen_for_shm(identity.id, &registry) {
+                Ok(listener) => listeners.push(listener),
+                // A sandbox has refused a call, and the other transports need none of them.
+                Err(error @ Error::System(_)) if settings.transport == Transport::Auto => {
+                    tracing::warn!(%error, "not using shared memory");
+                }
+                Err(error) => return Err(error),
+            }
         }
         let (worker, work) = Worker::new();
         let core = Arc::new(Self {
@@ -75,8 +87,11 @@ impl Core {
             pump,
             nics,
             news: Bell::default(),
+            jobs: Jobs::default(),
+            obligations: Mutex::default(),
             secret,
             bound,
+            offers_shm: listeners.len() > 1,
             peers: Mutex::default(),
             worker,
             watched: AtomicBool::new(false),
@@ -92,8 +107,7 @@ impl Core {
     }
 
     fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-        lock(&self.threads).push(thread.map_err(|cause| Error::os("start a thread", cause))?);
+        lock(&self.threads).push(thread::spawn(name, body)?);
         Ok(())
     }
 
@@ -130,9 +144,18 @@ impl Core {
         }
     }
 
-    /// How long leaving may wait for delivery.
-    pub fn parting_limit(&self) -> Duration {
+    /// How long leaving waits for something that makes no progress.
+    pub fn patience(&self) -> Duration {
         self.settings.timeout.min(self.settings.liveness)
+    }
+
+    /// Waits for what was handed to background threads. It does so once, so that a close after it does not wait again.
+    pub fn settle(&self) {
+        if self.check_running().is_ok() {
+            let sets = lock(&self.obligations).clone();
+            sets.iter().filter_map(Weak::upgrade).for_each(|set| set.settle());
+            lock(&self.obligations).clear();
+        }
     }
 
     /// Delivers what was posted, takes leave of every peer, and stops the threads.
@@ -143,21 +166,24 @@ impl Core {
         // A user's destructor, running on one of our threads, may drop the last handle.
         if std::thread::current().name().is_some_and(|name| name == "farwrite" || name == "farwrite-worker") {
             let core = self.clone();
-            return drop(std::thread::Builder::new().spawn(move || core.close()));
+            return drop(thread::spawn("farwrite-close", move || core.close()));
         }
         let mut threads = lock(&self.threads);
         if self.pump.advance(Status::Closing) {
+            self.jobs.end_all();
             self.news.ring();
             let sessions = self.sessions();
             sessions.iter().for_each(|session| session.take_leave(Error::node_closed()));
             let all_ended = || Ok(sessions.iter().all(|session| session.has_ended()).then_some(()));
+            // A peer that has stopped taking delivery is lost within the liveness limit.
             if let Err(error) =
-                detached(self.parting_limit(), || self.wait(|| "peers to take delivery".into(), all_ended))
+                detached(self.settings.timeout, || self.wait(|| "peers to take delivery".into(), all_ended))
             {
                 tracing::warn!(%error, "closed the node before all that was posted had arrived");
             }
         }
         self.halt(Status::Closed);
+        self.jobs.end_all();
         self.worker.stop();
         threads.drain(..).for_each(|thread| drop(thread.join()));
         drop(threads);
@@ -190,15 +216,22 @@ pub(super) fn local_name(node: u64) -> std::io::Result<SockAddr> {
     SockAddr::unix(format!("\0farwrite-{node:016x}"))
 }
 
-fn listen_on(address: &SockAddr) -> std::io::Result<Socket> {
-    let socket = Socket::new(address.domain())?;
+fn listen_for_shm(node: u64, registry: &Registry) -> Result<Socket> {
+    registry.table().share()?;
+    let listener = local_name(node).map_err(|cause| ("bind", cause)).and_then(|name| listen_on(&name));
+    listener.map_err(|(call, cause)| Error::os("listen on a Unix socket", call, cause))
+}
+
+/// Fails with the name of a system call and its error.
+fn listen_on(address: &SockAddr) -> Result<Socket, (&'static str, std::io::Error)> {
+    let socket = Socket::new(address.domain()).map_err(|cause| ("socket", cause))?;
     if address.domain() == Domain::IPV6 {
-        socket.set_only_v6(false)?;
+        socket.set_only_v6(false).map_err(|cause| ("setsockopt", cause))?;
     }
     // Lets a job restart on its port while the last run's connections linger.
-    socket.set_reuse_address(!address.is_unix())?;
-    socket.bind(address)?;
-    socket.listen(LISTEN_QUEUE)?;
+    socket.set_reuse_address(!address.is_unix()).map_err(|cause| ("setsockopt", cause))?;
+    socket.bind(address).map_err(|cause| ("bind", cause))?;
+    socket.listen(LISTEN_QUEUE).map_err(|cause| ("listen", cause))?;
     Ok(socket)
 }
 
@@ -207,43 +240,26 @@ fn bind(text: &str, deadline: &Deadline) -> Result<(Socket, SocketAddr)> {
     let ([endpoint], None) = (&endpoints[..], node) else {
         return Err(Error::InvalidArgument(format!("cannot listen on {text:?}: give one host:port")));
     };
-    let mut candidates =
-        endpoint.resolve(deadline)?.map_err(|reason| Error::InvalidArgument(format!("cannot listen: {reason}")))?;
+    let mut candidates = address::resolve(endpoint, deadline)?
+        .map_err(|reason| Error::InvalidArgument(format!("cannot listen: {reason}")))?;
     candidates.sort_by_key(SocketAddr::is_ipv6);
     if candidates.iter().any(|candidate| candidate.is_ipv6() && candidate.ip().is_unspecified()) {
         candidates.push(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), endpoint.port));
     }
-    let mut failure = std::io::Error::from(std::io::ErrorKind::AddrNotAvailable);
+    let mut failure = ("bind", std::io::Error::from(std::io::ErrorKind::AddrNotAvailable));
     for candidate in candidates {
-        match listen_on(&candidate.into()).and_then(|socket| Ok((socket.local_addr()?, socket))) {
+        match listen_on(&candidate.into())
+            .and_then(|socket| Ok((socket.local_addr().map_err(|cause| ("getsockname", cause))?, socket)))
+        {
             Ok((bound, socket)) => return Ok((socket, bound.as_socket().unwrap_or(candidate))),
-            Err(cause) if cause.kind() == std::io::ErrorKind::AddrInUse => {
+            Err((_, cause)) if cause.kind() == std::io::ErrorKind::AddrInUse => {
                 let port = endpoint.port;
                 return Err(Error::Unavailable(format!(
                     "cannot listen on {endpoint}: port {port} is taken. Choose another."
                 )));
             }
-            Err(cause) => failure = cause,
+            Err(failed) => failure = failed,
         }
     }
-    Err(Error::os(format_args!("listen on {endpoint}"), failure))
-}
-
-/// `exit` runs no destructors, but what was written before it must still arrive.
-fn close_at_exit(core: &Arc<Core>) {
-    static OPEN: Mutex<Vec<(Epoch, Weak<Core>)>> = Mutex::new(Vec::new());
-    static HANDLER: Once = Once::new();
-    extern "C" fn close_all() {
-        let open = fork::without_forks(|| std::mem::take(&mut *lock(&OPEN)));
-        for core in open.iter().filter(|(epoch, _)| epoch.is_current()).filter_map(|(_, core)| core.upgrade()) {
-            // The exiting thread has lost its thread-locals by now.
-            let _ = std::thread::Builder::new().spawn(move || core.close()).map(JoinHandle::join);
-        }
-    }
-    HANDLER.call_once(|| fork::at_exit(close_all));
-    fork::without_forks(|| {
-        let mut open = lock(&OPEN);
-        open.retain(|(_, core)| core.strong_count() > 0);
-        open.push((core.pump.epoch, Arc::downgrade(core)));
-    });
+    Err(Error::os(format_args!("listen on {endpoint}"), failure.0, failure.1))
 }

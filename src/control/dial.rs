@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockAddr;
 
-use super::address::{self, Address};
+use super::address;
 use super::core::local_name;
 use super::handshake::{self, CHALLENGE, Challenge, Key, MAX_INTRODUCTION, Refusal};
 use super::message::{self, Message};
 use super::session::Connection;
 use super::{Core, Session};
-use crate::config::Transport;
+use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Deadline, Socket, SpanMut, detached, lock, random};
+use crate::memory::{Deadline, Socket, SpanMut, detached, lock, on_unwind, random};
 
 /// An address that says nothing for this long is dialled afresh.
 const ATTEMPT: Duration = Duration::from_secs(10);
@@ -91,7 +91,12 @@ fn dial(core: &Arc<Core>, text: &str, known: bool) -> Result<Arc<Session>> {
             return Ok(session);
         }
         if is_gone && known {
-            return Err(Error::PeerLost { peer: format!("the node at {}", dialler.text), reason: problem });
+            return Err(Error::PeerLost {
+                peer: format!("the node at {}", dialler.text),
+                reason: problem,
+                peer_id: node,
+                rank: None,
+            });
         }
         // Ranks that start together should not retry together.
         let jitter = pause.mul_f32(f32::from(random::<1>()?[0]) / 255.0);
@@ -159,7 +164,7 @@ impl<'a> Dialler<'a> {
         }
         let (mut places, mut unresolved) = (Vec::new(), None);
         for endpoint in &address.endpoints {
-            match endpoint.resolve(&self.deadline)? {
+            match address::resolve(endpoint, &self.deadline)? {
                 Ok(found) => places.extend(found),
                 Err(reason) => unresolved = Some(reason),
             }
@@ -192,7 +197,7 @@ impl<'a> Dialler<'a> {
     }
 
     fn reach_locally(&self, id: u64) -> Result<Option<(Key, Socket)>, Miss> {
-        let (true, Ok(name)) = (self.core.settings.transport.allows(Transport::Shm), local_name(id)) else {
+        let (true, Ok(name)) = (self.core.offers_shm, local_name(id)) else {
             return Ok(None);
         };
         let is_own = |challenge: &Challenge| challenge.node == id && challenge.fingerprint == handshake::LOCAL;
@@ -206,9 +211,9 @@ impl<'a> Dialler<'a> {
     fn introduce_to_self(&self) -> Result<Option<Arc<Session>>, Miss> {
         let core = self.core;
         self.as_only_dialler(core.identity.id, || {
-            let (socket, far_end) = Socket::pair().map_err(|cause| Error::os("connect a node to itself", cause))?;
-            let (dialled, is_local) =
-                (Some(address::from_here(core.bound)), core.settings.transport.allows(Transport::Shm));
+            let (socket, far_end) =
+                Socket::pair().map_err(|cause| Error::os("connect a node to itself", "socketpair", cause))?;
+            let (dialled, is_local) = (Some(address::from_here(core.bound)), core.offers_shm);
             let connection = Connection { socket, far_end: Some(far_end), key: random()?, dialled, is_local };
             Ok(Session::new(core, core.identity.clone(), connection))
         })
@@ -225,7 +230,7 @@ impl<'a> Dialler<'a> {
             return Ok(None);
         }
         drop(peers);
-        let made = make();
+        let made = on_unwind(&mut (), |()| make(), |()| _ = lock(&self.core.peers).dialling.remove(&id));
         let mut peers = lock(&self.core.peers);
         peers.dialling.remove(&id);
         let session = made?;
@@ -346,7 +351,7 @@ impl<'a> Dialler<'a> {
     fn failed(&self, cause: io::Error) -> Miss {
         match (cause.kind(), cause.raw_os_error()) {
             (_, Some(libc::EMFILE | libc::ENFILE)) => {
-                Miss::Fatal(Error::os(format_args!("connect to {}", self.text), cause))
+                Miss::Fatal(Error::os(format_args!("connect to {}", self.text), "socket", cause))
             }
             (io::ErrorKind::ConnectionRefused | io::ErrorKind::NetworkUnreachable, _)
             | (_, Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)) => Miss::Absent(cause.to_string()),

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use super::Session;
 use super::message::{Description, MAX_NAMES, Message, Placement, Reply, Request};
 use crate::error::{Error, Result};
-use crate::memory::{Access, Deadline, Extent, Mapping, Region, lock};
+use crate::memory::{Access, Deadline, Extent, Mapping, Region, finally, lock};
 use crate::registry::{MAX_COUNTERS, check_name};
 use crate::transport::Target;
 
@@ -27,7 +27,15 @@ pub(super) struct Directory {
 impl Directory {
     pub fn revoke_all(&mut self) {
         self.by_id.values().for_each(|target| target.revoke());
-        *self = Self { closed: true, lookups: self.lookups, ..Self::default() };
+        let regions = std::mem::take(&mut self.regions);
+        *self = Self { closed: true, lookups: self.lookups, regions, ..Self::default() };
+    }
+
+    /// Once no queue can use them, so that a handle that is kept does not keep the peer's memory.
+    pub fn detach_mappings(&mut self) {
+        for region in std::mem::take(&mut self.regions).values().filter_map(Weak::upgrade) {
+            region.mapping.iter().for_each(Mapping::detach);
+        }
     }
 }
 
@@ -66,22 +74,28 @@ impl Session {
         names.iter().try_for_each(|name| check_name(name))?;
         self.check()?;
         lock(&self.directory).lookups += 1;
+        let finish = |_: &mut (), targets| {
+            let mut directory = lock(&self.directory);
+            directory.lookups -= 1;
+            if directory.lookups == 0 {
+                directory.revoked_meanwhile = HashSet::new();
+            }
+            targets
+        };
+        finally(&mut (), |()| self.ask_for(names, watch), finish)
+    }
+
+    fn ask_for(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
         let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
-        let targets = self.call(&what, request, None).and_then(|answer| match answer {
+        match self.call(&what, request, None)? {
             (Reply::Found(found), _) if found.len() == names.len() => {
                 let install =
                     |(name, found): (&&str, Option<_>)| found.map_or(Ok(None), |found| self.install(name, found));
                 names.iter().zip(found).map(install).collect()
             }
             _ => Err(self.violated("it answered a look-up with something else")),
-        });
-        let mut directory = lock(&self.directory);
-        directory.lookups -= 1;
-        if directory.lookups == 0 {
-            directory.revoked_meanwhile = HashSet::new();
         }
-        targets
     }
 
     pub(super) fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
@@ -132,6 +146,11 @@ impl Session {
         let (_, file) = self.call(&|| "shared memory".into(), Request::Map { segment }, None)?;
         let extent = self.map_file(file, placement, len)?;
         let mut directory = lock(&self.directory);
+        // Another thread may have mapped it meanwhile, and only a listed mapping is let go of with the peer.
+        if let Some(region) = directory.regions.get(&placement.region).and_then(Weak::upgrade) {
+            drop(directory);
+            return self.place(&region, placement, len);
+        }
         if directory.regions.len() == directory.regions.capacity() {
             directory.regions.retain(|_, region| region.strong_count() > 0);
         }
@@ -140,7 +159,7 @@ impl Session {
     }
 
     pub(super) fn map_file(&self, file: Option<OwnedFd>, placement: Placement, len: usize) -> Result<Extent> {
-        let file = file.ok_or_else(|| Error::os("receive a peer's memory", rustix::io::Errno::MFILE))?;
+        let file = file.ok_or_else(|| Error::os("receive a peer's memory", "recvmsg", rustix::io::Errno::MFILE))?;
         let access = if placement.writable { Access::Everyone } else { Access::Nobody };
         self.place(&Region::mapped(Mapping::of_peer(&file, placement.writable)?, access), placement, len)
     }

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 pub use raw_peer::RawPeer;
 
-use super::address::Address;
 use super::handshake::{self, Challenge, Greeter, Greeting};
 use super::message::{self, Choice, Message, Reply};
 use super::session::Connection;
 use super::{Core, Session};
+use crate::address::Address;
 use crate::config::Config;
 use crate::memory::ring::{Layout, Reader};
 use crate::memory::{Access, Extent, Socket, Span, SpanMut, lock, within};
@@ -197,7 +197,8 @@ fn deliver(session: &Session, far: &Socket, body: &[u8], with_descriptor: bool) 
 pub fn fuzz_commands(bytes: &[u8]) {
     let (Fixture { core, segments, pump }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
     let (socket, far) = pair();
-    let responder = tcp::Responder::new(socket, pump, core.registry.clone()).expect("a stream starts");
+    let responder =
+        tcp::Responder::new(socket, pump, core.registry.clone(), Duration::from_secs(1)).expect("a stream starts");
     let mut replies = vec![0; 64 << 10];
     trickle(&far, bytes, settings, || {
         pump.drive();
@@ -212,7 +213,8 @@ pub fn fuzz_replies(bytes: &[u8]) {
     let (Fixture { core, segments, pump }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
     let ((socket, far), local) = (pair(), &*segments[0].entry);
     let credit = (settings & 4 != 0).then(|| segments[2].entry.clone());
-    let poster = tcp::Poster::new(socket, pump, credit).expect("a stream starts");
+    let liveness = tcp::Liveness { interval: Duration::from_secs(1), limit: Duration::MAX, outage: Arc::default() };
+    let poster = tcp::Poster::new(socket, pump, credit, liveness).expect("a stream starts");
     let target = Target {
         id: 1,
         session: core.pump.token(),

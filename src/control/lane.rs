@@ -4,15 +4,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::message::{Closing, Message, OpenPath, Placement, RingSpec};
+use super::lanes::closed;
+use super::message::{Closing, OpenPath, Placement, RingSpec};
 use super::open::Opened;
 use super::{Path, Session};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::fork::Epoch;
-use crate::memory::{Gate, Lender, Span, detached, lock};
+use crate::memory::{Gate, Lender, Span, detached, finally, lock};
 use crate::registry::{Entry, User};
 use crate::transport::verbs::Nic;
 use crate::transport::{Action, Direct, Fault, Flush, Link, Mark, Request, Step, Target, Wait, shm, tcp};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Nothing has been posted, so if it ends now, the peer forgets that it was opened.
+    Opening,
+    Open,
+    /// It takes no more posts, and the worker stops it once the earlier ones have landed.
+    Draining,
+}
 
 pub(crate) struct Lane {
     pub gate: Gate<Link>,
@@ -20,6 +30,7 @@ pub(crate) struct Lane {
     pub user: User,
     pub session: Arc<Session>,
     id: u64,
+    stage: Stage,
     nic: Option<Arc<Nic>>,
     lender: Lender,
     reader_gone: Arc<AtomicBool>,
@@ -35,23 +46,27 @@ pub(crate) struct OpenedRing {
 
 impl Lane {
     pub fn open(session: &Arc<Session>) -> Result<Self> {
-        Self::open_with(session, None).map(|(lane, _)| lane)
+        let (mut lane, _) = Self::open_with(session, None)?;
+        lane.stage = Stage::Open;
+        Ok(lane)
     }
 
     pub fn open_ring(session: &Arc<Session>, mut spec: RingSpec, bytes: usize) -> Result<(Self, OpenedRing)> {
         session.check()?;
         let name = format!("channel {}", spec.tag);
         let credit = session.core.registry.unnamed(&name, crate::memory::Extent::empty())?;
+        spec.role.writers_bell().inspect(|&bell| credit.counters.share_bell(bell));
         spec.credit_slot = credit.counters.first;
         let (mut lane, (description, file)) = Self::open_with(session, Some((spec, &credit)))?;
         lane.gate.enter(|link| link.keep(credit.clone()));
         let description =
             description.filter(|ring| ring.meta.bytes == bytes && ring.placement.is_some() == session.is_local);
-        let target = description.ok_or_else(|| session.violated("it made a ring of another size")).and_then(|ring| {
-            let shared = ring.placement.map(|_| session.map_file(file, Placement::WHOLE, bytes));
-            session.target(&name, ring, shared.transpose()?)
-        });
-        let target = target.inspect_err(|error| lane.stop(error.clone(), Closing::Unused))?;
+        let target =
+            description.ok_or_else(|| session.violated("it made a ring of another size")).and_then(|ring| {
+                let shared = ring.placement.map(|_| session.map_file(file, Placement::WHOLE, bytes));
+                session.target(&name, ring, shared.transpose()?)
+            })?;
+        lane.stage = Stage::Open;
         Ok((lane, OpenedRing { target, credit }))
     }
 
@@ -62,9 +77,10 @@ impl Lane {
         let (gate, reader_gone) = (Gate::new(Link::new(session.token)), Arc::new(AtomicBool::new(false)));
         lock(&session.lanes).open.insert(id, (gate.visitor(), reader_gone.clone()));
         let (epoch, user, lender) = (session.core.pump.epoch, session.user, Lender::default());
+        let (stage, nic, scratch) = (Stage::Opening, None, None);
         let mut lane =
-            Self { gate, epoch, user, session: session.clone(), id, nic: None, lender, reader_gone, scratch: None };
-        let paths = session.check().and_then(|()| match session.path() {
+            Self { gate, epoch, user, session: session.clone(), id, stage, nic, lender, reader_gone, scratch };
+        let (direct, stream, opened) = session.check().and_then(|()| match session.path() {
             Path::Shm => {
                 let direct = Direct::Shm(shm::Poster::new(session.counters()?));
                 let opened = spec.map(|_| session.call_open(id, OpenPath::Mapped, spec, None)).transpose()?;
@@ -77,8 +93,7 @@ impl Lane {
             Path::Tcp { .. } => {
                 session.open_stream(id, ring).map(|(stream, opened)| (Direct::None, Some(stream), opened))
             }
-        });
-        let (direct, stream, opened) = paths.inspect_err(|error| lane.stop(error.clone(), Closing::Unused))?;
+        })?;
         let mut paths = Some((direct, stream));
         lane.gate.enter(|link| paths.take().map(|(direct, stream)| link.attach(Some(direct), stream)));
         Ok((lane, opened))
@@ -134,6 +149,7 @@ impl Lane {
         offset: usize,
     ) -> Result<Mark> {
         self.session.check()?;
+        self.check_whole()?;
         let mut request = Request::new(action, entry, target, offset);
         if let Some(entry) = entry {
             if !entry.admits(self.user) {
@@ -154,38 +170,71 @@ impl Lane {
         self.lender.clone().lend(readable, writable, |loan| self.carry_out(Request { loan: Some(loan), ..request }))
     }
 
-    fn carry_out(&mut self, mut request: Request<'_>) -> Result<Mark> {
-        let (target, mut stalled, mut is_released) = (request.target, false, false);
+    fn carry_out(&mut self, request: Request<'_>) -> Result<Mark> {
+        let (target, mut stalled) = (request.target, false);
         let verb = match request.action {
             Action::Write { .. } => "a write to",
             Action::Read { .. } => "a read of",
             Action::Atomic(_) => "an atomic on",
         };
-        let outcome = self.until(&|| format!("{verb} {:?}", target.name), |link| {
-            let step = link.step(&mut request);
-            // Noted here, since a session that is leaving gives its own error instead.
-            is_released = matches!(step, Err(Fault::Refused(Error::Released { .. })));
-            if matches!(step, Ok(None)) && request.awaits.is_none() && !std::mem::replace(&mut stalled, true) {
-                link.stats.stalls += 1;
+        finally(
+            &mut (self, request, false),
+            |(lane, request, is_released)| {
+                lane.until(&|| format!("{verb} {:?}", target.name), |link| {
+                    let step = link.step(request);
+                    // Noted here, since a session that is leaving gives its own error instead.
+                    *is_released = matches!(step, Err(Fault::Refused(Error::Released { .. })));
+                    if matches!(step, Ok(None)) && request.awaits.is_none() && !std::mem::replace(&mut stalled, true) {
+                        link.stats.stalls += 1;
+                    }
+                    step
+                })
+            },
+            |(lane, request, is_released), outcome| match outcome {
+                Err(error) if request.accepted && !*is_released => {
+                    lane.give_up(error, request.awaits).map(|()| Mark::Done)
+                }
+                outcome => outcome,
+            },
+        )
+    }
+
+    /// Fails this lane for good, after `error` ended an operation half way. What was posted before still lands.
+    ///
+    /// It gives the error back, unless `unsent` is the mark of a write that has left after all.
+    pub fn give_up(&mut self, error: Error, unsent: Option<Mark>) -> Result<()> {
+        if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
+            self.stop(error.clone(), Closing::Failed);
+        } else if self.stage == Stage::Open && self.epoch.is_current() {
+            let later = format!("this queue or channel failed in the middle of an operation ({error}); make a new one");
+            if !self.gate.enter(|link| link.abandon(Error::Closed(later.clone()), unsent)) {
+                return Ok(());
             }
-            step
-        });
-        match outcome {
-            Err(error) if request.accepted && !is_released => Err(self.give_up(error)),
-            outcome => outcome,
+            self.drain(Closing::Failed);
+        }
+        Err(error)
+    }
+
+    /// Closes without waiting. What was posted still lands.
+    pub fn close_in_background(&mut self) {
+        if self.stage == Stage::Open && self.epoch.is_current() {
+            self.gate.enter(|link| link.seal(closed()));
+            self.drain(Closing::Delivered);
         }
     }
 
-    /// Fails this lane for good, after `error` ended an operation half way.
-    pub fn give_up(&mut self, error: Error) -> Error {
-        let later = match error.kind() {
-            ErrorKind::PeerLost | ErrorKind::Closed => error.clone(),
-            _ => Error::Closed(format!(
-                "this queue or channel failed in the middle of an operation ({error}); make a new one"
-            )),
-        };
-        self.stop(later, Closing::Failed);
-        error
+    fn drain(&mut self, how: Closing) {
+        self.stage = Stage::Draining;
+        self.session.stop_when_drained(self.gate.visitor(), self.id, how);
+    }
+
+    /// Fails if an operation was given up.
+    pub fn check_whole(&mut self) -> Result<()> {
+        self.epoch.check()?;
+        match self.stage {
+            Stage::Draining => Err(self.gate.enter(|link| link.refusal().cloned()).unwrap_or_else(closed)),
+            _ => Ok(()),
+        }
     }
 
     /// Repeats `step` until it gives a value.
@@ -240,6 +289,11 @@ impl Lane {
     }
 
     pub fn flush(&mut self) -> Result<()> {
+        self.check_whole()?;
+        self.deliver()
+    }
+
+    fn deliver(&mut self) -> Result<()> {
         self.epoch.check()?;
         let step = self.flush_step();
         self.until(&|| "a flush".into(), step)
@@ -253,16 +307,16 @@ impl Lane {
 
     /// Waits for delivery and closes. After a time-out it can be tried again.
     pub fn close(&mut self) -> Result<()> {
-        self.flush()?;
-        self.stop(Error::Closed("this queue or channel is closed".into()), Closing::Delivered);
+        self.deliver()?;
+        if self.stage == Stage::Open {
+            self.stop(closed(), Closing::Delivered);
+        }
         Ok(())
     }
 
     pub fn stop(&mut self, error: Error, how: Closing) {
-        let (session, queue) = (&self.session, self.id);
-        // Inside the gate, so that the peer hears of it before any acknowledgement that counts on it.
         if self.epoch.is_current() {
-            self.gate.enter(|link| link.stop(error.clone()).then(|| session.send(&Message::CloseQueue { queue, how })));
+            self.gate.enter(|link| self.session.stop_link(link, self.id, error.clone(), how));
         }
     }
 }
@@ -272,15 +326,20 @@ impl Drop for Lane {
         if !self.epoch.is_current() {
             return;
         }
-        if !self.gate.enter(|link| link.is_stopped())
-            && let Err(error) = detached(self.session.core.parting_limit(), || self.close())
-        {
-            tracing::warn!(%error, "dropped a queue or channel before all that it posted had arrived");
-            self.stop(error, Closing::Failed);
+        match self.stage {
+            _ if self.gate.enter(|link| link.is_stopped()) => {}
+            Stage::Opening => self.stop(closed(), Closing::Unused),
+            Stage::Draining => return self.session.unlist_when_stopped(self.gate.visitor(), self.id),
+            // A path that has stopped delivering ends this within the liveness limit.
+            Stage::Open => {
+                if let Err(error) = detached(self.session.core.settings.timeout, || self.close()) {
+                    self.stop(error.clone(), Closing::Failed);
+                    tracing::warn!(%error, "dropped a queue or channel before all that it posted had arrived");
+                }
+            }
         }
-        let (stats, mut lanes) = (self.gate.enter(|link| link.stats), lock(&self.session.lanes));
-        lanes.open.remove(&self.id);
-        lanes.past.add(stats);
+        let stats = self.gate.enter(|link| link.stats);
+        lock(&self.session.lanes).unlist(self.id, stats);
     }
 }
 

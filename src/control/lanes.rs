@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::message::Closing;
+use super::message::{Closing, Message};
 use super::{Lane, Session};
 use crate::error::{Error, Result};
-use crate::memory::{Visitor, lock};
-use crate::transport::{Flush, Link, Stats};
+use crate::memory::{Visitor, finally, lock};
+use crate::transport::{Fault, Flush, Link, Stats};
 
 /// Lanes kept open between the calls that borrow one.
 const MAX_SPARE: usize = 4;
@@ -20,11 +20,20 @@ pub(super) struct Lanes {
     pub open: HashMap<u64, (Visitor<Link>, Arc<AtomicBool>)>,
     spare: Vec<Lane>,
     /// The counts of lanes that have closed.
-    pub past: Stats,
+    past: Stats,
     after_drain: Vec<Box<dyn FnOnce() + Send>>,
 }
 
+pub(super) fn closed() -> Error {
+    Error::Closed("this queue or channel is closed".into())
+}
+
 impl Lanes {
+    pub fn unlist(&mut self, queue: u64, stats: Stats) {
+        self.open.remove(&queue);
+        self.past.add(stats);
+    }
+
     pub fn reader_gone(&self, queue: u64) {
         self.open.get(&queue).inspect(|(_, reader_gone)| reader_gone.store(true, SeqCst));
     }
@@ -38,7 +47,11 @@ pub(super) struct Drain {
 
 impl Drain {
     fn new(session: &Session) -> Self {
-        Self { pending: session.links().into_iter().map(|link| (link, Flush::default())).collect(), to_the_end: false }
+        Self::of(session.links())
+    }
+
+    fn of(links: Vec<Visitor<Link>>) -> Self {
+        Self { pending: links.into_iter().map(|link| (link, Flush::default())).collect(), to_the_end: false }
     }
 
     /// Also refuses new posts, and waits for the operations that have begun.
@@ -96,6 +109,47 @@ impl Session {
         });
     }
 
+    /// Stops a link, and tells the peer. It is called inside the link's gate, so that the peer hears of it before any
+    /// acknowledgement that counts on it.
+    pub(super) fn stop_link(&self, link: &mut Link, queue: u64, error: Error, how: Closing) {
+        if link.stop(error) {
+            self.send(&Message::CloseQueue { queue, how });
+        }
+    }
+
+    /// Stops a link that takes no more posts, once all that it has posted has landed.
+    pub(super) fn stop_when_drained(&self, link: Visitor<Link>, queue: u64, how: Closing) {
+        let (session, mut drain) = (self.arc(), Drain::of(vec![link.clone()]));
+        self.core.worker.repeat(move || {
+            let is_done = drain.is_done(&session);
+            if is_done {
+                link.visit(|link| session.stop_link(link, queue, closed(), how));
+                session.core.pump.completions.ring();
+            }
+            is_done
+        });
+    }
+
+    /// Takes the link of a lane that has been dropped off the list, once it has stopped.
+    pub(super) fn unlist_when_stopped(&self, link: Visitor<Link>, queue: u64) {
+        let session = self.arc();
+        self.core.worker.repeat(move || {
+            let stats = link.visit(|link| link.is_stopped().then_some(link.stats));
+            stats.inspect(|&stats| lock(&session.lanes).unlist(queue, stats)).is_some()
+        });
+    }
+
+    /// Loses the peer if a path has failed.
+    pub(super) fn probe_links(&self) {
+        for link in self.links() {
+            if let Err(Fault::Broken(reason)) = link.visit(Link::health)
+                && self.is_open()
+            {
+                self.lose(&reason);
+            }
+        }
+    }
+
     pub(super) fn stop_lanes(&self) {
         let error = self.error();
         let mut is_cut_short = false;
@@ -119,16 +173,15 @@ impl Session {
         self.check()?;
         let spare = lock(&self.lanes).spare.pop();
         let mut lane = spare.map_or_else(|| Lane::open(self), Ok)?;
-        let result = body(&mut lane);
-        if let Err(error) = &result {
-            // The caller has been told that this failed, and must not now wait for its delivery.
-            lane.stop(error.clone(), Closing::Failed);
-        } else if let lanes = &mut *lock(&self.lanes)
+        // The caller is told that this failed, and must not then wait for its delivery.
+        let stop = |lane: &mut Lane, error: &Error| lane.stop(error.clone(), Closing::Failed);
+        let value = finally(&mut lane, body, |lane, outcome| outcome.inspect_err(|error| stop(lane, error)))?;
+        if let lanes = &mut *lock(&self.lanes)
             && self.is_open()
             && lanes.spare.len() < MAX_SPARE
         {
             lanes.spare.push(lane);
         }
-        result
+        Ok(value)
     }
 }

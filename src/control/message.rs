@@ -7,6 +7,8 @@ use serde::de::{self, SeqAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::handshake::Key;
+use super::jobs::{Label, News, Scope};
+use super::{Core, Session};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind};
 use crate::registry::{DType, Meta};
@@ -47,6 +49,8 @@ pub(crate) enum Message {
     /// The dialler's choice of transport. Over shm both sides send it, with their counter tables.
     Ready(Choice),
     Ping,
+    /// The sender is leaving, and still has operations to deliver.
+    Delivering,
     /// All that the sender posted has landed, and it will post no more.
     Goodbye,
     /// The sender is dropping the connection, for this reason.
@@ -75,13 +79,17 @@ pub(crate) enum Message {
     ReaderGone {
         queue: u64,
     },
+    Job {
+        label: Label,
+        news: News,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Closing {
     /// All that was posted has landed.
     Delivered,
-    /// An operation was given up half way.
+    /// An operation was given up half way. Those before it have landed, unless the link was stopped at once.
     Failed,
     /// Opening it failed, so nothing was posted.
     Unused,
@@ -98,6 +106,7 @@ pub(crate) enum Choice {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "one is made for a call, and none is kept")]
 pub(crate) enum Request {
     Ends,
     Lookup {
@@ -145,6 +154,36 @@ pub(crate) struct RingSpec {
     pub capacity: usize,
     /// The sender's counter of consumed messages.
     pub credit_slot: u32,
+    /// The job that it belongs to.
+    pub scope: Option<Scope>,
+    pub role: Role,
+}
+
+/// What a channel is for. A thread can wait for all the channels of one of the last two roles at once, since their
+/// messages ring one bell. Their credits ring the other's, because whoever writes requests reads replies.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Plain,
+    Requests,
+    /// Its receiver is made before its sender, so a ring that finds none is discarded.
+    Replies,
+}
+
+impl Role {
+    pub const WAITED_ON: [Self; 2] = [Self::Requests, Self::Replies];
+
+    /// The number of the shared bell that its messages ring.
+    pub fn readers_bell(self) -> Option<u64> {
+        Self::WAITED_ON.iter().position(|&role| role == self).map(|number| number as u64)
+    }
+
+    pub fn writers_bell(self) -> Option<u64> {
+        self.readers_bell().map(|number| 1 - number)
+    }
+
+    pub fn wake(self, core: &Core) {
+        self.readers_bell().inspect(|&bell| core.registry.table().numbered_bell(bell).ring());
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -197,11 +236,12 @@ impl Failure {
         }
     }
 
-    pub fn at(self, peer: &str) -> Error {
+    pub fn at(self, session: &Session) -> Error {
+        let peer = session.name();
         match self {
             Self::Exhausted(reason) => Error::Exhausted(format!("at {peer}: {reason}")),
             Self::Unavailable(reason) => Error::Unavailable(format!("at {peer}: {reason}")),
-            Self::Leaving => Error::PeerLost { peer: peer.into(), reason: "it closed the connection".into() },
+            Self::Leaving => session.loss("it closed the connection"),
         }
     }
 }

@@ -7,14 +7,19 @@ mod address;
 mod core;
 mod dial;
 mod directory;
+mod exit;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 pub(crate) mod handshake;
+pub(crate) mod jobs;
 mod lane;
 mod lanes;
+mod liveness;
 mod mailbox;
 pub(crate) mod message;
 mod negotiate;
+#[cfg_attr(not(feature = "train"), allow(dead_code, reason = "only tables and services have any"))]
+pub(crate) mod obligations;
 mod open;
 mod peers;
 mod progress;
@@ -34,3 +39,5 @@ pub(crate) use serve::Inbound;
 pub(crate) use session::{Path, Session};
 
 pub(crate) use self::core::Core;
+#[cfg(feature = "ffi")]
+pub(crate) use self::exit::close_all;

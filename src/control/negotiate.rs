@@ -9,7 +9,7 @@ use super::message::{Choice, Closing, Message, Reply, Request};
 use super::{Path, Session};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Deadline, lock, within};
+use crate::memory::{Deadline, finally, lock, within};
 use crate::registry::Table;
 use crate::transport::Wait;
 use crate::transport::verbs::{Route, routes};
@@ -23,10 +23,15 @@ impl Session {
         if self.is_local {
             return Ok(());
         }
-        let (path, choice) = self.choose().inspect_err(|error| self.abandon(error.clone(), &error.to_string()))?;
-        self.settle(path);
-        self.send(&Message::Ready(choice));
-        Ok(())
+        let agree = |_: &mut ()| {
+            let (path, choice) = self.choose()?;
+            self.settle(path);
+            self.send(&Message::Ready(choice));
+            Ok(())
+        };
+        finally(&mut (), agree, |(), agreed: Result<()>| {
+            agreed.inspect_err(|error| self.abandon(error.clone(), &error.to_string()))
+        })
     }
 
     fn choose(&self) -> Result<(Path, Choice)> {
@@ -117,7 +122,7 @@ impl Session {
             return drop(self.violated("it chose a transport that was not offered"));
         }
         if self.is_local {
-            let file = table.ok_or_else(|| Error::os("receive a peer's counters", rustix::io::Errno::MFILE));
+            let file = table.ok_or_else(|| Error::os("receive a peer's counters", "recvmsg", rustix::io::Errno::MFILE));
             match file.and_then(|file| Table::of_peer(&file)) {
                 Ok(table) => *lock(&self.counters) = Some(Arc::new(table)),
                 Err(error) => return self.abandon(error.clone(), &error.to_string()),

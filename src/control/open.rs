@@ -50,7 +50,7 @@ impl Session {
         let id = self.next_id();
         let (socket, path, passed) = if self.is_local {
             let pair = Socket::pair().and_then(|(near, far)| Ok((near, far.try_clone()?.into())));
-            let (near, far) = pair.map_err(|cause| Error::os("make a data connection", cause))?;
+            let (near, far) = pair.map_err(|cause| Error::os("make a data connection", "socketpair", cause))?;
             (near, OpenPath::Passed, Some(far))
         } else if let Some(to) = self.dialled {
             (dial::attach(self, to, id)?, OpenPath::Parked { socket: id }, None)
@@ -61,6 +61,6 @@ impl Session {
         };
         let (spec, credit) = ring.unzip();
         let (_, opened) = self.call_open(queue, path, spec, passed)?;
-        Ok((tcp::Poster::new(socket, &self.core.pump, credit.cloned())?, opened))
+        Ok((tcp::Poster::new(socket, &self.core.pump, credit.cloned(), self.liveness())?, opened))
     }
 }

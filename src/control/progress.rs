@@ -70,6 +70,7 @@ impl Progress {
     }
 
     fn tick(&mut self, elapsed: Duration, period: Duration) {
+        self.core.pump.tick_streams(elapsed, period);
         let sessions = self.core.sessions();
         sessions.iter().for_each(|session| session.tick(elapsed, period));
         let mut peers = lock(&self.core.peers);
@@ -113,7 +114,7 @@ impl Progress {
                 Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
                     return;
                 }
-                Err(cause) => Err(Error::os("accept a connection", cause)),
+                Err(cause) => Err(Error::os("accept a connection", "accept4", cause)),
             };
             if let Err(error) = challenged {
                 tracing::warn!(%error, "not accepting for a moment");

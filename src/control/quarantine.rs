@@ -42,16 +42,20 @@ pub(super) struct Loans(HashMap<u64, Option<Arc<Quarantine>>>);
 
 /// Unpublishes `name`, and returns a flag that is set when its quarantine is over.
 pub(crate) fn release(core: &Arc<Core>, name: &str) -> Result<Arc<AtomicBool>> {
-    let (entry, users) = core.registry.unpublish(name)?;
+    let entry = core.registry.unpublish(name)?;
     entry.counters.bell().ring();
     let (segment, over) = (entry.id, Arc::new(AtomicBool::new(false)));
-    let quarantine = Arc::new(Quarantine { core: core.clone(), entry: Some(entry), over: over.clone() });
-    for session in core.sessions() {
+    let quarantine = Arc::new(Quarantine { core: core.clone(), entry: Some(entry.clone()), over: over.clone() });
+    let sessions = core.sessions();
+    let is_user: Vec<_> = sessions.iter().map(|session| entry.users.include(session.user)).collect();
+    // The quarantine's must be the last reference of ours, for its end says that the memory is free.
+    drop(entry);
+    for (session, is_user) in sessions.iter().zip(is_user) {
         if let Some(loan) = lock(&session.loans).0.get_mut(&segment) {
             *loan = Some(quarantine.clone());
             session.send(&Message::Revoke { segment });
         }
-        if session.user.is_among(users) {
+        if is_user {
             let quarantine = quarantine.clone();
             session.after_drain(Box::new(move || drop(quarantine)));
         }

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use crate::config::as_text;
 use crate::error::{Error, Result};
 use crate::memory::random;
 
@@ -57,8 +58,8 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     }
     // What an editor adds must not make this differ from the same secret in the variable.
     let text = contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents);
-    match std::str::from_utf8(text).map_or(text, |text| text.trim().as_bytes()) {
-        [] => Err(io::Error::other("it is empty")),
+    match as_text(text) {
+        secret if secret.is_empty() => Err(io::Error::other("it is empty")),
         secret => Ok(secret.into()),
     }
 }

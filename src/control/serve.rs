@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::mailbox::Mailboxes;
 use super::message::{Closing, MAX_NAMES, OpenPath, Placement, Reply, Request, RingSpec};
@@ -14,8 +14,8 @@ use super::{Path, Session, dial};
 use crate::config::Transport;
 use crate::error::{Error, Result, bytes};
 use crate::memory::fork::Epoch;
-use crate::memory::ring::Layout;
-use crate::memory::{Extent, Mapping, Socket, lock, within};
+use crate::memory::ring::{self, Layout};
+use crate::memory::{Extent, Mapping, Socket, SpanMut, lock, thread, within};
 use crate::registry::{Entry, Registry};
 use crate::transport::verbs::{QueuePair, Role};
 use crate::transport::{Endpoint, tcp};
@@ -31,7 +31,7 @@ const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
 pub(super) struct Served {
     queues: HashMap<u64, FarEnd>,
     /// Data connections that no queue has asked for yet, oldest first.
-    parked: VecDeque<(u64, Socket)>,
+    parked: VecDeque<(u64, Socket, Instant)>,
     pub mailboxes: Mailboxes,
     ring_usage: Arc<Usage>,
     /// One clone for each call that is with the worker.
@@ -65,6 +65,20 @@ pub(crate) struct Inbound {
     pub(super) queue: u64,
     usage: Arc<Usage>,
     registry: Arc<Registry>,
+}
+
+impl Inbound {
+    pub(super) fn has_had_messages(&self) -> bool {
+        !ring::was_never_written(&self.entry.extent)
+    }
+
+    /// A closed ring waits for its receiver, which may never come. If it holds nothing, it needs no pages for that.
+    fn free_if_empty(&self) {
+        let region = &self.entry.extent.region;
+        if !self.has_had_messages() && lock(&region.attachments).is_empty() {
+            region.mapping.iter().for_each(|mapping| mapping.discard(0, mapping.len()));
+        }
+    }
 }
 
 impl Drop for Inbound {
@@ -110,8 +124,8 @@ impl Session {
         // Dialling waits on the peer, and the worker must wait on none.
         if !dials {
             self.core.worker.run(job);
-        } else if let Err(cause) = std::thread::Builder::new().spawn(job) {
-            self.reply(id, Err(Error::os("start a thread", cause)));
+        } else if let Err(error) = thread::spawn("farwrite-dial", job) {
+            self.reply(id, Err(error));
         }
     }
 
@@ -142,14 +156,24 @@ impl Session {
             served.parked.pop_front();
         }
         if !served.closed {
-            served.parked.push_back((id, socket));
+            served.parked.push_back((id, socket, Instant::now()));
         }
         self.core.news.ring();
     }
 
     pub(super) fn unpark(&self, id: u64) -> Option<Socket> {
         let parked = &mut lock(&self.served).parked;
-        parked.remove(parked.iter().position(|(parked, _)| *parked == id)?).map(|(_, socket)| socket)
+        parked.remove(parked.iter().position(|(parked, ..)| *parked == id)?).map(|(_, socket, _)| socket)
+    }
+
+    /// Closes the parked connections of opens that were given up. One that goes on takes no longer than a round trip.
+    pub(super) fn close_stale_parked(&self) {
+        let limit = self.core.settings.liveness.max(self.peer.liveness);
+        let is_open = |socket: &Socket| socket.peek_span(SpanMut::new(&mut [0])).is_ok();
+        // The worker holds the lock while it lands a closing queue's data, and this thread must not wait for that.
+        if let Ok(mut served) = self.served.try_lock() {
+            served.parked.retain(|(_, socket, since)| since.elapsed() < limit && is_open(socket));
+        }
     }
 
     fn open(&self, queue: u64, path: OpenPath, spec: Option<RingSpec>, descriptor: Option<OwnedFd>) -> Outcome {
@@ -158,13 +182,14 @@ impl Session {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
         drop(served);
-        let stream = |socket| tcp::Responder::new(socket, &core.pump, core.registry.clone()).map(Endpoint::Stream);
+        let responder = |socket| tcp::Responder::new(socket, &core.pump, core.registry.clone(), self.tick_period());
+        let stream = |socket| responder(socket).map(Endpoint::Stream);
         let (mut nic, mut qp) = (None, None);
         let endpoint = match path {
             OpenPath::Mapped => None,
             OpenPath::Passed => {
                 let socket = descriptor.ok_or(rustix::io::Errno::MFILE.into()).and_then(Socket::received);
-                Some(stream(socket.map_err(|cause| Error::os("receive a data connection", cause))?)?)
+                Some(stream(socket.map_err(|cause| Error::os("receive a data connection", "recvmsg", cause))?)?)
             }
             OpenPath::Parked { socket } => {
                 Some(stream(self.unpark(socket).ok_or_else(|| Error::Protocol("no such data connection".into()))?)?)
@@ -199,8 +224,13 @@ impl Session {
                 core.registry.expose(&ring.entry);
                 served.mailboxes.offer(ring.clone());
                 served.queues.insert(queue, FarEnd { endpoints: Vec::new(), ring: Some(ring) });
-                core.news.ring();
             }
+        }
+        drop(served);
+        if let Some(spec) = spec {
+            self.discard_if_unwanted(spec.tag, spec.scope);
+            spec.role.wake(core);
+            core.news.ring();
         }
         Ok((Reply::Opened { qp, ring: description }, file))
     }
@@ -227,6 +257,7 @@ impl Session {
         let (file, registry) = (mapping.take_file(), self.core.registry.clone());
         let extent = Extent::of(mapping, layout.bytes()).expect("the mapping was made that long");
         let entry = registry.unnamed(&format!("channel {}", spec.tag), extent)?;
+        spec.role.readers_bell().inspect(|&bell| entry.counters.share_bell(bell));
         usage.rings.fetch_add(1, Relaxed);
         usage.bytes.fetch_add(layout.bytes(), Relaxed);
         let (endpoint, closed, epoch) = (Mutex::default(), OnceLock::new(), self.core.pump.epoch);
@@ -252,7 +283,9 @@ impl Session {
         if let Some(ring) = end.ring.as_ref().filter(|_| how == Closing::Unused) {
             served.mailboxes.withdraw(ring);
         }
-        end.stop(Some(how));
+        if let Some(ring) = end.stop(Some(how)).filter(|_| how == Closing::Delivered) {
+            ring.free_if_empty();
+        }
     }
 
     /// Returns the rings that were open, whose readers must be woken.

@@ -7,12 +7,13 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Duration;
 
 use super::Core;
 use super::directory::Directory;
 use super::handshake::Key;
+use super::jobs::Generations;
 use super::lanes::Lanes;
+use super::liveness::Vitals;
 use super::message::{Choice, Failure, Identity, Message, Reply, Request};
 use super::quarantine::Loans;
 use super::serve::Served;
@@ -20,7 +21,7 @@ use super::shutdown::Parting;
 use super::wire::{Received, Wire};
 use crate::config::Transport;
 use crate::error::{Error, Result};
-use crate::memory::{Socket, lock};
+use crate::memory::{Socket, finally, lock};
 use crate::registry::{Table, User};
 use crate::transport::Token;
 use crate::transport::verbs::Route;
@@ -56,6 +57,13 @@ pub(super) struct Connection {
 
 type Answer = (Result<Reply, Failure>, Option<OwnedFd>);
 
+/// What errors call a peer.
+#[derive(Clone, Default)]
+struct Label {
+    text: Option<String>,
+    rank: Option<usize>,
+}
+
 pub(crate) struct Session {
     pub core: Arc<Core>,
     pub peer: Identity,
@@ -78,13 +86,10 @@ pub(crate) struct Session {
     pub(super) served: Mutex<Served>,
     pub(super) calls: Mutex<HashMap<u64, Option<Answer>>>,
     pub(super) is_watching: AtomicBool,
-    /// How often bytes have come on the control socket.
-    pub(super) receptions: AtomicU64,
-    label: Mutex<Option<String>>,
+    pub(super) vitals: Vitals,
+    pub(super) generations: Mutex<Generations>,
+    label: Mutex<Label>,
     next_id: AtomicU64,
-    /// Microseconds since we last heard from the peer, and since we last pinged it.
-    silence: AtomicU64,
-    since_ping: AtomicU64,
 }
 
 impl Session {
@@ -93,7 +98,7 @@ impl Session {
         Arc::new_cyclic(|me| Self {
             core: core.clone(),
             peer,
-            user: core.registry.user(token),
+            user: core.registry.add_user(),
             me: me.clone(),
             token,
             key: connection.key,
@@ -109,12 +114,11 @@ impl Session {
             served: Mutex::default(),
             calls: Mutex::default(),
             is_watching: AtomicBool::new(false),
-            receptions: AtomicU64::new(0),
+            vitals: Vitals::default(),
+            generations: Mutex::default(),
             label: Mutex::default(),
             // The two sides name sockets in one space, so each keeps to its own half.
             next_id: AtomicU64::new(u64::from(connection.dialled.is_some()) << 63),
-            silence: AtomicU64::new(0),
-            since_ping: AtomicU64::new(0),
         })
     }
 
@@ -153,15 +157,34 @@ impl Session {
     }
 
     pub fn set_label(&self, label: String) {
-        *lock(&self.label) = Some(label);
+        lock(&self.label).text = Some(label);
+    }
+
+    /// Names the peer by its rank in a job, or with `None` says that it has none any more.
+    pub(super) fn set_rank(&self, rank: Option<usize>) {
+        let mut label = lock(&self.label);
+        let of_rank = |rank: Option<usize>| rank.map(|rank| format!("rank {rank}"));
+        if rank.is_some() || label.text == of_rank(label.rank) {
+            label.text = of_rank(rank);
+        }
+        label.rank = rank;
+    }
+
+    fn label(&self) -> Label {
+        // In a forked child the lock may be held by a thread that no longer exists.
+        if self.core.pump.epoch.is_current() { lock(&self.label).clone() } else { Default::default() }
+    }
+
+    /// The error that says that this peer is lost.
+    pub fn loss(&self, reason: impl Into<String>) -> Error {
+        let (peer_id, rank) = (Some(self.peer.id), self.label().rank);
+        Error::PeerLost { peer: self.name(), reason: reason.into(), peer_id, rank }
     }
 
     /// How errors and logs name the peer.
     pub fn name(&self) -> String {
         let Identity { host, pid, address, .. } = &self.peer;
-        // In a forked child the lock may be held by a thread that no longer exists.
-        let label = self.core.pump.epoch.is_current().then(|| lock(&self.label).clone()).flatten();
-        let label = label.unwrap_or_else(|| "the peer".into());
+        let label = self.label().text.unwrap_or_else(|| "the peer".into());
         format!("{label} (process {pid} on {host}, {})", address.split(',').next().unwrap_or_default())
     }
 
@@ -190,13 +213,16 @@ impl Session {
         let id = self.next_id();
         lock(&self.calls).insert(id, None);
         self.send_with(&Message::Call { id, request }, descriptor);
-        let answer = self.core.wait(
-            || format!("{} from {}", what(), self.name()),
-            || self.unless_ended(|| lock(&self.calls).get_mut(&id).and_then(Option::take)),
-        );
-        lock(&self.calls).remove(&id);
-        let (reply, descriptor) = answer?;
-        Ok((reply.map_err(|failure| self.check().err().unwrap_or_else(|| failure.at(&self.name())))?, descriptor))
+        let answered = || self.unless_ended(|| lock(&self.calls).get_mut(&id).and_then(Option::take));
+        let (reply, descriptor) = finally(
+            &mut (),
+            |()| self.core.wait(|| format!("{} from {}", what(), self.name()), answered),
+            |(), answer| {
+                lock(&self.calls).remove(&id);
+                answer
+            },
+        )?;
+        Ok((reply.map_err(|failure| self.check().err().unwrap_or_else(|| failure.at(self)))?, descriptor))
     }
 
     pub(super) fn reply(&self, id: u64, outcome: Result<(Reply, Option<OwnedFd>)>) {
@@ -225,8 +251,7 @@ impl Session {
             wire.receive(&mut messages)
         });
         if matches!(outcome, Ok(true)) {
-            self.silence.store(0, Relaxed);
-            self.receptions.fetch_add(1, Relaxed);
+            self.vitals.note_reception();
         }
         for message in messages {
             if !self.has_ended() {
@@ -260,6 +285,8 @@ impl Session {
         match message {
             Message::Ready(choice) => self.on_choice(choice, descriptor),
             Message::Ping => {}
+            Message::Delivering => self.on_delivering(),
+            Message::Job { label, news } => self.core.jobs.receive(&self.arc(), label, news),
             Message::Goodbye => self.on_goodbye(),
             Message::Abandon(reason) => self.end_because(&reason[..reason.floor_char_boundary(MAX_REASON)]),
             Message::Call { id, request } => self.serve(id, request, descriptor),
@@ -288,33 +315,12 @@ impl Session {
             self.send(&Message::Published);
         }
     }
+}
 
-    /// How often [`tick`](Self::tick) should be called.
-    pub(super) fn tick_period(&self) -> Duration {
-        (self.core.settings.liveness.min(self.peer.liveness) / 10).max(Duration::from_millis(10))
-    }
-
-    pub(super) fn tick(&self, elapsed: Duration, period: Duration) {
-        if self.has_ended() {
-            return;
-        }
-        let advance = |clock: &AtomicU64| {
-            let step = elapsed.as_micros() as u64;
-            Duration::from_micros(clock.fetch_add(step, Relaxed) + step)
-        };
-        let limit = self.core.settings.liveness;
-        if advance(&self.silence) + period > limit {
-            self.lose(&format!("it has been silent for {limit:.1?}, the limit that FARWRITE_LIVENESS sets"));
-        } else if advance(&self.since_ping) >= self.tick_period() {
-            self.since_ping.store(0, Relaxed);
-            self.send(&Message::Ping);
-        }
-        self.drop_if_clogged();
-    }
-
-    fn drop_if_clogged(&self) {
-        if !self.has_ended() && lock(&self.wire).as_ref().is_some_and(Wire::is_clogged) {
-            self.lose("it does not read its messages");
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.core.pump.epoch.is_current() {
+            self.core.registry.remove_user(self.user);
         }
     }
 }

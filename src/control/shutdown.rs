@@ -30,6 +30,8 @@ pub(super) struct Parting {
     reason: OnceLock<Reason>,
     said_goodbye: AtomicBool,
     heard_goodbye: AtomicBool,
+    /// The peer has said that it is still delivering, since we last looked.
+    is_delivering: AtomicBool,
     ending: AtomicBool,
     ended: AtomicBool,
     fenced: AtomicBool,
@@ -65,8 +67,8 @@ impl Session {
         match (self.core.pump.check(), self.parting.reason.get()) {
             (Err(error), _) => error,
             (_, Some(Reason::Ours(error))) => error.clone(),
-            (_, Some(Reason::Theirs(reason))) => Error::PeerLost { peer: self.name(), reason: reason.clone() },
-            (_, None) => Error::PeerLost { peer: self.name(), reason: "it has not finished connecting".into() },
+            (_, Some(Reason::Theirs(reason))) => self.loss(reason),
+            (_, None) => self.loss("it has not finished connecting"),
         }
     }
 
@@ -106,6 +108,10 @@ impl Session {
         }
     }
 
+    pub(super) fn on_delivering(&self) {
+        self.parting.is_delivering.store(true, SeqCst);
+    }
+
     fn leave(&self, reason: Reason) {
         if self.parting.reason.set(reason).is_err() {
             return;
@@ -119,16 +125,19 @@ impl Session {
                 session.parting.said_goodbye.store(true, SeqCst);
                 said_at = Some(Instant::now());
             }
-            if said_at.is_none() && reminded_at.elapsed() >= REMINDER {
-                session.send(&Message::Ping);
+            if said_at.is_none() && reminded_at.elapsed() >= REMINDER.min(session.tick_period()) {
+                session.send(&Message::Delivering);
                 reminded_at = Instant::now();
             }
-            let receptions = session.receptions.load(SeqCst);
+            let receptions = session.vitals.receptions();
             if said_at.is_none() || receptions != heard.1 {
                 heard = (Instant::now(), receptions);
             }
-            let is_overdue =
-                |said: Instant| heard.0.elapsed() > LINGER || said.elapsed() > session.core.parting_limit();
+            // A slow path is not a dead one, so the peer gets its time anew while it is still delivering.
+            if said_at.is_some() && session.parting.is_delivering.swap(false, SeqCst) {
+                said_at = Some(Instant::now());
+            }
+            let is_overdue = |said: Instant| heard.0.elapsed() > LINGER || said.elapsed() > session.core.patience();
             if said_at.is_some_and(|said| session.left_in_order() || is_overdue(said)) {
                 session.end();
             }
@@ -180,6 +189,7 @@ impl Session {
         if let Some(evicted) = evicted.filter(|evicted| evicted.has_unclaimed_rings()) {
             tracing::warn!(peer = evicted.name(), "dropped the unread messages of a peer that was never accepted");
         }
+        self.core.jobs.lose_session(self);
         rings.iter().for_each(|ring| ring.entry.counters.bell().ring());
         self.core.pump.completions.ring();
         self.core.news.ring();
@@ -191,6 +201,7 @@ impl Session {
     /// Stops our own queues. It blocks while a poster is in the middle of a copy.
     pub(super) fn fence(&self) {
         self.stop_lanes();
+        lock(&self.directory).detach_mappings();
         lock(&self.wire).iter_mut().for_each(Wire::finish_sending);
         self.parting.fenced.store(true, SeqCst);
         self.core.pump.completions.ring();

@@ -8,7 +8,7 @@ use super::arguments::check_array;
 use super::handle::{fw_handle, get};
 use crate::{Byte, DType, Error, RawSlice, Result, Segment};
 
-/// An element type, from `FW_BYTES` to `FW_FLOAT8_E5M2`.
+/// An element type, from `FW_BYTES` to `FW_COMPLEX128`.
 pub type fw_dtype = u32;
 /// Untyped bytes. `FW_UINT8` memory fits a segment or channel of this type too.
 pub const FW_BYTES: fw_dtype = 0;
@@ -28,6 +28,14 @@ pub const FW_FLOAT32: fw_dtype = 12;
 pub const FW_FLOAT64: fw_dtype = 13;
 pub const FW_FLOAT8_E4M3FN: fw_dtype = 14;
 pub const FW_FLOAT8_E5M2: fw_dtype = 15;
+pub const FW_FLOAT8_E4M3FNUZ: fw_dtype = 16;
+pub const FW_FLOAT8_E5M2FNUZ: fw_dtype = 17;
+pub const FW_FLOAT8_E8M0FNU: fw_dtype = 18;
+/// Two 4-bit floats in a byte.
+pub const FW_FLOAT4_E2M1FN_X2: fw_dtype = 19;
+pub const FW_COMPLEX32: fw_dtype = 20;
+pub const FW_COMPLEX64: fw_dtype = 21;
+pub const FW_COMPLEX128: fw_dtype = 22;
 
 // The header needs literals. This holds them to the numbers of `DType`.
 const _: () = {
@@ -49,6 +57,13 @@ const _: () = {
         (FW_FLOAT64, F64),
         (FW_FLOAT8_E4M3FN, F8E4M3),
         (FW_FLOAT8_E5M2, F8E5M2),
+        (FW_FLOAT8_E4M3FNUZ, F8E4M3Fnuz),
+        (FW_FLOAT8_E5M2FNUZ, F8E5M2Fnuz),
+        (FW_FLOAT8_E8M0FNU, F8E8M0),
+        (FW_FLOAT4_E2M1FN_X2, F4E2M1x2),
+        (FW_COMPLEX32, C32),
+        (FW_COMPLEX64, C64),
+        (FW_COMPLEX128, C128),
     ];
     let mut index = 0;
     while index < DType::ALL.len() {
@@ -117,7 +132,7 @@ impl fw_buffer {
     #[inline]
     pub(super) fn local(&self, name: &str, expected: DType) -> Result<Local<'_>> {
         let dtype = check_place(self.place).and(dtype(self.dtype))?;
-        if dtype != expected && (dtype, expected) != (DType::U8, DType::Bytes) {
+        if !expected.pairs_with(dtype) {
             return Err(expected.mismatch(dtype, name));
         }
         if self.segment == 0 {

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use super::arguments::give;
 use super::handle::{self, fw_handle};
+use crate::memory::thread;
 use crate::{Deadline, Error, ErrorKind, Result, interruptible, within};
 
 /// `FW_OK`, or a negative code such as `FW_TIMEOUT`, whose cause `fw_last_error` tells. Releases may add codes.
@@ -65,8 +67,24 @@ impl Current {
     const FRESH: Self = Self { subject: 0, interrupted: false, closes: false };
 }
 
+#[derive(Clone, Copy)]
+struct Details {
+    peer_id: Option<u64>,
+    rank: Option<usize>,
+    errno: Option<i32>,
+}
+
+impl Details {
+    const NONE: Self = Self { peer_id: None, rank: None, errno: None };
+
+    fn of(error: &Error) -> Self {
+        Self { peer_id: error.peer_id(), rank: error.rank(), errno: error.errno() }
+    }
+}
+
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
+    static DETAILS: Cell<Details> = const { Cell::new(Details::NONE) };
     static CURRENT: Cell<Current> = const { Cell::new(Current::FRESH) };
 }
 
@@ -75,10 +93,10 @@ thread_local! {
 pub(super) fn call(body: impl FnOnce() -> Result<()>) -> fw_status {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => FW_OK,
-        Ok(Err(error)) => fail(status_of(&error), &error.to_string()),
+        Ok(Err(error)) => fail(status_of(&error), &error.to_string(), Details::of(&error)),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            fail(FW_INTERNAL, &format!("a bug in farwrite: {}", text.unwrap_or("it panicked")))
+            fail(FW_INTERNAL, &format!("a bug in farwrite: {}", text.unwrap_or("it panicked")), Details::NONE)
         }
     }
 }
@@ -140,7 +158,7 @@ fn should_stop() -> bool {
 pub(super) fn in_background(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let (running, ended) = mpsc::channel::<()>();
     let (hand_over, take) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-    let spawned = std::thread::Builder::new().name("farwrite-close".into()).spawn(move || {
+    let spawned = thread::spawn("farwrite-close", move || {
         let _running = running;
         take.recv().map(|work| work())
     });
@@ -174,7 +192,8 @@ fn status_of(error: &Error) -> fw_status {
 }
 
 #[cold]
-fn fail(status: fw_status, message: &str) -> fw_status {
+fn fail(status: fw_status, message: &str, details: Details) -> fw_status {
+    DETAILS.set(details);
     // The thread's storage is gone if this is a call from a destructor or an exit handler.
     let _ = MESSAGE.try_with(|last| last.replace(c_string(message)));
     status
@@ -191,6 +210,18 @@ pub extern "C" fn fw_last_error() -> *const c_char {
     MESSAGE.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
+/// Tells more of this thread's last call that failed. Any of the three may be NULL.
+///
+/// After `FW_PEER_LOST`, `peer_id` is the lost node's id, or 0 if that was never learnt, and `rank` is its rank, or -1
+/// outside a job. `os_error` is the `errno` of a system call that failed, or 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_last_error_details(peer_id: Option<&mut u64>, rank: Option<&mut i64>, os_error: Option<&mut i32>) {
+    let details = DETAILS.get();
+    give(peer_id, details.peer_id.unwrap_or(0));
+    give(rank, details.rank.map_or(-1, |rank| rank as i64));
+    give(os_error, details.errno.unwrap_or(0));
+}
+
 /// The library's version, as in "1.2.3".
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_version() -> *const c_char {
@@ -203,6 +234,10 @@ pub extern "C" fn fw_version() -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_set_interrupt_check(check: fw_interrupt_check, context: *mut c_void) {
     INTERRUPT_CHECK.store(Box::into_raw(Box::new((check, context))), Release);
+}
+
+pub(super) fn has_interrupt_check() -> bool {
+    !INTERRUPT_CHECK.load(Acquire).is_null()
 }
 
 #[cfg(test)]

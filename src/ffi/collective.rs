@@ -9,7 +9,10 @@ use super::buffer::{byte_range, check_place, dtype, fw_buffer};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, fw_status};
 use super::handle::{Exclusive, Object, create, fw_handle, get};
 use crate::collective::{Input, Member, Output};
-use crate::{Bool, Byte, DType, Element, Error, F8E4M3, F8E5M2, Group, Job, Reduce, Result, Segment, bf16, f16};
+use crate::{
+    Bool, Byte, C32, C64, C128, DType, Element, Error, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, Group,
+    Job, Reduce, Result, Segment, bf16, f16,
+};
 
 /// How the ranks' values are combined: `FW_SUM`, `FW_AVG`, `FW_MIN` or `FW_MAX`.
 pub type fw_reduce = u32;
@@ -50,7 +53,8 @@ macro_rules! reducible {
 macro_rules! any_type {
     ($dtype:expr, $T:ident => $body:expr) => {
         reducible!($dtype, $T => $body;
-            Bytes Byte, Bool Bool, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, F8E4M3 F8E4M3, F8E5M2 F8E5M2;
+            Bytes Byte, Bool Bool, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, F8E4M3 F8E4M3, F8E5M2 F8E5M2,
+            F8E4M3Fnuz F8E4M3Fnuz, F8E5M2Fnuz F8E5M2Fnuz, F8E8M0 F8E8M0, F4E2M1x2 F4E2M1x2, C32 C32, C64 C64, C128 C128;
             other => reducible!(other, $T => $body))
     };
 }
@@ -87,12 +91,9 @@ impl<T: Element> Typed<T> {
         start.addr()..start.wrapping_add(len).addr()
     }
 
-    fn check_apart_from(&self, output: &Self) -> Result<()> {
-        let (input, output) = (self.addresses(), output.addresses());
-        if input.start.max(output.start) < input.end.min(output.end) {
-            return Err(Error::InvalidArgument("the input and the output overlap".into()));
-        }
-        Ok(())
+    fn overlaps(&self, other: &Self) -> bool {
+        let (own, other) = (self.addresses(), other.addresses());
+        own.start.max(other.start) < own.end.min(other.end)
     }
 
     fn input(&self) -> Input<'_, T> {
@@ -105,7 +106,7 @@ impl<T: Element> Typed<T> {
 
     fn output(&mut self) -> Output<'_, T> {
         match self {
-            // SAFETY: as for `input`, and a call that has an input too has checked that they are apart.
+            // SAFETY: as for `input`, and a call that has an input too never has both in use if they overlap.
             Self::Plain(data, len) => Output::Plain(unsafe { std::slice::from_raw_parts_mut(*data, *len) }),
             Self::Shared(segment, range) => Output::Shared(segment.slice(range.clone())),
         }
@@ -218,7 +219,7 @@ pub extern "C" fn fw_group_allreduce(
     })
 }
 
-/// Fills `output` with every rank's `input`, in the group's order. `input` may be this rank's own part of `output`.
+/// Fills `output` with every rank's `input`, in the group's order. The two may overlap.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_allgather(
     group: fw_handle,
@@ -232,13 +233,18 @@ pub extern "C" fn fw_group_allgather(
             let (from, to) = (input.addresses(), output.addresses());
             let is_in_place = from.len().checked_mul(member.size()) == Some(to.len())
                 && from.start == to.start + member.rank() * from.len();
-            let input = if is_in_place { None } else { Some(input.check_apart_from(&output).map(|()| input.input())?) };
-            Ok(member.allgather(job, input, output.output()))
+            Ok(match input.overlaps(&output) {
+                true if is_in_place => member.allgather(job, None, output.output()),
+                true => member
+                    .copy_of(job, input.input())
+                    .and_then(|copy| member.allgather(job, Some(Input::Plain(&copy)), output.output())),
+                false => member.allgather(job, Some(input.input()), output.output()),
+            })
         })
     })
 }
 
-/// Reduces `input` over all ranks, and fills `output`, which may not overlap it, with this rank's share of the result.
+/// Reduces `input` over all ranks, and fills `output`, which may overlap it, with this rank's share of the result.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_reduce_scatter(
     group: fw_handle,
@@ -250,8 +256,13 @@ pub extern "C" fn fw_group_reduce_scatter(
     collective(group, timeout, |member, job| {
         reducible!(type_of(input)?, T => {
             let (input, mut output) = (Typed::<T>::new(input, "the input")?, Typed::<T>::new(output, "the output")?);
-            input.check_apart_from(&output)?;
-            Ok(member.reduce_scatter(job, input.input(), output.output(), reduction(op)?))
+            let op = reduction(op)?;
+            if !input.overlaps(&output) {
+                return Ok(member.reduce_scatter(job, input.input(), output.output(), op));
+            }
+            output.output().check()?;
+            let share = member.reduce_scatter_aside(job, input.input(), output.addresses().len() / size_of::<T>(), op);
+            Ok(share.and_then(|share| output.output().copy_from(0, &share)))
         })
     })
 }

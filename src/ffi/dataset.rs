@@ -20,11 +20,13 @@ impl Object for Exclusive<RecordReader> {
 
 impl Object for Exclusive<RecordWriter> {
     const KIND: &'static str = "record writer";
+    const AT_EXIT: Option<fn(&Self)> = Some(|writer| flush_at_exit(writer, <RecordWriter>::flush));
     const MAY_BLOCK_IN_DROP: bool = false;
 }
 
 impl Object for Exclusive<SampleWriter> {
     const KIND: &'static str = "sample writer";
+    const AT_EXIT: Option<fn(&Self)> = Some(|writer| flush_at_exit(writer, SampleWriter::flush));
     const MAY_BLOCK_IN_DROP: bool = false;
 }
 
@@ -36,6 +38,13 @@ impl Object for Exclusive<Feeder> {
 impl Object for Batch {
     const KIND: &'static str = "batch";
     const MAY_BLOCK_IN_DROP: bool = false;
+}
+
+fn flush_at_exit<T>(writer: &Exclusive<T>, flush: fn(&mut T) -> Result<()>) {
+    // Another thread may be in the middle of a write, but not for long.
+    if let Err(error) = crate::within(std::time::Duration::from_secs(5), || writer.with(flush)) {
+        tracing::error!("{error}");
+    }
 }
 
 /// Runs `body` when it is this thread's turn at the object.
@@ -82,7 +91,7 @@ pub unsafe extern "C" fn fw_record_writer_write(writer: fw_handle, data: *const 
     })
 }
 
-/// Writes the records so far. Freeing the writer does so too, but cannot report an error.
+/// Writes the records so far. Freeing the writer and `exit` do so too, but cannot report an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_record_writer_flush(writer: fw_handle) -> fw_status {
     turn(writer, FW_DEFAULT_TIMEOUT, <RecordWriter>::flush)
@@ -101,7 +110,7 @@ pub extern "C" fn fw_record_reader_open(
 /// Gives a blob of the next records, each after its length as a little-endian `uint32_t`. It is empty at the end.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_record_reader_read(reader: fw_handle, blob: Option<&mut fw_handle>) -> fw_status {
-    turn::<RecordReader>(reader, FW_DEFAULT_TIMEOUT, |reader| create(blob, || reader.next_run().map(Blob::new)))
+    turn::<RecordReader>(reader, FW_DEFAULT_TIMEOUT, |reader| create(blob, || reader.next_run(Blob::copy_of)))
 }
 
 /// A tensor of a sample or a batch: `size` bytes at `data`, row by row.
@@ -176,7 +185,7 @@ pub unsafe extern "C" fn fw_sample_writer_write_sample(
     })
 }
 
-/// Writes the samples so far. Freeing the writer does so too, but cannot report an error.
+/// Writes the samples so far. Freeing the writer and `exit` do so too, but cannot report an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_sample_writer_flush(writer: fw_handle) -> fw_status {
     turn(writer, FW_DEFAULT_TIMEOUT, SampleWriter::flush)
@@ -190,7 +199,7 @@ pub unsafe extern "C" fn fw_sample_parse(
     batch: Option<&mut fw_handle>,
 ) -> fw_status {
     // SAFETY: the caller vouches for the bytes.
-    call(|| create(batch, || Ok(Batch::of(&Sample::parse(unsafe { array(record.cast(), size, "the record") }?)?))))
+    call(|| create(batch, || Batch::of(&Sample::parse(unsafe { array(record.cast(), size, "the record") }?)?)))
 }
 
 /// Starts to read `count` sample files or globs, with `threads` decoders and up to `read_ahead` batches waiting.

@@ -13,6 +13,7 @@ use rustix::process::Pid;
 use super::arguments::{check_array, fw_string};
 use super::call::{FW_DEFAULT_TIMEOUT, FW_OK, blocking, fw_last_error};
 use super::handle::{self, Exclusive, Object, get};
+use super::signals;
 use crate::memory::fork::at_exit;
 use crate::{Config, Error, Job, Launcher, RawSlice, Receiver, Result, Sender};
 
@@ -20,13 +21,19 @@ use crate::{Config, Error, Job, Launcher, RawSlice, Receiver, Result, Sender};
 pub(super) type Pointer = u64;
 
 /// Runs the body of `symbol`. If it fails, this prints the cause and ends the process.
-pub(super) fn or_exit<R>(symbol: &str, body: impl FnOnce() -> Result<R>) -> R {
+///
+/// What one of Python's signal handlers raises, as for Ctrl-C, is raised in the caller instead.
+pub(super) fn or_exit<R: Default>(symbol: &str, body: impl FnOnce() -> Result<R>) -> R {
+    if signals::is_raising() {
+        return R::default();
+    }
+    signals::watch();
     let mut result = None;
     let status = blocking(FW_DEFAULT_TIMEOUT, || body().map(|value| result = Some(value)));
-    result.filter(|_| status == FW_OK).unwrap_or_else(|| {
+    result.filter(|_| status == FW_OK).or_else(|| signals::raise_on_return().then(R::default)).unwrap_or_else(|| {
         // The exit closes the node, which fails other threads' calls. That must not change the exit's status.
         if EXITING.get().is_some_and(|&exiting| exiting != rustix::thread::gettid()) {
-            runtime().iter().for_each(|job| job.close());
+            RUNTIME.get().into_iter().for_each(Job::close);
             std::thread::sleep(REST_OF_EXIT);
         }
         // SAFETY: the message is a C string that stays until this thread's next failure.
@@ -41,7 +48,7 @@ pub(super) fn or_exit<R>(symbol: &str, body: impl FnOnce() -> Result<R>) -> R {
     })
 }
 
-static RUNTIME: OnceLock<Result<Job>> = OnceLock::new();
+static RUNTIME: OnceLock<Job> = OnceLock::new();
 /// An exit that takes longer than this after the node has closed is probably waiting for the thread that failed.
 const REST_OF_EXIT: Duration = Duration::from_secs(10);
 /// The thread that has called `exit`.
@@ -52,19 +59,25 @@ pub(super) fn runtime() -> Result<&'static Job> {
     extern "C" fn note_exit() {
         EXITING.get_or_init(rustix::thread::gettid);
     }
-    // Exit handlers run newest first, so this one precedes the node's.
-    RUNTIME.get_or_init(|| Job::from_env().inspect(|_| at_exit(note_exit))).as_ref().map_err(Clone::clone)
+    static JOINING: Exclusive<()> = Exclusive::new(());
+    let join = |_: &mut ()| match RUNTIME.get() {
+        Some(job) => Ok(job),
+        // Exit handlers run newest first, so this one precedes the node's.
+        None => Job::from_env().inspect(|_| at_exit(note_exit)).map(|job| RUNTIME.get_or_init(|| job)),
+    };
+    RUNTIME.get().map_or_else(|| JOINING.with(join), Ok)
 }
 
 /// This process's rank, which the launcher tells before the job is joined.
 fn rank() -> usize {
     let launched = || Launcher::detect(&Config::default()).ok().flatten().map_or(0, |launcher| launcher.rank());
-    RUNTIME.get().and_then(|job| job.as_ref().ok()).map_or_else(launched, Job::rank)
+    RUNTIME.get().map_or_else(launched, Job::rank)
 }
 
 /// What every `_del` does. Finalisers pass null, and may come twice.
 pub(super) fn delete(pointer: Pointer) {
     blocking(FW_DEFAULT_TIMEOUT, || handle::remove(pointer));
+    signals::raise_on_return();
 }
 
 /// A size, rank or tag, which cannot be negative.
@@ -122,7 +135,7 @@ finalisers!(Gaspi_Runtime_del, Gaspi_Segment_del, GaspiEnvironment_del, GaspiEx_
 
 #[unsafe(no_mangle)]
 pub extern "C" fn Gaspi_initGaspiCxx() {
-    or_exit("Gaspi_initGaspiCxx", runtime);
+    or_exit("Gaspi_initGaspiCxx", || runtime().map(drop));
 }
 
 /// The text is never taken as a format.

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, Once, TryLockError};
 use std::time::Duration;
 
 use super::arguments::{give, required};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status, in_background, watch};
-use crate::memory::fork::Epoch;
-use crate::memory::lock;
+use crate::memory::fork::{self, Epoch};
+use crate::memory::{heap, lock, thread};
 use crate::{Config, Deadline, Error, Result};
 
 /// Names an object until it is given to `fw_free`. It is never 0, and any thread may use it.
@@ -23,6 +23,8 @@ pub(super) trait Object: Send + Sync + 'static {
     const KIND: &'static str;
     /// Whether dropping it may wait for a peer, as dropping anything that keeps a node open may.
     const MAY_BLOCK_IN_DROP: bool = true;
+    /// Saves what it holds when the process ends with its handle open. Nodes see to themselves.
+    const AT_EXIT: Option<fn(&Self)> = None;
 }
 
 /// A value of which a forked child gets a new one. The parent's is never touched there, for it may be locked.
@@ -53,6 +55,7 @@ struct Slot {
     object: Arc<dyn Any + Send + Sync>,
     kind: &'static str,
     may_block: bool,
+    at_exit: Option<fn(&dyn Any)>,
     /// How many calls are closing it now.
     closers: i32,
 }
@@ -90,9 +93,28 @@ pub(super) fn share<T: Object>(object: Arc<T>) -> fw_handle {
     // First, so that a new table does not take this number for an inherited one.
     TABLE.get();
     let handle = NEXT.fetch_add(1, Relaxed);
-    let slot = Slot { object, kind: T::KIND, may_block: T::MAY_BLOCK_IN_DROP, closers: 0 };
+    let at_exit = T::AT_EXIT.map(|_| -> fn(&dyn Any) {
+        static HANDLER: Once = Once::new();
+        HANDLER.call_once(|| fork::at_exit(finish_all));
+        |object| T::AT_EXIT.zip(object.downcast_ref()).into_iter().for_each(|(finish, object)| finish(object))
+    });
+    let slot = Slot { object, kind: T::KIND, may_block: T::MAY_BLOCK_IN_DROP, at_exit, closers: 0 };
     lock(shard(handle)).insert(handle, slot);
     handle
+}
+
+/// Runs the [`Object::AT_EXIT`] of every open handle.
+pub(super) extern "C" fn finish_all() {
+    let unfinished = |slot: &Slot| Some((slot.at_exit?, slot.object.clone()));
+    let objects: Vec<_> = TABLE
+        .get()
+        .shards
+        .iter()
+        .flat_map(|shard| lock(shard).values().filter_map(unfinished).collect::<Vec<_>>())
+        .collect();
+    // The exiting thread has lost its thread-locals by now.
+    let finish = move || objects.iter().for_each(|(finish, object)| finish(&**object));
+    let _ = thread::spawn("farwrite-close", finish).map(std::thread::JoinHandle::join);
 }
 
 /// Checks `out`, makes an object, and stores its handle there.
@@ -156,7 +178,7 @@ pub(super) fn remove(handle: fw_handle) -> Result<()> {
 
 /// Frees a handle of any kind. Calls that are waiting on it in other threads end with `FW_CLOSED`.
 ///
-/// A queue or a sender first delivers what was posted, for no longer than the liveness limit. A node closes when its
+/// A queue or a sender first delivers what was posted, for as long as the peer is taking it. A node closes when its
 /// last job, node, pool, peer, queue and channel handle is freed. Freeing a segment's handle does not release its name.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_free(handle: fw_handle) -> fw_status {
@@ -170,7 +192,7 @@ pub(super) struct Exclusive<T> {
 }
 
 impl<T> Exclusive<T> {
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self { value: Mutex::new(value), user: AtomicUsize::new(0) }
     }
 
@@ -222,6 +244,14 @@ impl Blob {
         let mut bytes = bytes.into();
         bytes.push(0);
         Self(bytes)
+    }
+
+    /// For bytes of which there may be more than memory holds.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut copy = Vec::new();
+        heap::reserve(&mut copy, bytes.len() + 1)?;
+        copy.extend_from_slice(bytes);
+        Ok(Self::new(copy))
     }
 
     /// Strings that hold no NUL, each followed by one.

@@ -74,7 +74,17 @@ pub extern "C" fn fw_job_barrier(job: fw_handle, timeout: f64) -> fw_status {
     blocking(timeout, || get::<Job>(job)?.barrier())
 }
 
-/// Leaves the job once what this rank sent has been delivered. It does not wait for the others to finish.
+/// Ends the job at this rank and keeps its node, which may be in another job afterwards.
+///
+/// Adds to tables that are in flight are finished first. It does not wait for the others to finish.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_job_leave(job: fw_handle) -> fw_status {
+    blocking(FW_DEFAULT_TIMEOUT, || get::<Job>(job).and_then(|job| in_background(move || job.leave())))
+}
+
+/// Leaves the job, and closes its node once what this rank sent has been delivered.
+///
+/// It does not wait for the others to finish.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_job_close(job: fw_handle) -> fw_status {
     blocking(FW_DEFAULT_TIMEOUT, || get::<Job>(job).and_then(|job| in_background(move || job.close())))

@@ -145,7 +145,7 @@ pub extern "C" fn fw_master_client_peek(
     timeout: f64,
     blob: Option<&mut fw_handle>,
 ) -> fw_status {
-    as_trainer(client, timeout, |client| create(blob, || client.peek_run(pass).map(Blob::new)))
+    as_trainer(client, timeout, |client| create(blob, || client.peek_run(pass).and_then(Blob::copy_of)))
 }
 
 /// Says that the first `count` of those records have been handed to the trainer. It does not wait.

@@ -32,4 +32,6 @@ mod queue;
 mod segment;
 mod service;
 mod settings;
+/// cbindgen:ignore
+mod signals;
 mod table;

@@ -8,6 +8,7 @@ use super::arguments::{fw_string, give, required};
 use super::call::{FW_DEFAULT_TIMEOUT, FW_OK, blocking, fw_last_error, fw_status};
 use super::dataset::{paths, turn};
 use super::handle::{Exclusive, Object, fw_free, fw_handle, insert};
+use super::signals;
 use crate::train::dataset::MasterClient;
 use crate::{Config, Error, Result};
 
@@ -19,10 +20,13 @@ fn complain(problem: impl Display) {
     let _ = writeln!(std::io::stderr(), "farwrite: {problem}");
 }
 
-/// `value`, or -1 after a failure.
+/// `value`, or -1 after a failure. What one of Python's signal handlers raised is raised in the caller too.
 fn unless_failed(status: fw_status, value: c_int) -> c_int {
     if status == FW_OK {
         return value;
+    }
+    if signals::raise_on_return() {
+        return -1;
     }
     // SAFETY: it is a C string that lasts until this thread's next failure.
     complain(unsafe { CStr::from_ptr(fw_last_error()) }.to_string_lossy());
@@ -30,6 +34,7 @@ fn unless_failed(status: fw_status, value: c_int) -> c_int {
 }
 
 fn new_client(timeout: f64, address: impl FnOnce() -> Result<String>) -> c_int {
+    signals::watch();
     let mut number = 0;
     let status = blocking(timeout, || {
         let handle = insert(Exclusive::new(MasterClient::unconnected(&address()?, &Config::default())?));

@@ -3,16 +3,22 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::arguments::{fw_string, strings};
-use crate::config::{bad_setting, number};
+use super::arguments::{array, fw_string};
+use crate::config::{as_text, bad_setting, number};
 use crate::{Config, Error, Result};
 
 /// # Safety
-/// As for [`strings`].
+/// As for [`array`].
 pub(super) unsafe fn config(settings: *const fw_string, count: usize) -> Result<Config> {
     let mut config = Config::default();
     // SAFETY: the caller vouches for the array.
-    for setting in unsafe { strings(settings, count, "a setting") }? {
+    for setting in unsafe { array(settings, count, "a setting") }? {
+        // A secret is its bytes, which need not be text.
+        if let Some(secret) = setting.bytes("a setting")?.strip_prefix(b"secret=") {
+            config.secret = Some(as_text(secret));
+            continue;
+        }
+        let setting = setting.get("a setting")?;
         // It is not quoted, for it might be a secret.
         let (key, value) =
             setting.split_once('=').ok_or_else(|| Error::InvalidArgument("a setting is not `key=value`".into()))?;

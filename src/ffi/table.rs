@@ -11,9 +11,10 @@ use super::buffer::{Local, dtype, fw_buffer, fw_dtype};
 use super::call::{blocking, call, closing, fw_status};
 use super::handle::{Exclusive, Object, create, fw_handle, get};
 use super::outcome::Outcome;
+use crate::memory::heap;
+use crate::train::table::attendance::Attendance;
 use crate::train::table::handle::Handle;
 use crate::train::table::options::{Kind, Spec};
-use crate::train::table::server::Attendance;
 use crate::train::table::{Init, Step, TableOptions};
 use crate::{DType, Error, Job, Result};
 
@@ -170,7 +171,7 @@ pub unsafe extern "C" fn fw_table_get(
             // SAFETY: the caller vouches for the arrays. The keys are copied first, for the two might overlap.
             let (keys, values) = unsafe {
                 (
-                    checked_keys(&table.spec, keys, key_count)?.to_vec(),
+                    heap::copy(checked_keys(&table.spec, keys, key_count)?)?,
                     destination(values, &table.spec.name, table.spec.dtype)?,
                 )
             };
@@ -192,7 +193,7 @@ pub unsafe extern "C" fn fw_table_get_async(
         // SAFETY: the caller vouches for the array.
         let keys = unsafe { checked_keys(&table.spec, keys, key_count) }?;
         Ok(Exclusive::new(Call::Get(
-            Outcome::new(table.get_async(keys.into())?),
+            Outcome::new(table.get_async(heap::copy(keys)?)?),
             table.spec.clone(),
             table.bytes(keys),
         )))
@@ -252,7 +253,7 @@ pub unsafe extern "C" fn fw_table_add_async(
     pending: Option<&mut fw_handle>,
 ) -> fw_status {
     let start = |table: &mut Handle, keys: &[u64], gradients: &[u8], step: &Step| {
-        table.add_async(keys.into(), gradients, step).map(|add| Exclusive::new(Call::Add(Outcome::new(add))))
+        table.add_async(heap::copy(keys)?, gradients, step).map(|add| Exclusive::new(Call::Add(Outcome::new(add))))
     };
     blocking(timeout, || {
         // SAFETY: the caller vouches for the arrays.
@@ -323,9 +324,14 @@ pub extern "C" fn fw_table_close(table: fw_handle, timeout: f64) -> fw_status {
 mod parts {
     use super::*;
 
+    /// Closing what is closed already, or was inherited, does nothing. An abort stays an error.
+    fn unless_closed(outcome: Result<()>) -> Result<()> {
+        outcome.or_else(|error| if matches!(error, Error::Closed(_)) { Ok(()) } else { Err(error) })
+    }
+
     #[unsafe(no_mangle)]
     extern "C" fn fw_python_table_finish(table: fw_handle, timeout: f64) -> fw_status {
-        closing(table, timeout, || get::<Table>(table)?.with(Handle::finish))
+        closing(table, timeout, || unless_closed(get::<Table>(table).and_then(|table| table.with(Handle::finish))))
     }
 
     #[unsafe(no_mangle)]
@@ -335,6 +341,6 @@ mod parts {
 
     #[unsafe(no_mangle)]
     extern "C" fn fw_python_shard_wait(shard: fw_handle, timeout: f64) -> fw_status {
-        blocking(timeout, || get::<Attendance>(shard)?.wait())
+        blocking(timeout, || unless_closed(get::<Attendance>(shard).and_then(|shard| shard.wait())))
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Read;
 
-use super::place::parse_host;
+use crate::address::parse_host;
 
 /// The first host of a Slurm list such as `n[001,007-015],m2`, and whether it is the only one.
 pub(super) fn first_of_node_list(list: &str) -> Result<(String, bool), String> {

@@ -3,7 +3,8 @@
 use sha2::{Digest, Sha256};
 
 use super::hosts;
-use super::place::{Endpoint, Place, parse_host};
+use super::place::Place;
+use crate::address::{Endpoint, parse_host};
 use crate::config::{Config, bad_setting, number, variable};
 use crate::error::{Error, Result};
 
@@ -88,6 +89,9 @@ impl Launcher {
 
         let job_id = config.job_id.clone().unwrap_or_default();
         let digest = Sha256::digest([family.name, &job_id, &layout.identity].join("\0"));
+        // `MASTER_ADDR=localhost` may be rank 0's name for itself alone, as under Kubernetes' training operators.
+        let loopback_means_one_machine =
+            family.rank != "RANK" || layout.one_machine || chosen.is_some() && !layout.certain;
         let place = match chosen {
             _ if size == 1 => None,
             Some(place) => Some(place),
@@ -103,7 +107,7 @@ impl Launcher {
         };
         let one_machine = match &place {
             None => true,
-            Some(Place::Address(endpoint)) => endpoint.is_loopback(),
+            Some(Place::Address(endpoint)) => endpoint.is_loopback() && loopback_means_one_machine,
             Some(_) => layout.one_machine && layout.certain,
         };
         Ok(Some(Self {
@@ -410,6 +414,15 @@ mod tests {
             );
         }
         assert!(!detect(&format!("{MPICH} FARWRITE_RENDEZVOUS=file:x")).unwrap().unwrap().one_machine);
+    }
+
+    #[test]
+    fn localhost_from_a_launcher_does_not_say_that_the_job_is_on_one_machine() {
+        let one_machine = |more: &str| detect(&format!("RANK=0 WORLD_SIZE=2 {more}")).unwrap().unwrap().one_machine;
+        assert!(!one_machine("MASTER_ADDR=localhost") && !one_machine("MASTER_ADDR=127.0.0.1 LOCAL_WORLD_SIZE=1"));
+        assert!(!one_machine("LOCAL_WORLD_SIZE=1 FARWRITE_RENDEZVOUS=localhost:1"));
+        assert!(one_machine("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=2"));
+        assert!(one_machine("MASTER_ADDR=localhost FARWRITE_RENDEZVOUS=localhost:1"));
     }
 
     #[test]

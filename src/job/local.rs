@@ -6,6 +6,8 @@ use std::thread;
 
 use super::launcher::MOST_RANKS;
 use super::{Job, address_with_id};
+use crate::memory::thread::not_started;
+use crate::node::membership::Membership;
 use crate::{Config, Error, Node, Result};
 
 impl Job {
@@ -44,7 +46,10 @@ impl Job {
         let nodes = (0..size).map(listen).collect::<Result<Vec<_>>>()?;
         let addresses: Arc<[String]> = nodes.iter().map(address_with_id).collect();
         let first_panic = Arc::new(OnceLock::new());
-        let job = |(rank, node)| Job::new(node, rank, Some(rank), addresses.clone(), None, first_panic.clone());
+        let job = |(rank, node)| {
+            let membership = Membership::new(&node, rank, addresses.clone(), true);
+            Job::new(node, membership, Some(rank), None, first_panic.clone())
+        };
         let jobs: Vec<_> = nodes.into_iter().enumerate().map(job).collect();
 
         // Weak, so that a rank that drops its job leaves, as a process would.
@@ -62,7 +67,7 @@ impl Job {
                 |job: Job| thread::Builder::new().name(format!("rank {}", job.rank())).spawn_scoped(scope, || run(job));
             let threads = jobs.into_iter().map(start).collect::<Result<Vec<_>, _>>().map_err(|cause| {
                 abort_all();
-                Error::os("start a rank's thread", cause)
+                not_started("a rank's", cause)
             })?;
             Ok::<Vec<_>, Error>(threads.into_iter().map(|thread| thread.join().flatten()).collect())
         })?;

@@ -12,22 +12,26 @@ mod witness;
 use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::time::Duration;
 
+use crate::address::Endpoint;
+use crate::node::membership::{Loss, Membership, Part, job_closed};
 use crate::{Config, Duplex, Element, Error, Node, Peer, Pool, Receiver, Result, Sender, within};
 use barrier::Barrier;
 pub use launcher::Launcher;
-use place::Endpoint;
 use witness::Witness;
 
+/// The families of parts that the barrier and the whole job's collectives are. A group's is a digest.
+const BARRIER: u64 = 0;
+pub(crate) const COLLECTIVES: u64 = 1;
 /// The first of the channel tags that this module uses.
 const TAGS: u64 = 1 << 63 | 1 << 56;
 
 /// One rank's view of a job. It knows every rank's address, and connects to a rank when it is first used.
 ///
-/// Clones share one node, which closes in good order when they and all handles got from them are dropped.
+/// The job ends when it is [left](Self::leave), or when its clones and the peers, channels, groups and tables got from
+/// them are dropped. Its node then closes in good order, unless something else holds that.
 ///
 /// ```
 /// let job = farwrite::Job::from_env()?;
@@ -38,27 +42,38 @@ const TAGS: u64 = 1 << 63 | 1 << 56;
 #[derive(Clone)]
 pub struct Job(Arc<Inner>);
 
+/// What a layer above keeps with a job.
+pub(crate) trait Layer: Any + Send + Sync {
+    /// Finishes what is under way and lets go of the channels, because the job is being left.
+    fn leave(&self);
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Slot {
+    Collectives,
+    #[cfg(feature = "train")]
+    Tables,
+}
+
 struct Inner {
     rank: usize,
     local_rank: usize,
-    addresses: Arc<[String]>,
+    /// The barrier's part. It is declared before the barrier, so that its note precedes the closing of the channels.
+    everyone: Part,
     barrier: Mutex<Barrier>,
-    collectives: OnceLock<Box<dyn Any + Send + Sync>>,
+    layers: [OnceLock<Box<dyn Layer>>; 2],
     peers: Box<[OnceLock<Peer>]>,
     node: Node,
-    closed: AtomicBool,
+    /// Declared after the node, so that it can tell whether anything else keeps that open.
+    membership: Membership,
     witness: Option<Witness>,
     /// Shared by the ranks of a local job.
     first_panic: Arc<OnceLock<usize>>,
 }
 
 impl Inner {
-    fn is_open(&self) -> bool {
-        !self.closed.load(Ordering::SeqCst) && self.node.check().is_ok()
-    }
-
     fn report_departed(&self) {
-        if let Some(witness) = self.witness.as_ref().filter(|_| self.is_open()) {
+        if let Some(witness) = self.witness.as_ref().filter(|_| self.membership.check().is_ok()) {
             let is_gone = |&rank: &usize| self.peers[rank].get().is_some_and(|peer| !peer.is_alive());
             witness.report((0..self.peers.len()).filter(is_gone));
         }
@@ -92,11 +107,16 @@ impl Job {
             let count = addresses.len();
             return Err(Error::Protocol(format!("rank 0 sent {count} addresses for {} ranks", launcher.size())));
         }
-        Ok(Self::new(node, rank, local_rank, addresses.into(), Witness::new(rank), Arc::default()))
+        let membership = Membership::new(&node, rank, addresses.into(), true);
+        Ok(Self::new(node, membership, local_rank, Witness::new(rank), Arc::default()))
     }
 
     /// Makes a job of nodes that are already listening, given each one's [`Node::address`] in rank order. Any
-    /// all-gather that the program has can collect them. Nothing is sent until a rank is used.
+    /// all-gather that the program has can collect them, and every rank must give the same list. Nothing is sent
+    /// until a rank is used.
+    ///
+    /// A node may be in several jobs, at once or in turn, which never read each other's messages. Jobs of the same
+    /// list are matched in the order in which each rank makes them, and a rank skips one that another has left.
     pub fn from_addresses<A: AsRef<str>>(
         node: Node,
         rank: usize,
@@ -114,18 +134,18 @@ impl Job {
                 return Err(Error::InvalidArgument(format!("rank {first} and rank {other} are both at {address}")));
             }
         }
-        let local_rank = node.config().local_rank;
-        Ok(Self::new(node, rank, local_rank, addresses, None, Arc::default()))
+        let (local_rank, membership) = (node.config().local_rank, Membership::new(&node, rank, addresses, false));
+        Ok(Self::new(node, membership, local_rank, None, Arc::default()))
     }
 
     fn new(
         node: Node,
-        rank: usize,
+        membership: Membership,
         local_rank: Option<usize>,
-        addresses: Arc<[String]>,
         witness: Option<Witness>,
         first_panic: Arc<OnceLock<usize>>,
     ) -> Self {
+        let (rank, addresses) = (membership.state().rank, membership.state().addresses.clone());
         // Hosts may have an address in common, as that of a container bridge, but not all of them.
         let host = |address: &str| {
             let endpoints = Endpoint::parse_list(without_id(address)).unwrap_or_default();
@@ -139,11 +159,11 @@ impl Job {
             rank,
             local_rank: local_rank.unwrap_or_else(neighbours),
             barrier: Mutex::new(Barrier::new(rank, addresses.len())),
-            collectives: OnceLock::new(),
+            everyone: membership.part(BARRIER, None),
+            layers: Default::default(),
             peers: addresses.iter().map(|_| OnceLock::new()).collect(),
-            addresses,
             node,
-            closed: AtomicBool::new(false),
+            membership,
             witness,
             first_panic,
         }))
@@ -156,7 +176,7 @@ impl Job {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.0.addresses.len()
+        self.0.membership.state().addresses.len()
     }
 
     /// This rank's number among those on its host.
@@ -175,24 +195,30 @@ impl Job {
     }
 
     /// The peer that is `rank`, which may be this one. The first call connects, and needs no call from the other end.
+    ///
+    /// Channels that are opened through it belong to this job.
     pub fn peer(&self, rank: usize) -> Result<Peer> {
+        let (membership, job) = (&self.0.membership, self.0.membership.state());
         let known = self.0.peers.get(rank).ok_or(Error::NoSuchRank { rank, size: self.size() })?;
+        if job.has_ended() && self.0.node.check().is_ok() {
+            return Err(job_closed());
+        }
         if let Some(peer) = known.get() {
             return Ok(peer.clone());
         }
         // Another thread may have connected meanwhile, to a rank that has left messages and gone.
         let connected =
-            self.0.node.connect_known(&self.0.addresses[rank]).or_else(|error| known.get().cloned().ok_or(error));
+            self.0.node.connect_known(&job.addresses[rank]).or_else(|error| known.get().cloned().ok_or(error));
         let peer = connected.map_err(|error| match error {
             Error::PeerLost { reason, .. } => {
-                self.report_lost(rank);
-                Error::PeerLost { peer: self.describe(rank), reason }
+                let loss = job.loss(rank, reason);
+                job.report(loss.clone());
+                self.lost(loss)
             }
             Error::Timeout { what, after } => Error::Timeout { what: format!("rank {rank}: {what}"), after },
             other => other,
         })?;
-        peer.set_label(format!("rank {rank}"));
-        Ok(known.get_or_init(|| peer).clone())
+        Ok(known.get_or_init(|| membership.seat(rank, &peer)).clone())
     }
 
     /// The sending end of a channel to `rank`, for messages of up to `capacity` elements. See [`Peer::connect_tx`].
@@ -220,9 +246,7 @@ impl Job {
             match self.0.barrier.try_lock() {
                 Ok(barrier) => break barrier,
                 Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) if !self.is_open() => {
-                    return Err(Error::Closed("the job is closed".into()));
-                }
+                Err(TryLockError::WouldBlock) if !self.is_open() => return Err(job_closed()),
                 Err(TryLockError::WouldBlock) => {
                     deadline.pause(Duration::from_millis(2), || "another thread's barrier to end".into())?;
                 }
@@ -236,36 +260,67 @@ impl Job {
         self.0.node.abort();
     }
 
-    /// Leaves the job, for every clone, once what this rank sent has been delivered. It does not wait for the others
-    /// to finish: call [`Job::barrier`] first if they may still use this rank's memory.
+    /// Ends the job at this rank, for every clone, and keeps its node with its pool and its connections.
+    ///
+    /// Adds to tables that are in flight are finished first. The job's barrier, groups and tables then fail here, and at
+    /// the ranks that need this one. Channels that are connected stay so, and messages that no receiver was opened for
+    /// are dropped. It does not wait for the others to finish.
+    pub fn leave(&self) {
+        if self.is_open() {
+            self.0.report_departed();
+            self.0.layers.iter().filter_map(OnceLock::get).rev().for_each(|layer| layer.leave());
+            self.0.membership.leave();
+            self.close_barrier();
+        }
+    }
+
+    /// Leaves the job, for every clone, and closes its node once what this rank sent has been delivered. It does not
+    /// wait for the others to finish: call [`Job::barrier`] first if they may still use this rank's memory.
     pub fn close(&self) {
         self.0.report_departed();
-        self.0.closed.store(true, Ordering::SeqCst);
-        // A barrier in another thread keeps its channels, and ends when the node closes.
+        self.0.node.close();
+        self.close_barrier();
+    }
+
+    /// A barrier in another thread keeps its channels, and ends by itself.
+    fn close_barrier(&self) {
         if let Ok(mut barrier) = self.0.barrier.try_lock() {
             barrier.close();
         }
-        self.0.node.close();
     }
 
-    /// Where the layer above keeps the whole job's group.
-    pub(crate) fn collectives(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
-        &self.0.collectives
+    /// What a layer above keeps in `slot`, which no other uses.
+    #[inline]
+    pub(crate) fn layer<L: Layer>(&self, slot: Slot, make: impl FnOnce() -> L) -> &L {
+        let layer: &dyn Any = &**self.0.layers[slot as usize].get_or_init(|| Box::new(make()));
+        layer.downcast_ref().expect("one layer fills each slot")
+    }
+
+    #[inline]
+    pub(crate) fn membership(&self) -> &Membership {
+        &self.0.membership
+    }
+
+    /// A rank that has left the job or is lost, once that is too long ago for a call of every rank to be ending.
+    #[cfg(feature = "train")]
+    pub(crate) fn absentee(&self) -> Option<Loss> {
+        self.0.everyone.absentee()
+    }
+
+    /// Who is to blame for the going of `rank`, which gave `reason`: an earlier loss, or else that rank.
+    #[cfg(feature = "train")]
+    pub(crate) fn blame(&self, rank: usize, reason: String) -> Loss {
+        self.0.everyone.blame(rank, reason)
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.0.is_open()
+        self.0.membership.check().is_ok()
     }
 
-    pub(crate) fn report_lost(&self, rank: usize) {
-        self.0.witness.iter().for_each(|witness| witness.report([rank]));
-    }
-
-    pub(crate) fn describe(&self, rank: usize) -> String {
-        match self.0.addresses.get(rank) {
-            Some(address) => format!("rank {rank} at {}", without_id(address)),
-            None => format!("rank {rank}"),
-        }
+    /// The error for a loss, of which `farwrite run` is told too.
+    pub(crate) fn lost(&self, loss: Loss) -> Error {
+        self.0.witness.iter().for_each(|witness| witness.report([loss.rank]));
+        self.0.membership.state().error(loss)
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use crate::memory::thread::spawn_scoped;
 use crate::{Deadline, Element, Error, ReadGuard, Receiver, Result, within};
 
 /// How often a rank that waits for one looks at the others, since the one may be late for long after another has died.
-pub(crate) const GLANCE: Duration = Duration::from_millis(100);
+pub(super) const GLANCE: Duration = Duration::from_millis(100);
 
 /// Waits for a message and leaves it in the channel, or returns false when it is time to look at the others.
 pub(crate) fn await_message<T: Element>(receiver: &mut Receiver<T>, deadline: &Deadline) -> Result<bool> {
@@ -18,8 +19,7 @@ pub(crate) fn await_message<T: Element>(receiver: &mut Receiver<T>, deadline: &D
 /// Runs `last_words` with a deadline of its own, even if the caller's has passed. Scopes belong to a thread.
 pub(super) fn overtime<T: Send>(limit: Duration, last_words: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, || within(limit, last_words));
-        let thread = thread.map_err(|cause| Error::os("start a thread", cause))?;
+        let thread = spawn_scoped(scope, "farwrite-leave", || within(limit, last_words))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

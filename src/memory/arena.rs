@@ -13,6 +13,11 @@ const FIRST_ARENA: usize = 32 << 10;
 const LARGEST_ARENA: usize = 64 << 20;
 /// From this size an allocation gets a mapping of its own.
 const ALONE_FROM: usize = 8 << 20;
+/// From this size allocations keep to arenas of their own. A device pins an arena whole, so that a small segment that
+/// stays would keep the pages of the large ones beside it.
+const LARGE_FROM: usize = 256 << 10;
+/// A release returns pages to the system if it completes a free, aligned run of this size. Less is not worth a call.
+const RUN: usize = 64 << 10;
 
 /// The allocator of one kind of access.
 pub(crate) struct Arenas {
@@ -32,6 +37,33 @@ struct Arena {
     free: Ranges,
     /// Nothing from here on was ever handed out, so it is still zero.
     fresh_from: usize,
+    is_for_large: bool,
+    /// Some of its free pages have gone back to the system.
+    has_holes: bool,
+}
+
+impl State {
+    fn of_kind(&self, is_for_large: bool) -> impl DoubleEndedIterator<Item = &Arena> {
+        self.shared.values().filter(move |arena| arena.is_for_large == is_for_large)
+    }
+}
+
+impl Arena {
+    fn mapping(&self) -> &Mapping {
+        self.region.mapping.as_ref().expect("an arena is a mapping")
+    }
+
+    fn give_back(&mut self, start: usize, len: usize) {
+        let (free_start, free_len) = self.free.give_back(start, len);
+        let first_run = free_start.next_multiple_of(RUN).max(start / RUN * RUN);
+        let completes_run = first_run < start + len && first_run + RUN <= free_start + free_len;
+        // A device goes on using the pages that it has pinned, whatever the mapping holds afterwards.
+        let registrations = self.region.attachments.try_lock();
+        if completes_run && registrations.as_ref().is_ok_and(|registrations| registrations.is_empty()) {
+            self.mapping().discard(free_start, free_len);
+            self.has_holes = true;
+        }
+    }
 }
 
 /// Returns its range when the last extent of it is dropped.
@@ -70,18 +102,22 @@ impl Arenas {
     }
 
     fn carve(&self, len: usize) -> Result<(Arc<Region>, usize, bool)> {
-        let mut state = lock(&self.state);
+        let (mut state, is_for_large) = (lock(&self.state), len >= LARGE_FROM);
         loop {
-            for arena in state.shared.values_mut().rev() {
+            for arena in state.shared.values_mut().rev().filter(|arena| arena.is_for_large == is_for_large) {
                 if let Some(start) = arena.free.take(len) {
+                    if arena.has_holes {
+                        arena.mapping().fill(start, len).inspect_err(|_| _ = arena.free.give_back(start, len))?;
+                    }
                     let dirty = start < arena.fresh_from;
                     arena.fresh_from = arena.fresh_from.max(start + len);
                     return Ok((arena.region.clone(), start, dirty));
                 }
             }
-            let total: usize = state.shared.values().map(|arena| arena.region.len).sum();
+            let total: usize = state.of_kind(is_for_large).map(|arena| arena.region.len).sum();
             let region = Region::mapped(Mapping::new(total.clamp(FIRST_ARENA, LARGEST_ARENA).max(len))?, self.access);
-            state.shared.insert(region.id, Arena { free: Ranges::new(region.len), region, fresh_from: 0 });
+            let free = Ranges::new(region.len);
+            state.shared.insert(region.id, Arena { free, region, fresh_from: 0, is_for_large, has_holes: false });
         }
     }
 
@@ -99,10 +135,11 @@ impl Drop for Block {
             return;
         }
         let mut state = lock(&self.state);
-        let newest = state.shared.last_key_value().is_some_and(|(&id, _)| id == self.region.id);
+        let newest =
+            state.of_kind(self.len >= LARGE_FROM).next_back().is_some_and(|arena| arena.region.id == self.region.id);
         if let Some(arena) = state.shared.get_mut(&self.region.id) {
-            arena.free.give_back(self.start, self.len);
-            // The newest arena stays, so that making and releasing one name in a loop maps nothing.
+            arena.give_back(self.start, self.len);
+            // The newest arena stays, so that making and releasing one name in a loop maps and registers nothing.
             if !arena.free.is_unused() || newest {
                 return;
             }
@@ -110,7 +147,7 @@ impl Drop for Block {
         }
         if let Some(mapping) = self.region.mapping.as_ref().filter(|_| !state.closed) {
             drop(state);
-            mapping.discard();
+            mapping.discard(0, mapping.len());
         }
     }
 }

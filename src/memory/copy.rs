@@ -1,19 +1,14 @@
-//! Copy kernels. The bytes on either side may be changing, so the compiler must not reason about them.
+//! Which kernel a copy takes. The bytes on either side may be changing, so all of them are [`opaque`].
 
-use std::hint::black_box;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use super::{Span, SpanMut};
+use super::{Span, SpanMut, opaque};
 
 /// From this size a copy would push the destination out of the cache before anyone read it, so it goes around.
 const STREAM_FROM: usize = 12 << 20;
 
 static BEST: LazyLock<Kernel> = LazyLock::new(|| Kernel::available().last().unwrap_or(Kernel::Portable));
-
-#[repr(C, packed)]
-#[derive(Clone, Copy)]
-struct Unaligned<T>(T);
 
 /// Copies as `memmove` does. A later release store is ordered after it.
 ///
@@ -24,8 +19,8 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each arm touches only the `len` bytes that the caller vouches for.
     unsafe {
         match len {
-            8 => to.cast::<Unaligned<u64>>().write_volatile(from.cast::<Unaligned<u64>>().read_volatile()),
-            4 => to.cast::<Unaligned<u32>>().write_volatile(from.cast::<Unaligned<u32>>().read_volatile()),
+            8 => opaque::copy_8(from, to),
+            4 => opaque::copy_4(from, to),
             _ => copy_any(from, to, len),
         }
     }
@@ -115,50 +110,14 @@ impl Kernel {
         // SAFETY: the caller's promises are those of each kernel.
         unsafe {
             match self {
-                Self::Portable => std::ptr::copy(black_box(from), black_box(to), len),
+                Self::Portable => opaque::memmove(from, to, len),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx2 => x86::stream_avx2(from, to, len),
+                Self::Avx2 => opaque::stream_avx2(from, to, len),
                 #[cfg(target_arch = "x86_64")]
-                Self::Avx512 => x86::stream_avx512(from, to, len),
+                Self::Avx512 => opaque::stream_avx512(from, to, len),
             }
         }
     }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::{
-        _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256, _mm512_loadu_si512, _mm512_stream_si512,
-    };
-    use std::ptr::copy_nonoverlapping;
-
-    const BLOCK: usize = 256;
-
-    macro_rules! streaming_copy {
-        ($name:ident, $feature:literal, $width:literal, $load:ident, $store:ident) => {
-            #[target_feature(enable = $feature)]
-            pub(super) unsafe fn $name(from: *const u8, to: *mut u8, len: usize) {
-                let head = to.align_offset(64).min(len);
-                let tail = head + (len - head) / BLOCK * BLOCK;
-                // SAFETY: every offset is below `len`, and from `head` on the destination is aligned. The fence
-                // orders the non-temporal stores, which a release store alone would not.
-                unsafe {
-                    copy_nonoverlapping(from, to, head);
-                    for block in (head..tail).step_by(BLOCK) {
-                        for lane in 0..BLOCK / $width {
-                            let at = block + lane * $width;
-                            $store(to.add(at).cast(), $load(from.add(at).cast()));
-                        }
-                    }
-                    copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
-                    _mm_sfence();
-                }
-            }
-        };
-    }
-
-    streaming_copy!(stream_avx2, "avx2", 32, _mm256_loadu_si256, _mm256_stream_si256);
-    streaming_copy!(stream_avx512, "avx512f", 64, _mm512_loadu_si512, _mm512_stream_si512);
 }
 
 #[cfg(test)]

@@ -53,7 +53,8 @@ pub fn within<R>(limit: Duration, body: impl FnOnce() -> R) -> R {
 
 /// Runs `body` so that its waits on this thread fail with [`Error::Interrupted`] once `interrupted` returns true.
 ///
-/// A sleeping wait asks at least 20 times a second. The effect on a queue is that of a time-out.
+/// A sleeping wait asks at least 20 times a second. The effect on a queue is that of a time-out. If `interrupted`
+/// panics, the effect is the same, except that a channel whose write it cuts short always fails.
 #[inline]
 pub fn interruptible<R>(interrupted: fn() -> bool, body: impl FnOnce() -> R) -> R {
     scoped(Scope { interrupted: Some(interrupted), ..SCOPE.get() }, body)
@@ -84,7 +85,9 @@ impl Deadline {
 
     /// Fails if the wait was interrupted or the time is up. `what` ends the sentence "timed out waiting for".
     pub fn check(&self, what: impl FnOnce() -> String) -> Result<()> {
-        if SCOPE.get().interrupted.is_some_and(|interrupted| scoped(OUTSIDE, interrupted)) {
+        // A destructor may wait, and a check that panicked in it again would abort the process.
+        let asks = |interrupted| !std::thread::panicking() && scoped(OUTSIDE, interrupted);
+        if SCOPE.get().interrupted.is_some_and(asks) {
             Err(Error::Interrupted)
         } else if self.remaining().is_zero() {
             Err(Error::Timeout { what: what(), after: self.limit })

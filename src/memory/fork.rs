@@ -89,8 +89,14 @@ extern "C" fn in_child() {
     release();
 }
 
-/// Has `handler` called when the process exits in good order.
+/// Has `handler` called when the process exits in good order, by `exit` or `quick_exit`.
 pub(crate) fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the handler is a safe function, and glibc runs it before it unloads the library that holds it.
-    unsafe { libc::atexit(handler) };
+    unsafe extern "C" {
+        fn at_quick_exit(handler: extern "C" fn()) -> libc::c_int;
+    }
+    // SAFETY: the handler is a safe function, and glibc runs or forgets it before it unloads the library that holds it.
+    unsafe {
+        libc::atexit(handler);
+        at_quick_exit(handler);
+    }
 }

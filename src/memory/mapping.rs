@@ -24,6 +24,8 @@ pub(crate) struct Mapping {
     writable: bool,
     /// Kept by the creator alone, to pass to peers.
     file: Option<OwnedFd>,
+    /// The system call that a sandbox refused, and its error, if that is why there is no file.
+    refused: Option<(&'static str, Errno)>,
     epoch: Epoch,
 }
 
@@ -37,15 +39,15 @@ impl Mapping {
     pub fn new(len: usize) -> Result<Self> {
         refuse_more_than_is_free(len)?;
         let mapping = Self::sparse(len)?;
-        mapping.prefer_huge_pages();
-        mapping.commit(0, mapping.len)?;
+        mapping.fill(0, mapping.len)?;
         Ok(mapping)
     }
 
     /// Address space alone. Call [`commit`](Self::commit) before using a part.
     pub fn sparse(len: usize) -> Result<Self> {
-        let failed = |cause: Errno| Error::os(format_args!("allocate {}", bytes(len as u64)), cause);
-        let rounded = len.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or(failed(Errno::NOMEM))?;
+        let failed = |call, cause| Error::os(format_args!("allocate {}", bytes(len as u64)), call, cause);
+        let rounded =
+            len.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or_else(|| Error::out_of_memory(len))?;
         // Growing a file past this limit raises SIGXFSZ, which would kill the process.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < rounded as u64) {
             return Err(Error::Exhausted(format!(
@@ -55,28 +57,34 @@ impl Mapping {
                 bytes(limit)
             )));
         }
-        let file = rustix::fs::memfd_create("farwrite", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
-        let file = file.map_err(failed)?;
-        rustix::fs::ftruncate(&file, rounded as u64).map_err(failed)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
-        let ptr = map(file.as_fd(), rounded, true).map_err(failed)?;
-        Ok(Self { ptr, len: rounded, writable: true, file: Some(file), epoch: Epoch::now() })
+        let (ptr, file, refused) = match sealed_file(rounded) {
+            Ok(file) => (map(file.as_fd(), rounded, true), Some(file), None),
+            // Only shm peers need the file.
+            Err(refused @ (_, Errno::PERM | Errno::NOSYS | Errno::ACCESS | Errno::INVAL)) => {
+                // SAFETY: the kernel chooses an unused address.
+                (unsafe { map_private(std::ptr::null_mut(), rounded, MapFlags::empty()) }, None, Some(refused))
+            }
+            Err((call, cause)) => return Err(failed(call, cause)),
+        };
+        let ptr = ptr.map_err(|cause| failed("mmap", cause))?;
+        Ok(Self { ptr, len: rounded, writable: true, file, refused, epoch: Epoch::now() })
     }
 
     /// Maps a peer's file. Without its seal the peer could shrink it, and our next access would be a SIGBUS.
     pub fn of_peer(file: &OwnedFd, writable: bool) -> Result<Self> {
-        let failed = |cause| Error::os("map a peer's memory", cause);
-        if !rustix::fs::fcntl_get_seals(file).map_err(failed)?.contains(SealFlags::SHRINK) {
+        let failed = |call| move |cause| Error::os("map a peer's memory", call, cause);
+        if !rustix::fs::fcntl_get_seals(file).map_err(failed("fcntl"))?.contains(SealFlags::SHRINK) {
             return Err(Error::Protocol("a peer's memory file is not sealed".into()));
         }
-        let len = rustix::fs::fstat(file).map_err(failed)?.st_size as usize;
-        Ok(Self {
-            ptr: map(file.as_fd(), len, writable).map_err(failed)?,
-            len,
-            writable,
-            file: None,
-            epoch: Epoch::now(),
-        })
+        let len = rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize;
+        let ptr = map(file.as_fd(), len, writable).map_err(failed("mmap"))?;
+        Ok(Self { ptr, len, writable, file: None, refused: None, epoch: Epoch::now() })
+    }
+
+    /// Gives a range its pages, which are huge ones where they can be.
+    pub fn fill(&self, start: usize, len: usize) -> Result<()> {
+        self.prefer_huge_pages(start, len);
+        self.commit(start, len)
     }
 
     pub fn commit(&self, start: usize, len: usize) -> Result<()> {
@@ -84,15 +92,21 @@ impl Mapping {
         // An interrupted call is undone whole, so a profiler's signals could starve one large call for ever.
         for at in (start..start + len).step_by(HUGE_PAGE) {
             let step = HUGE_PAGE.min(start + len - at) as u64;
-            rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), at as u64, step))
-                .map_err(|cause| Error::os(format_args!("allocate {}", bytes(len as u64)), cause))?;
+            match rustix::io::retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), at as u64, step)) {
+                Ok(()) => {}
+                // Where a sandbox refuses the call, pages come at their first touch.
+                Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) => break,
+                Err(cause) => {
+                    return Err(Error::os(format_args!("allocate {}", bytes(len as u64)), "fallocate", cause));
+                }
+            }
         }
         Ok(())
     }
 
     /// Most systems turn transparent huge pages off for shared memory, but collapse a range when asked to.
-    fn prefer_huge_pages(&self) {
-        for at in (0..self.len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+    fn prefer_huge_pages(&self, start: usize, len: usize) {
+        for at in (start.div_ceil(HUGE_PAGE)..(start + len).min(self.len) / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
             // SAFETY: the range lies in our own mapping, and neither advice changes its contents.
             let collapsed = unsafe {
                 let page = self.ptr.add(at).cast();
@@ -106,18 +120,36 @@ impl Mapping {
         }
     }
 
-    /// Frees the pages now, though a peer's stale handle may keep its mapping of the file.
-    pub fn discard(&self) {
-        if let Some(file) = &self.file {
-            let _ =
-                rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, self.len as u64);
+    /// Frees the whole pages of an unused range now, though a peer's stale handle may keep its mapping of the file.
+    pub fn discard(&self, start: usize, len: usize) {
+        let page = rustix::param::page_size();
+        let (start, end) = (start.next_multiple_of(page), (start + len).min(self.len) / page * page);
+        let Some(len) = end.checked_sub(start) else { return };
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if self.file.as_ref().is_some_and(|file| rustix::fs::fallocate(file, hole, start as u64, len as u64).is_ok()) {
+            return;
+        }
+        let advice = if self.refused.is_some() { Advice::LinuxDontNeed } else { Advice::LinuxRemove };
+        // SAFETY: the range lies in this mapping and stays mapped. It is reached through spans, which take any bytes.
+        let _ = unsafe { rustix::mm::madvise(self.ptr.add(start).cast(), len, advice) };
+    }
+
+    /// Lets go of a peer's file. The addresses stay valid, with pages of their own, for the handles that still exist.
+    pub fn detach(&self) {
+        if self.epoch.is_current() {
+            // SAFETY: it replaces our own range in one step. That is reached through spans, which take any bytes.
+            let _ = unsafe { map_private(self.ptr, self.len, MapFlags::FIXED) };
         }
     }
 
     /// A descriptor to pass to a peer.
     pub fn share(&self) -> Result<OwnedFd> {
-        let file = self.file.as_ref().ok_or_else(|| Error::Protocol("that memory cannot be shared".into()))?;
-        file.try_clone().map_err(|cause| Error::os("share memory with a peer", cause))
+        let action = "share memory with a peer";
+        match (&self.file, self.refused) {
+            (Some(file), _) => file.try_clone().map_err(|cause| Error::os(action, "fcntl", cause)),
+            (None, Some((call, cause))) => Err(Error::os(action, call, cause)),
+            (None, None) => Err(Error::Protocol("that memory cannot be shared".into())),
+        }
     }
 
     pub fn take_file(&mut self) -> Option<OwnedFd> {
@@ -159,6 +191,24 @@ impl Drop for Mapping {
         // SAFETY: the range is ours, and every span of it borrows `self` or holds it through an `Arc`.
         let _ = unsafe { rustix::mm::munmap(self.ptr.cast(), self.len) };
     }
+}
+
+/// Fails with the name of a system call and its error.
+fn sealed_file(len: usize) -> Result<OwnedFd, (&'static str, Errno)> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = rustix::fs::memfd_create("farwrite", flags).map_err(|cause| ("memfd_create", cause))?;
+    rustix::fs::ftruncate(&file, len as u64).map_err(|cause| ("ftruncate", cause))?;
+    let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    rustix::fs::fcntl_add_seals(&file, seals).map_err(|cause| ("fcntl", cause))?;
+    Ok(file)
+}
+
+/// # Safety
+/// As for `mmap`.
+unsafe fn map_private(at: *mut u8, len: usize, flags: MapFlags) -> Result<*mut u8, Errno> {
+    let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::PRIVATE | MapFlags::NORESERVE);
+    // SAFETY: the caller vouches for the range.
+    unsafe { rustix::mm::mmap_anonymous(at.cast(), len, protection, flags) }.map(|ptr| ptr.cast())
 }
 
 /// Maps `file` at a multiple of the huge page size, since only then can huge pages back it.

@@ -8,14 +8,18 @@ mod copy;
 mod deadline;
 pub(crate) mod fork;
 mod gate;
+pub(crate) mod heap;
 mod loan;
 mod mapping;
+mod opaque;
 mod ranges;
 pub(crate) mod reduce;
 mod region;
 pub(crate) mod ring;
 mod socket;
 mod span;
+pub(crate) mod thread;
+mod unwind;
 
 pub(crate) use arena::Arenas;
 pub(crate) use bell::Bell;
@@ -29,6 +33,7 @@ pub(crate) use ranges::Ranges;
 pub(crate) use region::{Access, Extent, Region, RegionIndex};
 pub(crate) use socket::Socket;
 pub use span::{Span, SpanMut};
+pub(crate) use unwind::{finally, on_unwind};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -40,6 +45,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Random bytes from the kernel.
 pub(crate) fn random<const N: usize>() -> crate::error::Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|cause| crate::error::Error::System(format!("no random bytes: {cause}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| crate::error::Error::System(format!("cannot get random bytes: getrandom: {cause}")))?;
     Ok(bytes)
 }

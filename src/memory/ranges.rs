@@ -27,7 +27,8 @@ impl Ranges {
         Some(start)
     }
 
-    pub fn give_back(&mut self, mut start: usize, mut len: usize) {
+    /// Returns the start and the length of the free range that this one has become a part of.
+    pub fn give_back(&mut self, mut start: usize, mut len: usize) -> (usize, usize) {
         self.used -= len;
         if let Some(&after) = self.len_at.get(&(start + len)) {
             self.remove(start + len, after);
@@ -40,6 +41,7 @@ impl Ranges {
             (start, len) = (at, len + before);
         }
         self.insert(start, len);
+        (start, len)
     }
 
     pub fn is_unused(&self) -> bool {

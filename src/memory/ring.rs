@@ -179,6 +179,12 @@ pub(crate) fn published_credit(memory: &Extent) -> u64 {
     writable(memory).word(CREDIT).expect("the word is aligned").load(Acquire)
 }
 
+/// Whether every header is zero, so that zeroing the whole ring would change nothing that a reader sees.
+pub(crate) fn was_never_written(memory: &Extent) -> bool {
+    let is_zero = |slot: u64| writable(memory).word(slot as usize * LINE).is_some_and(|word| word.load(Acquire) == 0);
+    (0..SLOTS).all(is_zero)
+}
+
 /// A header gave a length over the capacity.
 #[derive(Debug)]
 pub(crate) struct Corrupt;

@@ -70,6 +70,11 @@ impl<'a, T: Element> Slice<'a, T> {
         self.len() == 0
     }
 
+    /// Where it starts, if its range is in bounds.
+    pub(crate) fn address(&self) -> usize {
+        self.entry.extent.address().wrapping_add(self.range.start.wrapping_mul(size_of::<T>()))
+    }
+
     /// Copies `source` into this part, from its element `offset` on.
     #[inline(always)]
     pub fn copy_from<'s>(&self, offset: usize, source: impl Source<'s, T>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod channel;
 mod local;
+pub(crate) mod membership;
 #[cfg(doctest)]
 mod misuse;
 mod named;
@@ -27,16 +28,28 @@ pub use segment::Segment;
 pub use tensor::Tensor;
 
 use crate::config::Config;
+use crate::control::jobs::{Ending, JobState};
+use crate::control::message::Role;
 use crate::control::{self, Core, Session};
 use crate::error::Result;
 use crate::memory::Deadline;
 
-/// Keeps a node open. The node's own threads hold the core but not this, so the last user's handle closes it.
-struct Life(Arc<Core>);
+/// Keeps a node open, or a job on it. The node's own threads hold the core but not this, so the last user's handle
+/// ends it.
+struct Life {
+    core: Arc<Core>,
+    /// The job, and the life of its node.
+    job: Option<(Arc<JobState>, Arc<Life>)>,
+}
 
 impl Drop for Life {
     fn drop(&mut self) {
-        self.0.close();
+        match &self.job {
+            None => self.core.close(),
+            Some((job, node)) if Arc::strong_count(node) > 1 => membership::end(&self.core, job, Ending::Dropped),
+            // Closing the node ends its jobs.
+            Some(_) => {}
+        }
     }
 }
 
@@ -72,15 +85,15 @@ impl Node {
 
     /// As [`listen`](Self::listen), with settings.
     pub fn listen_with(address: &str, config: &Config) -> Result<Self> {
-        Ok(Self { pool: Pool { life: Arc::new(Life(Core::start(address, config)?)) } })
+        Ok(Self { pool: Pool { life: Arc::new(Life { core: Core::start(address, config)?, job: None }) } })
     }
 
     fn core(&self) -> &Arc<Core> {
-        &self.pool.life.0
+        &self.pool.life.core
     }
 
     fn peer(&self, session: Arc<Session>) -> Peer {
-        Peer { session, life: self.pool.life.clone() }
+        Peer { session, life: self.pool.life.clone(), seat: None, role: Role::Plain }
     }
 
     /// What others give to [`connect`](Self::connect): each usable `host:port`, with commas between them.
@@ -153,9 +166,43 @@ impl Node {
 
     /// Delivers what was posted, takes leave of the peers and stops the threads. Segments keep their contents.
     ///
-    /// It waits for a peer no longer than the liveness limit. To learn whether all has arrived, flush first.
+    /// It waits for as long as a peer is taking delivery, up to the node's time-out, and for one that is silent no
+    /// longer than the liveness limit. To learn whether all has arrived, flush first.
     pub fn close(&self) {
+        self.core().settle();
         self.core().close();
+    }
+}
+
+#[cfg(feature = "train")]
+impl Node {
+    /// A new set of background tasks that [`close`](Self::close) and the end of the process wait for.
+    pub(crate) fn obligations(&self, what: &'static str) -> Arc<control::obligations::Obligations> {
+        control::obligations::Obligations::new(self.core(), what)
+    }
+
+    /// Waits until `poll` gives something. It is called again when any channel of `role` has news.
+    pub(crate) fn wait_on<T>(
+        &self,
+        role: Role,
+        what: &dyn Fn() -> String,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<T> {
+        let core = self.core();
+        core.pump.epoch.check()?;
+        let bell = role.readers_bell().map_or(&core.news, |bell| core.registry.table().numbered_bell(bell));
+        let mut value = poll()?;
+        if value.is_none() {
+            core.pump.wait_long(crate::transport::Wait::Drive, bell, what, &mut |_| {
+                value = poll()?;
+                Ok(value.is_some())
+            })?;
+        }
+        Ok(value.expect("the wait ended on a value"))
+    }
+
+    pub(crate) fn wake(&self, role: Role) {
+        role.wake(self.core());
     }
 }
 

@@ -1,10 +1,14 @@
 //! Another node, as this one sees it.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use super::membership::Seat;
 use super::{Duplex, Life, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
 use crate::config::Transport;
+use crate::control::jobs::Scope;
+use crate::control::message::Role;
 use crate::control::{Path, Session};
 use crate::error::Result;
 use crate::registry::{Byte, DType, Element};
@@ -12,11 +16,14 @@ use crate::transport::Stats;
 
 /// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
 ///
-/// It displays as errors name it: its label, process, host and address.
+/// It displays as errors name it: its label, process, host and address. Peers compare and hash by their [`id`](Self::id).
 #[derive(Clone)]
 pub struct Peer {
     pub(super) session: Arc<Session>,
     pub(super) life: Arc<Life>,
+    /// The job that it was got from, to which its channels belong.
+    pub(super) seat: Option<Seat>,
+    pub(super) role: Role,
 }
 
 impl Peer {
@@ -63,14 +70,14 @@ impl Peer {
 
     /// Gives it a name for errors and logs, such as `rank 3`.
     pub fn set_label(&self, label: impl Into<String>) {
-        if self.life.0.pump.epoch.is_current() {
+        if self.life.core.pump.epoch.is_current() {
             self.session.set_label(label.into());
         }
     }
 
     /// What this node has done towards it. Counting costs a post two additions; reading takes microseconds.
     pub fn stats(&self) -> Result<Stats> {
-        self.life.0.pump.epoch.check().map(|()| self.session.stats())
+        self.life.core.pump.epoch.check().map(|()| self.session.stats())
     }
 
     /// Its segment of this name. Waits until the name is published.
@@ -165,6 +172,42 @@ impl Peer {
     /// It succeeds with a peer that has died too. To learn whether all has arrived, flush first.
     pub fn close(&self) -> Result<()> {
         self.session.close()
+    }
+}
+
+impl Peer {
+    /// The mark of the rings that it opens and takes. Those of a job that has been left are the node's own.
+    pub(super) fn scope(&self) -> Option<Scope> {
+        self.seat
+            .as_ref()
+            .filter(|seat| seat.scope.part.is_some() || self.role != Role::Plain || !seat.job.has_ended())
+            .map(|seat| seat.scope)
+    }
+
+    /// The same peer, whose channels have `role`.
+    #[cfg(feature = "train")]
+    pub(crate) fn for_role(&self, role: Role) -> Self {
+        Self { role, ..self.clone() }
+    }
+
+    /// The error that says that it is lost.
+    #[cfg(feature = "train")]
+    pub(crate) fn loss(&self, reason: &str) -> crate::Error {
+        self.session.loss(reason)
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Peer {}
+
+impl Hash for Peer {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
     }
 }
 

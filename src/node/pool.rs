@@ -22,7 +22,7 @@ pub struct Pool {
 
 impl Pool {
     fn core(&self) -> &Arc<Core> {
-        &self.life.0
+        &self.life.core
     }
 
     /// Publishes `len` zeroed elements. Over shm this is the fastest kind of memory, because peers map it.
@@ -39,7 +39,10 @@ impl Pool {
         })
     }
 
-    /// Publishes a vector or boxed slice where it is. If that fails, the error gives the values back.
+    /// Publishes a vector or a boxed slice where it is. If that fails, the error gives the values back.
+    ///
+    /// The pool must own the memory, so anything else that converts to a vector is copied: an array, or a borrowed
+    /// slice such as `&mut w[..]`. Peers then write the copy. [`register`](Self::register) publishes borrowed memory.
     pub fn adopt<T: Element>(&self, name: &str, values: impl Into<Vec<T>>) -> Result<Segment<T>, Rejected<T>> {
         self.adopt_with(name, values, Options::new())
     }
@@ -123,7 +126,7 @@ impl Pool {
         core.check_running()?;
         check_name(name)?;
         let meta = options.meta::<T>(name, len)?;
-        let alignment = meta.dtype.size();
+        let alignment = meta.dtype.alignment();
         if meta.bytes > 0 && address.is_some_and(|address| !address.is_multiple_of(alignment)) {
             return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
         }
@@ -195,8 +198,6 @@ impl fmt::Debug for Release {
 }
 
 /// Why [`Pool::adopt`] failed, and the values that it was given. `?` turns it into the error alone.
-#[derive(thiserror::Error)]
-#[error("{error}")]
 #[non_exhaustive]
 pub struct Rejected<T> {
     /// The cause.
@@ -207,7 +208,19 @@ pub struct Rejected<T> {
 
 impl<T> fmt::Debug for Rejected<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for Rejected<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
     }
 }
 

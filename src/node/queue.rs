@@ -26,8 +26,8 @@ pub struct Ticket {
 ///   writes. Nothing else is ordered: writes that overlap need a [`flush`](Self::flush) between them.
 /// - What is posted makes progress with no further call. A full queue waits for room.
 /// - A bad argument moves no byte and leaves the queue usable, as does a time-out before an operation was accepted.
-///   A time-out in the middle of one fails the queue for good.
-/// - Dropping a queue flushes it, for no longer than the liveness limit.
+///   A time-out in the middle of one fails the queue for good, though what was posted before still lands.
+/// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out.
 ///
 /// ```
 /// # let node = farwrite::Node::listen("127.0.0.1:0")?;
@@ -258,7 +258,7 @@ impl Queue {
 
     /// Starts a [`flush`](Self::flush), or goes on with one, and says whether it is complete.
     pub fn try_flush(&mut self) -> Result<bool> {
-        self.lane.epoch.check()?;
+        self.lane.check_whole()?;
         let step = self.lane.flush_step();
         self.lane.poll(step).map(|done| done.is_some())
     }

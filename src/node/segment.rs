@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::{Destination, Peer, Slice, Source, local};
 use crate::control::Core;
 use crate::error::{Error, Result};
+use crate::memory::heap;
 use crate::registry::{Atomic, DType, Element, Entry};
 use crate::transport::Wait;
 
@@ -65,7 +66,7 @@ impl<T: Element> Segment<T> {
 
     /// A copy of all the elements.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = bytemuck::zeroed_vec(self.len());
+        let mut values = heap::zeroed(self.len())?;
         self.copy_to(0, &mut values).map(|()| values)
     }
 
@@ -148,15 +149,20 @@ impl<T: Element> Segment<T> {
         self.wait_until(peer, what, || Some(counters.get(id)).filter(|&value| value >= count))
     }
 
-    /// Waits until some counter in `ids` has reached its own entry of `counts`, and returns the first such id.
+    /// Waits until some counter in `ids` has reached its own entry of `counts`, and returns its id.
+    ///
+    /// Of several it gives the one that it gave longest ago, and of those the lowest, so that none starves.
     pub fn wait_any(&self, ids: Range<u32>, counts: &[u64]) -> Result<u32> {
         if ids.is_empty() || ids.len() != counts.len() {
             let reason = format!("cannot wait for counters {ids:?} of {:?} with {} counts", self.name(), counts.len());
             return Err(Error::InvalidArgument(reason));
         }
         self.check_counter(ids.end - 1)?;
-        let reached =
-            || ids.clone().zip(counts).find(|&(id, &count)| self.entry.counters.get(id) >= count).map(|(id, _)| id);
+        let counters = &self.entry.counters;
+        let reached = || {
+            let ready = ids.clone().zip(counts).filter(|&(id, &count)| counters.get(id) >= count);
+            counters.take_turn(ready.map(|(id, _)| id))
+        };
         self.wait_until(None, || format!("any of counters {ids:?} of {:?}", self.name()), reached)
     }
 

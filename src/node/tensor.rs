@@ -76,7 +76,7 @@ impl<'a> Tensor<'a> {
     /// Checks this against `target`, and returns its memory with the local and the remote walk.
     pub(super) fn plan(self, target: &Target) -> Result<(Memory<'a>, Walk, Walk)> {
         let (memory, meta, size) = (self.memory?, &target.meta, self.dtype.size());
-        if self.dtype != meta.dtype {
+        if !self.dtype.pairs_with(meta.dtype) {
             return Err(meta.dtype.mismatch(self.dtype, &target.name));
         }
         let bytes = memory.span.len();

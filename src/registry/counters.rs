@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::error::{Error, Result};
 use crate::memory::fork::Epoch;
@@ -15,6 +15,8 @@ const SLOTS: usize = 1 << SLOT_BITS;
 /// Counters are handed out in blocks, so that two segments never share a cache line.
 const BLOCK: usize = 16;
 const BELLS: usize = 256;
+/// The first bells are given to no segment by turns. Channels share them on purpose.
+const SHARED_BELLS: u64 = 2;
 const WORDS_PER_LINE: usize = 8;
 
 // The table in words: the bells, a line each; then for each block the number of its bell; then the counters.
@@ -46,7 +48,16 @@ impl Table {
     /// The bell that all counters of this slot's segment share.
     #[inline]
     pub fn bell(&self, slot: u32) -> &Bell {
-        let number = self.0.words()[BELL_NUMBERS + slot as usize % SLOTS / BLOCK].load(Relaxed);
+        self.numbered_bell(self.bell_number(slot).load(Relaxed))
+    }
+
+    #[inline]
+    fn bell_number(&self, slot: u32) -> &AtomicU64 {
+        &self.0.words()[BELL_NUMBERS + slot as usize % SLOTS / BLOCK]
+    }
+
+    #[inline]
+    pub fn numbered_bell(&self, number: u64) -> &Bell {
         self.0.bell(number as usize % BELLS * WORDS_PER_LINE)
     }
 
@@ -89,16 +100,16 @@ impl Allocator {
             mapping
                 .commit((BELL_NUMBERS + from) * 8, (to - from) * 8)
                 .and_then(|()| mapping.commit((COUNTERS + from * BLOCK) * 8, (to - from) * BLOCK * 8))
-                .inspect_err(|_| state.free.give_back(first, blocks))?;
+                .inspect_err(|_| _ = state.free.give_back(first, blocks))?;
             state.committed_blocks = to;
         }
         state.next_bell += 1;
         let fill = |start: usize, len, value| {
             mapping.words()[start..][..len].iter().for_each(|word| word.store(value, Relaxed))
         };
-        fill(BELL_NUMBERS + first, blocks, state.next_bell);
+        fill(BELL_NUMBERS + first, blocks, SHARED_BELLS + state.next_bell % (BELLS as u64 - SHARED_BELLS));
         fill(COUNTERS + first * BLOCK, count as usize, 0);
-        Ok(Counters { allocator: self.clone(), first: (first * BLOCK) as u32, count })
+        Ok(Counters { allocator: self.clone(), first: (first * BLOCK) as u32, count, served_at: OnceLock::new() })
     }
 }
 
@@ -111,6 +122,8 @@ pub(crate) struct Counters {
     allocator: Arc<Allocator>,
     pub first: u32,
     pub count: u32,
+    /// When [`take_turn`](Self::take_turn) last chose each counter.
+    served_at: OnceLock<Box<[AtomicU64]>>,
 }
 
 impl Counters {
@@ -122,6 +135,20 @@ impl Counters {
     #[inline]
     pub fn add(&self, id: u32, amount: u64) {
         self.allocator.table.add(self.first + id, amount);
+    }
+
+    /// Makes the first counter ring one of the shared bells. It is called before anything can add to that counter.
+    pub fn share_bell(&self, number: u64) {
+        self.allocator.table.bell_number(self.first).store(number, Relaxed);
+    }
+
+    /// Chooses the counter among `ready` that has waited longest since it was last chosen.
+    pub fn take_turn(&self, ready: impl Iterator<Item = u32>) -> Option<u32> {
+        // The last word is the clock.
+        let served_at = self.served_at.get_or_init(|| (0..=self.count).map(|_| AtomicU64::new(0)).collect());
+        let id = ready.min_by_key(|&id| served_at[id as usize].load(Relaxed))?;
+        served_at[id as usize].store(served_at[self.count as usize].fetch_add(1, Relaxed) + 1, Relaxed);
+        Some(id)
     }
 
     #[inline]

@@ -35,8 +35,31 @@ byte_elements! {
     F8E4M3;
     /// The bits of an 8-bit float with 5 exponent bits.
     F8E5M2;
+    /// The bits of an 8-bit float with 4 exponent bits, no infinities and no negative zero.
+    F8E4M3Fnuz;
+    /// The bits of an 8-bit float with 5 exponent bits, no infinities and no negative zero.
+    F8E5M2Fnuz;
+    /// The bits of an 8-bit power of two, which scales a block of small floats.
+    F8E8M0;
+    /// The bits of two 4-bit floats, each with 2 exponent bits.
+    F4E2M1x2;
     /// An untyped byte. A `Segment<Byte>` can view a segment of any type, for code that learns types at run time.
     Byte;
+}
+
+macro_rules! complex_elements {
+    ($($name:ident $part:ty;)*) => {$(
+        #[doc = concat!("A complex number: its real and its imaginary part, each an `", stringify!($part), "`.")]
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+        #[repr(C)]
+        pub struct $name(pub $part, pub $part);
+    )*};
+}
+
+complex_elements! {
+    C32 f16;
+    C64 f32;
+    C128 f64;
 }
 
 impl From<bool> for Bool {
@@ -74,6 +97,10 @@ macro_rules! dtypes {
             pub const fn size(self) -> usize {
                 match self { $(Self::$variant => size_of::<$element>(),)* }
             }
+
+            pub(crate) const fn alignment(self) -> usize {
+                match self { $(Self::$variant => align_of::<$element>(),)* }
+            }
         }
 
         $(impl sealed::Sealed for $element {}
@@ -100,6 +127,13 @@ dtypes! {
     13 F64 "float64" f64;
     14 F8E4M3 "float8_e4m3fn" F8E4M3;
     15 F8E5M2 "float8_e5m2" F8E5M2;
+    16 F8E4M3Fnuz "float8_e4m3fnuz" F8E4M3Fnuz;
+    17 F8E5M2Fnuz "float8_e5m2fnuz" F8E5M2Fnuz;
+    18 F8E8M0 "float8_e8m0fnu" F8E8M0;
+    19 F4E2M1x2 "float4_e2m1fn_x2" F4E2M1x2;
+    20 C32 "complex32" C32;
+    21 C64 "complex64" C64;
+    22 C128 "complex128" C128;
 }
 
 impl DType {
@@ -109,6 +143,12 @@ impl DType {
             return Ok(());
         }
         Err(self.mismatch(requested, name))
+    }
+
+    /// Whether a copy between the two types is allowed. Untyped bytes pair with integers of one byte too.
+    pub(crate) fn pairs_with(self, other: Self) -> bool {
+        self == other
+            || matches!((self, other), (Self::Bytes, Self::U8 | Self::I8) | (Self::U8 | Self::I8, Self::Bytes))
     }
 
     pub(crate) fn mismatch(self, requested: Self, name: &str) -> Error {

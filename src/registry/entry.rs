@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use serde::{Deserialize, Serialize};
 
+use super::users::{User, Users};
 use super::{Counters, DType};
 use crate::error::{Error, Result};
 use crate::memory::fork::Epoch;
@@ -104,54 +105,26 @@ pub(crate) struct Entry {
     pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
     /// The last device to use this memory, in the high half, and its local key.
     pub device_key: AtomicU64,
-    /// The registry's tag in the high half, then `RELEASED`, then a bit for each class of users.
-    pub(super) state: AtomicU64,
-}
-
-const RELEASED: u64 = 1 << 31;
-const TAG: u64 = !0 << 32;
-
-/// Identifies the queues to one peer as users of local memory. A release waits for the users that it finds marked,
-/// which keeps memory alive under operations in flight at no cost in reference counts.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct User {
-    mask: u64,
-    marked: u64,
-}
-
-impl User {
-    pub(super) fn new(tag: u64, number: u64) -> Self {
-        let bit = 1 << (number % 31);
-        Self { mask: TAG | RELEASED | bit, marked: tag | bit }
-    }
-
-    pub fn is_among(self, users: u64) -> bool {
-        users & self.marked & !TAG != 0
-    }
+    pub users: Users,
 }
 
 impl Entry {
     /// Whether this is a live entry of the user's own node, and already marked.
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, user: User) -> bool {
-        self.state.load(Relaxed) & user.mask == user.marked
+        self.users.admit(user)
     }
 
     pub fn mark(&self, user: User) -> Result<()> {
-        if self.state.load(Relaxed) & TAG != user.marked & TAG {
+        if !self.users.are_of(user) {
             return Err(Error::InvalidArgument(format!("{:?} is in another node's pool than this queue", self.name)));
         }
-        self.state.fetch_or(user.marked, SeqCst);
+        self.users.mark(user);
         self.check_live()
     }
 
-    /// Marks this as released and returns its users.
-    pub(super) fn release(&self) -> u64 {
-        self.state.fetch_or(RELEASED, SeqCst)
-    }
-
     pub fn is_released(&self) -> bool {
-        self.state.load(Acquire) & RELEASED != 0
+        self.users.are_released()
     }
 
     pub fn check_live(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod counters;
 mod element;
 mod entry;
+mod users;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,12 +12,16 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 
 pub(crate) use counters::{Counters, SLOT_BITS, Table};
 use crossbeam_utils::sync::{ShardedLock, ShardedLockWriteGuard};
-pub use element::{Bool, Byte, DType, Element, F8E4M3, F8E5M2};
-pub(crate) use entry::{Atomic, AtomicUnit, Entry, Meta, User, size_of_shape};
+pub use element::{
+    Bool, Byte, C32, C64, C128, DType, Element, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
+};
+pub(crate) use entry::{Atomic, AtomicUnit, Entry, Meta, size_of_shape};
+pub(crate) use users::User;
+use users::Users;
 
 use crate::error::{Error, Result};
 use crate::memory::fork::Epoch;
-use crate::memory::{Access, Arenas, Extent, RegionIndex, lock};
+use crate::memory::{Access, Arenas, Extent, Ranges, RegionIndex, lock};
 
 pub(crate) const MAX_NAME: usize = 1024;
 pub(crate) const MAX_DIMENSIONS: usize = 64;
@@ -55,6 +60,8 @@ pub(crate) struct Registry {
     /// Held while publishing, so that checking a name and taking it are one step that look-ups need not wait for.
     regions: Mutex<RegionIndex>,
     next_id: AtomicU64,
+    /// The numbers that no user has.
+    user_numbers: Mutex<Ranges>,
     counters: Arc<counters::Allocator>,
     writable: Arenas,
     read_only: Arenas,
@@ -69,6 +76,7 @@ impl Registry {
             reachable: RwLock::default(),
             regions: Mutex::default(),
             next_id: AtomicU64::new(1),
+            user_numbers: Mutex::new(Ranges::new(u32::MAX as usize)),
             counters: counters::Allocator::new()?,
             writable: Arenas::new(Access::Everyone),
             read_only: Arenas::new(Access::Owner),
@@ -80,12 +88,18 @@ impl Registry {
         &self.counters.table
     }
 
-    pub fn user(&self, number: u64) -> User {
-        User::new(self.tag, number)
+    pub fn add_user(&self) -> User {
+        User::new(self.tag, lock(&self.user_numbers).take(1).expect("a node has fewer peers than that"))
+    }
+
+    /// Takes back the number of a user that has no queue left, so that its next holder is marked nowhere.
+    pub fn remove_user(&self, user: User) {
+        self.reachable().values().for_each(|entry| entry.users.unmark(user));
+        lock(&self.user_numbers).give_back(user.number(), 1);
     }
 
     pub fn is_home_of(&self, entry: &Entry) -> bool {
-        entry.state.load(Relaxed) >> 32 == self.tag >> 32
+        entry.users.has_tag(self.tag)
     }
 
     pub fn alloc(&self, bytes: usize, read_only: bool) -> Result<Extent> {
@@ -132,7 +146,7 @@ impl Registry {
         counters: Counters,
         atomic_unit: Option<Arc<dyn AtomicUnit>>,
     ) -> Arc<Entry> {
-        let (id, device_key, state) = (self.next_id.fetch_add(1, Relaxed), AtomicU64::new(0), AtomicU64::new(self.tag));
+        let (id, device_key) = (self.next_id.fetch_add(1, Relaxed), AtomicU64::new(0));
         Arc::new(Entry {
             id,
             name: name.into(),
@@ -142,7 +156,7 @@ impl Registry {
             epoch: Epoch::now(),
             atomic_unit,
             device_key,
-            state,
+            users: Users::new(self.tag),
         })
     }
 
@@ -160,8 +174,8 @@ impl Registry {
         })
     }
 
-    /// Frees the name, and returns the entry and its users. Peers reach it until it is [retired](Self::retire).
-    pub fn unpublish(&self, name: &str) -> Result<(Arc<Entry>, u64)> {
+    /// Frees the name, and returns its entry. Peers reach it until it is [retired](Self::retire).
+    pub fn unpublish(&self, name: &str) -> Result<Arc<Entry>> {
         let mut regions = lock(&self.regions);
         let entry = self.names_mut().as_mut().ok_or_else(Error::node_closed)?.remove(name);
         let entry = entry.ok_or_else(|| Error::UnknownName { name: name.into(), owner: "this node".into() })?;
@@ -170,8 +184,8 @@ impl Registry {
         if region.mapping.is_none() && entry.extent.is_whole_region() {
             regions.remove(region);
         }
-        let users = entry.release();
-        Ok((entry, users))
+        entry.users.release();
+        Ok(entry)
     }
 
     pub fn expose(&self, entry: &Arc<Entry>) {

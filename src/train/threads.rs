@@ -1,9 +1,9 @@
 //! Starting threads, and waiting for them under the same deadlines as the core's waits.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
+pub(crate) use crate::memory::thread::spawn;
 use crate::{Deadline, Error, Node, Result, within};
 
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
@@ -17,11 +17,6 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Runs `body` with no time-out, for a thread whose waits end when its peer or its node does.
 pub(crate) fn patiently<R>(body: impl FnOnce() -> R) -> R {
     within(FOR_EVER, body)
-}
-
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    thread.map_err(|cause| Error::Exhausted(format!("cannot start a thread ({name}): {cause}")))
 }
 
 /// State that threads change and wait on.

@@ -351,6 +351,20 @@ impl Link {
         }
     }
 
+    /// Gives up the operation in hand, whose mark is `unsent` if it has one, and refuses new ones. Earlier operations
+    /// go on, and a flush says when they have landed. False means that it is a write that has left after all.
+    pub fn abandon(&mut self, reason: Error, unsent: Option<Mark>) -> bool {
+        self.mid_operation = false;
+        if self.stream.as_ref().is_some_and(|stream| !stream.cut(unsent)) {
+            return false;
+        }
+        self.seal(reason);
+        self.hold(false);
+        self.later_parts += 1;
+        self.streamed = self.history();
+        true
+    }
+
     /// Ends both paths, after which neither touches any memory. Says whether they were running.
     pub fn stop(&mut self, reason: Error) -> bool {
         self.seal(reason);

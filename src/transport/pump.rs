@@ -33,6 +33,8 @@ const MAX_DEVICES: usize = 64;
 pub(crate) trait Stream: Send + Sync {
     /// Does what can be done without blocking, and says whether that was anything.
     fn serve(&self) -> bool;
+    /// Keeps time. `elapsed` has passed since the last call, and the next comes within `period`.
+    fn tick(&self, elapsed: Duration, period: Duration);
 }
 
 /// A device whose completions some thread must collect.
@@ -97,8 +99,8 @@ pub(crate) struct Pump {
 
 impl Pump {
     pub fn new(timeout: Duration) -> Result<Arc<Self>> {
-        let failed = |cause| Error::os("start a node", cause);
-        let poll = || epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed);
+        let failed = |call| move |cause| Error::os("start a node", call, cause);
+        let poll = || epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed("epoll_create1"));
         let pump = Self {
             epoch: Epoch::now(),
             timeout,
@@ -117,7 +119,7 @@ impl Pump {
             devices: [const { OnceLock::new() }; MAX_DEVICES],
             main_poll: poll()?,
             stream_poll: poll()?,
-            wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(failed)?,
+            wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(failed("eventfd"))?,
         };
         pump.watch(pump.wake.as_fd(), WAKE)?;
         pump.watch(pump.stream_poll.as_fd(), STREAMS)?;
@@ -159,7 +161,7 @@ impl Pump {
     /// Has [`turn`](Self::turn) report `token` while `socket` is readable.
     pub fn watch(&self, socket: BorrowedFd<'_>, token: Token) -> Result<()> {
         epoll::add(&self.main_poll, socket, EventData::new_u64(token), EventFlags::IN)
-            .map_err(|cause| Error::os("watch a socket", cause))
+            .map_err(|cause| Error::os("watch a socket", "epoll_ctl", cause))
     }
 
     pub fn rewatch(&self, socket: BorrowedFd<'_>, token: Token, interest: EventFlags) {
@@ -174,7 +176,7 @@ impl Pump {
         lock(&self.streams).insert(token, stream);
         self.stream_count.fetch_add(1, Relaxed);
         epoll::add(&self.stream_poll, socket, EventData::new_u64(token), EventFlags::IN)
-            .map_err(|cause| Error::os("watch a socket", cause))
+            .map_err(|cause| Error::os("watch a socket", "epoll_ctl", cause))
     }
 
     pub(super) fn set_interest(&self, socket: BorrowedFd<'_>, token: Token, interest: EventFlags) {
@@ -221,6 +223,11 @@ impl Pump {
             self.last_busy.store(token, Relaxed);
         }
         moved
+    }
+
+    pub fn tick_streams(&self, elapsed: Duration, period: Duration) {
+        let streams: Vec<_> = lock(&self.streams).values().filter_map(Weak::upgrade).collect();
+        streams.iter().for_each(|stream| stream.tick(elapsed, period));
     }
 
     pub(super) fn defer(&self, token: Token) {
@@ -368,7 +375,8 @@ impl Pump {
         Ok(value.expect("the wait ended on a value"))
     }
 
-    fn wait_long(
+    /// As [`wait`](Self::wait), for a poll that is too dear to repeat without looking at the clock.
+    pub fn wait_long(
         &self,
         how: Wait,
         bell: &Bell,

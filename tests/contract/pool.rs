@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use farwrite::{Bool, Byte, DType, Element, Error, F8E4M3, F8E5M2, Options, bf16, f16};
+use farwrite::{C32, C64, C128, F4E2M1x2, F8E4M3Fnuz, F8E5M2Fnuz, F8E8M0};
 
 use crate::harness::{Outcome, Rank, eventually, failure, pattern, times_out};
 
@@ -61,7 +62,10 @@ fn every_element_type_keeps_its_type_and_shape(r: &mut Rank) -> Outcome {
         ($($element:ty),*) => { [$(one::<$element>(r, &mut queue)?),*] };
     }
     assert_eq!(
-        each!(Byte, Bool, u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64, F8E4M3, F8E5M2),
+        each!(
+            Byte, Bool, u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64, F8E4M3, F8E5M2, F8E4M3Fnuz,
+            F8E5M2Fnuz, F8E8M0, F4E2M1x2, C32, C64, C128
+        ),
         DType::ALL
     );
     r.node.pool().alloc_with::<Byte>("scalar", 4, Options::new().dtype(DType::F32).shape(&[]))?;

@@ -82,7 +82,12 @@ fn batches_keep_the_order_span_files_and_keep_each_epochs_short_one() {
 #[test]
 fn every_type_is_stored_as_plain_safetensors() {
     let directory = scratch();
-    let (path, types) = (directory.path().join("types"), &DType::ALL[1..]);
+    let (path, lacking) = (directory.path().join("types"), [DType::Bytes, DType::F4E2M1x2, DType::C32, DType::C128]);
+    for dtype in lacking {
+        let refusal = SampleWriter::create(&path, [("x", dtype)], WriterOptions::default()).unwrap_err();
+        assert!(refusal.to_string().contains(&format!("cannot be stored as {dtype}")), "{refusal}");
+    }
+    let types: &Vec<_> = &DType::ALL.iter().copied().filter(|dtype| !lacking.contains(dtype)).collect();
     let tensor = |dtype: DType| TensorRef::from_bytes(dtype, &[1], &[1, 2, 3, 4, 5, 6, 7, 8][..dtype.size()]);
     let header = types.iter().map(|&dtype| (dtype.name(), dtype));
     let mut writer = SampleWriter::create(&path, header, WriterOptions::default()).unwrap();

@@ -59,10 +59,12 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 pub fn main(args: Args) -> ExitCode {
     // A shell may have given us children of its own, as with `> >(tee log)`.
     let inherited = processes::descendants(&[]);
-    let outcome = set_child_subreaper(Some(getpid())).map_err(io::Error::from).and_then(|()| match args.front {
+    // gVisor has no subreaper. There a process whose parent has ended is out of our reach.
+    let _ = set_child_subreaper(Some(getpid()));
+    let outcome = match args.front {
         Some(front) => supervisor::main(&args, front),
         None => front(),
-    });
+    };
     processes::kill_descendants(&inherited);
     ExitCode::from(outcome.unwrap_or_else(|error| {
         say(format_args!("{error}"));

@@ -77,7 +77,9 @@ impl RawPeer {
     fn reply(&mut self) -> io::Result<Reply> {
         loop {
             match receive(&mut self.control)? {
-                Message::Reply { reply, .. } => return reply.map_err(|failure| io::Error::other(failure.at("it"))),
+                Message::Reply { reply, .. } => {
+                    return reply.map_err(|failure| io::Error::other(format!("{failure:?}")));
+                }
                 Message::Abandon(reason) => return Err(io::Error::other(reason)),
                 _ => {}
             }
@@ -99,7 +101,14 @@ impl RawPeer {
 
     /// Opens up to 1,024 queues that have no path. Channels, if that is what they are, are closed again unread.
     pub fn open(&mut self, count: usize, are_channels: bool) -> io::Result<()> {
-        let ring = are_channels.then_some(RingSpec { tag: 0, dtype: DType::U8, capacity: 0, credit_slot: 0 });
+        let ring = are_channels.then_some(RingSpec {
+            tag: 0,
+            dtype: DType::U8,
+            capacity: 0,
+            credit_slot: 0,
+            scope: None,
+            role: message::Role::Plain,
+        });
         let queues: Vec<_> = (0..count).map(|_| self.next_id()).collect();
         let open = |&queue| Message::Call { id: 0, request: Request::Open { queue, path: OpenPath::Mapped, ring } };
         let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered };

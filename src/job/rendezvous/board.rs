@@ -19,11 +19,9 @@ impl Board {
             Place::Address(endpoint) => Ok(Self::Fixed(endpoint.to_string())),
             Place::File(path) => Ok(Self::File(path.clone())),
             #[cfg(feature = "etcd")]
-            Place::Etcd { servers, prefix } => {
-                Ok(Self::Etcd(Box::new(super::etcd::Key::new(servers, prefix, identity))))
-            }
+            Place::Etcd(address) => Ok(Self::Etcd(Box::new(super::etcd::Key::new(address, identity)))),
             #[cfg(not(feature = "etcd"))]
-            Place::Etcd { .. } => Err(crate::config::bad_setting(
+            Place::Etcd(_) => Err(crate::config::bad_setting(
                 "FARWRITE_RENDEZVOUS",
                 place,
                 "this build has no etcd client; build farwrite with the feature `etcd`",

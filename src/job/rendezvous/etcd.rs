@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use etcd_client::{Client, Compare, CompareOp, PutOptions, Txn, TxnOp};
 
-use crate::job::place::Endpoint;
+use crate::address::{Endpoint, EtcdAddress};
 use crate::job::waits::GLANCE;
+use crate::memory::thread::spawn_scoped;
 use crate::{Deadline, Error, Result};
 
 /// How long one server gets for one request.
@@ -21,12 +22,12 @@ pub(super) struct Key {
 }
 
 impl Key {
-    pub fn new(servers: &[Endpoint], prefix: &str, identity: &str) -> Self {
-        let name = format!("/{prefix}/rendezvous/1/{identity}");
+    pub fn new(address: &EtcdAddress, identity: &str) -> Self {
+        let prefix = if address.prefix.is_empty() { "/farwrite" } else { &address.prefix };
         Self {
-            servers: servers.to_vec(),
+            servers: address.servers.clone(),
             turn: AtomicUsize::new(0),
-            name: name.replacen("//", "/farwrite/", prefix.is_empty().into()),
+            name: format!("{prefix}/rendezvous/1/{identity}"),
         }
     }
 
@@ -59,7 +60,7 @@ impl Key {
         let server = &self.servers[self.turn.load(Ordering::Relaxed) % self.servers.len()];
         aside(|is_unwanted| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.map_err(|cause| Error::os("start the etcd client", cause))?;
+            let runtime = runtime.map_err(|cause| Error::os("start the etcd client", "epoll_create1", cause))?;
             let outcome = runtime.block_on(async {
                 let exchange = async { ask(&mut Client::connect([server.to_string()], None).await?).await };
                 let (mut exchange, deadline) = (std::pin::pin!(exchange), Deadline::after(remaining.min(REQUEST)));
@@ -89,8 +90,7 @@ impl Key {
 fn aside<T: Send>(body: impl FnOnce(&AtomicBool) -> Result<T> + Send) -> Result<T> {
     let (is_unwanted, (give, take)) = (&AtomicBool::new(false), mpsc::channel());
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, move || drop(give.send(body(is_unwanted))));
-        thread.map_err(|cause| Error::os("start a thread", cause))?;
+        spawn_scoped(scope, "farwrite-etcd", move || drop(give.send(body(is_unwanted))))?;
         loop {
             match take.recv_timeout(GLANCE) {
                 Err(RecvTimeoutError::Timeout) => {}

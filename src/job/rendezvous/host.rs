@@ -7,9 +7,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::board::Board;
 use super::roster::{Fault, Hello, Roster};
-use super::{ANSWER_TAG, Answer, CHUNK, FAREWELL, HELLO_TAG, Meeting, OVER, decode, encode, guest, listen, overtime};
+use super::{
+    ANSWER_TAG, Answer, CHUNK, EVERY_INTERFACE, FAREWELL, HELLO_TAG, Meeting, OVER, decode, encode, guest, listen,
+    overtime,
+};
+use crate::address::Endpoint;
 use crate::job::address_with_id;
-use crate::job::place::{Endpoint, Place};
+use crate::job::place::Place;
+use crate::memory::thread::spawn_scoped;
 use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, within};
 
 /// How often the host looks for lost guests and at the board.
@@ -65,7 +70,8 @@ fn allow_descriptors(size: usize) {
 
 fn take_port(meeting: &Meeting<'_>, endpoint: &Endpoint) -> Result<Node> {
     let began = Instant::now();
-    let host = if endpoint.is_loopback() && endpoint.ip().is_some() { &endpoint.host } else { meeting.host };
+    let is_loopback_address = meeting.host != EVERY_INTERFACE && endpoint.is_loopback() && endpoint.ip().is_some();
+    let host = if is_loopback_address { &endpoint.host } else { meeting.host };
     loop {
         let cause = match listen(host, endpoint.port, &meeting.config) {
             Ok(node) => return Ok(node),
@@ -224,7 +230,7 @@ impl Host<'_> {
         overtime(Duration::MAX, || {
             std::thread::scope(|scope| {
                 // If a thread cannot be had, the others do its share.
-                (1..couriers).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, deliver)));
+                (1..couriers).for_each(|_| drop(spawn_scoped(scope, "farwrite-answer", deliver)));
                 deliver();
             });
             Ok(())

@@ -19,8 +19,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::launcher::Launcher;
-use super::place::{Endpoint, Place};
+use super::place::Place;
 use super::waits::overtime;
+use crate::address::Endpoint;
 use crate::{Config, Deadline, Error, Node, Peer, Result, Transport};
 use board::Board;
 use roster::{Fault, Hello};
@@ -31,6 +32,7 @@ const ANSWER_TAG: u64 = super::TAGS + 1;
 const CHUNK: usize = 16 << 10;
 /// The name that the host publishes once it takes no more guests.
 const OVER: &str = "over";
+const EVERY_INTERFACE: &str = "::";
 /// How long the host may take to tell a guest the outcome.
 const FAREWELL: Duration = Duration::from_secs(10);
 
@@ -54,9 +56,9 @@ struct Meeting<'a> {
 pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<String>)> {
     let only_lo = matches!(config.interface.as_deref().map(str::trim), Some("lo" | "=lo"));
     let host = match &launcher.place {
-        Some(Place::Address(endpoint)) if endpoint.is_loopback() && endpoint.host.contains(':') => "::1",
+        Some(Place::Address(endpoint)) if launcher.one_machine && endpoint.host.contains(':') => "::1",
         _ if launcher.one_machine || only_lo => "127.0.0.1",
-        _ => "::",
+        _ => EVERY_INTERFACE,
     };
     let node = listen(host, 0, config)?;
     let address = super::address_with_id(&node);

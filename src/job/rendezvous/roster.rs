@@ -49,11 +49,13 @@ impl Fault {
             Self::Lost { rank } => Error::PeerLost {
                 peer: format!("rank {rank}"),
                 reason: format!("it left {place} before every rank had come"),
+                peer_id: None,
+                rank: Some(rank),
             },
             Self::Missing { ranks, after } => {
                 Error::Timeout { what: format!("{ranks} to join the job at {place}"), after }
             }
-            Self::Host(reason) => Error::PeerLost { peer: "rank 0".into(), reason },
+            Self::Host(reason) => Error::PeerLost { peer: "rank 0".into(), reason, peer_id: None, rank: Some(0) },
         }
     }
 }

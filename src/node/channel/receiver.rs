@@ -11,6 +11,7 @@ use crate::control::{Claim, Inbound, Session};
 use crate::error::{Error, Result};
 use crate::memory::ring::{Place, Reader};
 use crate::memory::{SpanMut, lock};
+use crate::node::membership::Seat;
 use crate::node::{Destination, Life, Peer};
 use crate::registry::{DType, Element, Table};
 use crate::transport::Wait;
@@ -28,6 +29,8 @@ struct End {
     session: Arc<Session>,
     terms: Terms,
     claim: Claim,
+    /// Its peer's place in the job that it belongs to.
+    seat: Option<Seat>,
     /// From when the sender has connected.
     ring: Option<Ring>,
     _life: Arc<Life>,
@@ -46,7 +49,8 @@ impl<T: Element> Receiver<T> {
         let (terms, session) = (Terms { tag, dtype, capacity }, peer.session.clone());
         terms.layout()?;
         session.core.pump.check()?;
-        let mut end = End { claim: Claim::new(&session, tag), session, terms, ring: None, _life: peer.life.clone() };
+        let (claim, seat) = (Claim::new(&session, tag, peer.scope()), peer.scope().and(peer.seat.clone()));
+        let mut end = End { claim, seat, session, terms, ring: None, _life: peer.life.clone() };
         end.try_bind()?;
         Ok(Self { end, element: PhantomData })
     }
@@ -69,7 +73,7 @@ impl<T: Element> Receiver<T> {
     /// As [`read_remote`](Self::read_remote), without waiting.
     pub fn try_read_remote<'a>(&mut self, buffer: impl Destination<'a, T>) -> Result<Option<usize>> {
         let into = buffer.writable()?.span;
-        self.end.try_next()?.map(|(ring, place)| ring.copy_out(&place, into, size_of::<T>())).transpose()
+        self.end.try_next(true)?.map(|(ring, place)| ring.copy_out(&place, into, size_of::<T>())).transpose()
     }
 
     /// Waits for the next message and shows it in place. It is consumed when the guard is dropped.
@@ -80,7 +84,19 @@ impl<T: Element> Receiver<T> {
 
     /// As [`peek`](Self::peek), without waiting.
     pub fn try_peek(&mut self) -> Result<Option<ReadGuard<'_, T>>> {
-        Ok(self.end.try_next()?.map(|(ring, place)| ReadGuard { ring, place, element: PhantomData }))
+        Ok(self.end.try_next(true)?.map(|(ring, place)| ReadGuard { ring, place, element: PhantomData }))
+    }
+
+    /// Whether it has taken a sender's ring.
+    #[cfg(feature = "train")]
+    pub(crate) fn is_connected(&self) -> bool {
+        self.end.ring.is_some()
+    }
+
+    /// As [`try_peek`](Self::try_peek), for a caller that serves the node's sockets and devices itself.
+    #[cfg(feature = "train")]
+    pub(crate) fn peek_arrived(&mut self) -> Result<Option<ReadGuard<'_, T>>> {
+        Ok(self.end.try_next(false)?.map(|(ring, place)| ReadGuard { ring, place, element: PhantomData }))
     }
 }
 
@@ -108,7 +124,11 @@ impl End {
 
     fn poll_bind(&mut self) -> Result<Option<()>> {
         let had_ended = self.session.has_ended();
-        if self.try_bind()? || !had_ended { Ok(self.ring.as_ref().map(drop)) } else { Err(self.session.error()) }
+        let may_come = self.seat.as_ref().map_or(Ok(()), Seat::check_sender_may_come);
+        if self.try_bind()? {
+            return Ok(Some(()));
+        }
+        if had_ended { Err(self.session.error()) } else { self.session.core.pump.check().and(may_come).map(|()| None) }
     }
 
     #[cold]
@@ -132,19 +152,19 @@ impl End {
             if self.ring.is_none() {
                 self.bind()?;
             }
-            match self.ring.as_mut().expect("it is bound").wait(&self.session) {
+            match self.ring.as_mut().expect("it is bound").wait(&self.session, self.seat.as_ref()) {
                 Ok(place) => return Ok((self.ring.as_mut().expect("it is bound"), place)),
                 Err(error) => self.unbind_if_unused(error)?,
             }
         }
     }
 
-    fn try_next(&mut self) -> Result<Option<(&mut Ring, Place)>> {
+    fn try_next(&mut self, drives: bool) -> Result<Option<(&mut Ring, Place)>> {
         self.session.core.pump.epoch.check()?;
         if self.ring.is_none() {
             self.poll_bind()?;
         }
-        match self.ring.as_mut().map_or(Ok(None), |ring| ring.poll(&self.session)) {
+        match self.ring.as_mut().map_or(Ok(None), |ring| ring.poll(&self.session, drives)) {
             Ok(place) => Ok(self.ring.as_mut().zip(place)),
             Err(error) => self.unbind_if_unused(error).map(|()| None),
         }
@@ -186,10 +206,9 @@ fn peek_or_end(session: &Session, inbound: &Inbound, reader: &Reader, is_mapped:
     session.core.pump.check()?;
     let (tag, error) = (inbound.spec.tag, session.error());
     Err(match (closed, &error) {
-        (Some(Closing::Failed | Closing::Unused), _) => Error::PeerLost {
-            peer: session.name(),
-            reason: format!("its end of channel {tag} failed in the middle of a write"),
-        },
+        (Some(Closing::Failed | Closing::Unused), _) => {
+            session.loss(format!("its end of channel {tag} failed in the middle of a write"))
+        }
         (None, Error::PeerLost { .. }) if !session.left_in_order() => error,
         (None, Error::Closed(_)) => error,
         _ => Error::Closed(format!("{} has closed channel {tag}", session.name())),
@@ -213,7 +232,7 @@ fn return_credit(inbound: &Inbound, reader: &mut Reader, counters: Option<&Table
 
 impl Ring {
     #[inline]
-    fn wait(&mut self, session: &Session) -> Result<Place> {
+    fn wait(&mut self, session: &Session, seat: Option<&Seat>) -> Result<Place> {
         let Self { inbound, reader, is_mapped, counters } = self;
         let how = if *is_mapped { Wait::Spin } else { Wait::Drive };
         let what = || format!("a message on channel {} from {}", inbound.spec.tag, session.name());
@@ -221,7 +240,12 @@ impl Ring {
             false => peek(session, inbound, reader, *is_mapped),
             true => {
                 return_credit(inbound, reader, counters.as_deref());
-                peek_or_end(session, inbound, reader, *is_mapped)
+                let place = peek_or_end(session, inbound, reader, *is_mapped)?;
+                // The program's own channels outlast a job once they are connected.
+                match seat.filter(|seat| place.is_none() && seat.scope.part.is_some()) {
+                    Some(seat) => session.core.pump.check().and(seat.check_open()).map(|()| None),
+                    None => Ok(place),
+                }
             }
         })
     }
@@ -232,10 +256,12 @@ impl Ring {
         Error::MessageTooLarge { len: bytes / size, capacity: room / size }
     }
 
-    fn poll(&mut self, session: &Session) -> Result<Option<Place>> {
+    fn poll(&mut self, session: &Session, drives: bool) -> Result<Option<Place>> {
         if !self.is_mapped && peek(session, &self.inbound, &self.reader, false)?.is_none() {
             self.return_credit_if_due();
-            session.core.pump.drive();
+            if drives {
+                session.core.pump.drive();
+            }
         }
         peek_or_end(session, &self.inbound, &self.reader, self.is_mapped)
     }
@@ -315,7 +341,7 @@ mod tests {
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
     fn fail_to_connect(peer: &Peer, receiver: &mut Receiver<u8>) -> Result<()> {
         let terms @ Terms { tag, dtype, capacity } = receiver.end.terms;
-        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0 };
+        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.role };
         let (mut lane, _ring) = Lane::open_ring(&peer.session, spec, terms.layout()?.bytes())?;
         assert!(receiver.try_peek()?.is_none() && receiver.end.ring.is_some());
         lane.stop(Error::Closed(String::new()), Closing::Unused);

@@ -10,10 +10,10 @@ use crate::control::message::RingSpec;
 use crate::control::{Lane, OpenedRing};
 use crate::error::{Error, Result};
 use crate::memory::ring::{self, HEADER, INLINE, LINE, Layout, Place, Writer};
-use crate::memory::{Extent, Span, SpanMut};
+use crate::memory::{Extent, Span, SpanMut, finally, on_unwind};
 use crate::node::{Life, Peer, Source};
 use crate::registry::{DType, Element, Entry, Table};
-use crate::transport::{Link, Mark, Wait};
+use crate::transport::{Link, Target, Wait};
 
 /// Up to this size a payload and its header go to the transport together.
 const BATCHED: usize = 64 << 10;
@@ -23,7 +23,9 @@ const IN_PLACE: usize = 256 << 10;
 /// The sending end of a channel. Messages arrive once, whole, in order, with their length.
 ///
 /// At least one full message is buffered without the reader; beyond what the ring holds, a write waits. Dropping it
-/// [closes](Self::close) it, for no longer than the liveness limit.
+/// [closes](Self::close) it, for as long as the peer is taking delivery, up to the node's time-out.
+///
+/// A write that succeeded is delivered while both nodes live, and one that timed out or was interrupted is not.
 ///
 /// ```
 /// # let node = farwrite::Node::listen("127.0.0.1:0")?;
@@ -62,8 +64,8 @@ impl<T: Element> Sender<T> {
     pub(in crate::node) fn connect(peer: &Peer, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
         let terms = Terms { tag, dtype, capacity };
         let layout = terms.layout()?;
-        let (lane, ring) =
-            Lane::open_ring(&peer.session, RingSpec { tag, dtype, capacity, credit_slot: 0 }, layout.bytes())?;
+        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: peer.scope(), role: peer.role };
+        let (lane, ring) = Lane::open_ring(&peer.session, spec, layout.bytes())?;
         let counters = ring.target.shared.as_ref().map(|_| peer.session.counters()).transpose()?;
         let end = End {
             lane,
@@ -130,6 +132,11 @@ impl<T: Element> Sender<T> {
     /// After a time-out it can be called again. The reader gets [`Error::Closed`] after the last message.
     pub fn close(&mut self) -> Result<()> {
         self.end.lane.close()
+    }
+
+    /// Drops it without waiting for the peer. What was written is still delivered.
+    pub(crate) fn close_in_background(mut self) {
+        self.end.lane.close_in_background();
     }
 }
 
@@ -248,9 +255,7 @@ impl End {
         }
         let user = self.lane.user;
         let entry = entry.filter(|entry| place.len >= IN_PLACE && entry.mark(user).is_ok());
-        let mark = self.post(place, message, entry)?;
-        let sent = self.lane.until(&|| "a message to leave".into(), |link| link.is_done(mark));
-        sent.map_err(|error| self.lane.give_up(error))
+        self.post(place, Payload { span: message, entry, must_leave: entry.is_some() })
     }
 
     #[inline]
@@ -267,43 +272,73 @@ impl End {
         Ok(())
     }
 
-    /// Returns the mark after which `message` may be reused.
-    fn post(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<Mark> {
+    fn post(&mut self, place: &Place, payload: Payload<'_>) -> Result<()> {
         let (lane, target) = (&mut self.lane, &self.ring.target);
-        let mut line = [0; LINE];
-        line[..HEADER].copy_from_slice(&place.header.to_ne_bytes());
-        let mut mark = Mark::Done;
-        if place.len <= INLINE {
-            SpanMut::new(&mut line[HEADER..]).copy_from(message);
-            lane.write(Span::new(&line[..HEADER + place.len]), None, target, place.slot, Some(0))?;
-        } else {
-            // A time-out has no effect here, but between the two writes it would fail the channel.
-            let has_room = |link: &mut Link| Ok(link.has_room(place.len)?.then_some(()));
-            if lane.poll(has_room)?.is_none() {
-                lane.gate.enter(|link| link.stats.stalls += 1);
-                lane.until(&|| "room for a message".into(), has_room)?;
-            }
-            // The second write notifies. A payload that cannot be held back goes second, and takes the header with it.
-            let (payload, header) = ((message, entry, place.payload), (Span::new(&line[..HEADER]), None, place.slot));
-            let header_leads = lane.gate.enter(|link| link.sends_at_once(place.len));
-            let (first, second) = if header_leads { (header, payload) } else { (payload, header) };
-            let write = |lane: &mut Lane, (from, entry, at), notify| lane.write(from, entry, target, at, notify);
-            lane.set_holding(header_leads || place.len <= BATCHED);
-            let posted = write(lane, first, None).and_then(|first| {
-                // The next message takes this one's place, and could be overtaken by a payload that went ahead.
-                // But a session that is leaving sends none, and must still deliver the earlier ones.
-                let second = write(lane, second, Some(0)).map_err(|error| {
-                    if header_leads || !lane.session.is_open() { error } else { lane.give_up(error) }
-                })?;
-                Ok(if header_leads { second } else { first })
-            });
-            lane.set_holding(false);
-            mark = posted?;
+        // A time-out has no effect here, but between a message's two writes it would fail the channel.
+        let has_room = |link: &mut Link| Ok(link.has_room(place.len)?.then_some(()));
+        if place.len > INLINE && lane.poll(has_room)?.is_none() {
+            lane.gate.enter(|link| link.stats.stalls += 1);
+            lane.until(&|| "room for a message".into(), has_room)?;
         }
-        lane.gate.enter(|link| link.discount_header(HEADER, place.len > INLINE));
+        // After an unwind the message may have left, and the next one would overwrite it under its reader's guard.
+        let fail = |lane: &mut Lane| drop(lane.give_up(Error::Interrupted, None));
+        on_unwind(lane, |lane| write_message(lane, target, place, payload), fail)?;
         self.writer.commit(place);
-        Ok(mark)
+        lane.gate.enter(|link| link.discount_header(HEADER, place.len > INLINE));
+        Ok(())
     }
+}
+
+/// A message on its way to a ring that is not mapped here.
+#[derive(Clone, Copy)]
+struct Payload<'a> {
+    span: Span<'a>,
+    entry: Option<&'a Entry>,
+    /// It is sent from the caller's segment, which may change once the write has returned.
+    must_leave: bool,
+}
+
+/// The last of a message's writes notifies, so one that is given up is never seen.
+fn write_message(lane: &mut Lane, target: &Target, place: &Place, payload: Payload<'_>) -> Result<()> {
+    let mut line = [0; LINE];
+    line[..HEADER].copy_from_slice(&place.header.to_ne_bytes());
+    if place.len <= INLINE {
+        SpanMut::new(&mut line[HEADER..]).copy_from(payload.span);
+        return lane.write(Span::new(&line[..HEADER + place.len]), None, target, place.slot, Some(0)).map(drop);
+    }
+    let header = |lane: &mut Lane, notify| lane.write(Span::new(&line[..HEADER]), None, target, place.slot, notify);
+    // A payload that cannot be held back goes second, and takes the header with it.
+    let header_leads = lane.gate.enter(|link| link.sends_at_once(place.len));
+    lane.set_holding(header_leads || place.len <= BATCHED);
+    let written = match header_leads {
+        true => header(lane, None).and_then(|_| write_payload(lane, target, place, payload, Some(0))),
+        false => write_payload(lane, target, place, payload, None).and_then(|()| match header(lane, Some(0)) {
+            // The next message takes this one's place, and could be overtaken by the payload that went ahead.
+            // But a session that is leaving sends none, and must still deliver the earlier ones.
+            Err(error) if lane.session.is_open() => lane.give_up(error, None),
+            outcome => outcome.map(drop),
+        }),
+    };
+    lane.set_holding(false);
+    written
+}
+
+fn write_payload(
+    lane: &mut Lane,
+    target: &Target,
+    place: &Place,
+    payload: Payload<'_>,
+    notify: Option<u32>,
+) -> Result<()> {
+    let mark = lane.write(payload.span, payload.entry, target, place.payload, notify)?;
+    if !payload.must_leave {
+        return Ok(());
+    }
+    finally(
+        lane,
+        |lane| lane.until(&|| "a message to leave".into(), |link| link.is_done(mark)),
+        |lane, left| left.or_else(|error| lane.give_up(error, Some(mark))),
+    )
 }
 
 #[inline]
@@ -334,7 +369,8 @@ impl<T> WriteGuard<'_, T> {
         match end.mirror.clone() {
             // The place is not reused before its credit is back, which is after the message has left.
             Some(mirror) => {
-                end.post(&place, mirror.extent.span().part(place.payload, place.len), Some(&mirror)).map(drop)
+                let span = mirror.extent.span().part(place.payload, place.len);
+                end.post(&place, Payload { span, entry: Some(&mirror), must_leave: false })
             }
             None => end.publish(&place),
         }

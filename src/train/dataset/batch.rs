@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::sample::{Sample, Schema, TensorRef, describe, no_such_tensor};
+use crate::memory::heap;
 use crate::{Element, Error, Result};
 
 /// The tensors of one name, end to end.
@@ -34,6 +35,14 @@ impl Column {
         (&self.extents[start.1..end.1], &self.bytes()[start.0..end.0])
     }
 
+    /// Makes room for samples with this many bytes and extents in all.
+    fn reserve(&mut self, samples: usize, bytes: usize, extents: usize) -> Result<()> {
+        heap::reserve(&mut self.data, bytes.div_ceil(8))?;
+        heap::reserve(&mut self.extents, extents)?;
+        heap::reserve(&mut self.ends, samples)
+    }
+
+    /// Adds a sample for which there is room.
     fn push(&mut self, shape: &[usize], bytes: &[u8]) {
         let start = self.bytes().len();
         let end = start + bytes.len();
@@ -64,26 +73,30 @@ impl Batch {
 
     /// A batch of this one sample.
     #[cfg(feature = "ffi")]
-    pub(crate) fn of(sample: &Sample<'_>) -> Self {
+    pub(crate) fn of(sample: &Sample<'_>) -> Result<Self> {
         let schema = sample.tensors().map(|(name, tensor)| (name.into(), tensor.dtype())).collect();
         let mut batch = Self::new(&Arc::new(schema), 0);
-        batch.push(sample);
-        batch
+        batch.push(sample).map(|()| batch)
     }
 
-    pub(super) fn push(&mut self, sample: &Sample<'_>) {
+    /// After an error the batch is of no more use, as with [`extend`](Self::extend).
+    pub(super) fn push(&mut self, sample: &Sample<'_>) -> Result<()> {
         for (column, (_, tensor)) in self.columns.iter_mut().zip(sample.tensors()) {
+            column.reserve(1, tensor.bytes().len(), tensor.shape().len())?;
             column.push(tensor.shape(), tensor.bytes());
         }
         self.len += 1;
+        Ok(())
     }
 
-    pub(super) fn extend(&mut self, from: &Self, samples: Range<usize>) {
+    pub(super) fn extend(&mut self, from: &Self, samples: Range<usize>) -> Result<()> {
         for (column, source) in self.columns.iter_mut().zip(&from.columns) {
-            column.data.reserve((source.start(samples.end).0 - source.start(samples.start).0).div_ceil(8));
+            let (start, end) = (source.start(samples.start), source.start(samples.end));
+            column.reserve(samples.len(), end.0 - start.0, end.1 - start.1)?;
             samples.clone().map(|sample| source.get(sample)).for_each(|(shape, bytes)| column.push(shape, bytes));
         }
         self.len += samples.len();
+        Ok(())
     }
 
     /// The number of samples, which is never zero.
@@ -124,7 +137,7 @@ impl Batch {
     pub fn ragged(&self, name: &str) -> Result<Vec<TensorRef<'_>>> {
         let (dtype, column) = self.column(name)?;
         let tensors = (0..self.len).map(|sample| column.get(sample));
-        Ok(tensors.map(|(shape, bytes)| TensorRef::from_bytes(dtype, shape, bytes)).collect())
+        heap::collect(tensors.map(|(shape, bytes)| TensorRef::from_bytes(dtype, shape, bytes)))
     }
 
     /// The elements of the samples' tensors of this name, end to end, without a copy.

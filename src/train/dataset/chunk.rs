@@ -5,6 +5,8 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::str::FromStr;
 
+use crate::memory::heap;
+use crate::train::disk::corrupt;
 use crate::{Error, Result};
 
 /// The most bytes that a chunk may hold, stored or inflated: 256 MiB. A record takes four more than its length.
@@ -32,7 +34,7 @@ pub enum Compressor {
 impl Compressor {
     const ALL: [Self; 3] = [Self::None, Self::Snappy, Self::Gzip];
 
-    fn compress(self, payload: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    fn compress(self, payload: &[u8], mut out: impl Write) -> io::Result<()> {
         match self {
             Self::None => out.write_all(payload),
             Self::Snappy => {
@@ -63,7 +65,7 @@ impl Compressor {
         let total = out.len() + rest;
         if rest > 0 && total <= limit {
             out.clear();
-            out.try_reserve_exact((total + total / 8).min(limit))?;
+            out.try_reserve_exact((total + total / 8).min(limit)).or_else(|_| out.try_reserve_exact(total))?;
             self.inflater(stored).read_to_end(out)?;
         }
         Ok(total <= limit)
@@ -129,17 +131,40 @@ impl Header {
     }
 }
 
-/// Replaces `out` with the chunk of `payload`, which is `records` records with their lengths.
-pub(super) fn encode(payload: &[u8], records: u32, compressor: Compressor, out: &mut Vec<u8>) {
-    out.clear();
-    out.resize(HEADER, 0);
-    compressor.compress(payload, out).expect("a vector takes any write");
-    if out.len() - HEADER > CHUNK_LIMIT && compressor != Compressor::None {
-        return encode(payload, records, Compressor::None, out);
+pub(super) fn no_room(file: &str, offset: u64) -> Error {
+    Error::Exhausted(format!("cannot read the chunk at byte {offset} of {file}: out of memory"))
+}
+
+/// A chunk's stored bytes, which refuse to grow past the limit, or past the memory that there is.
+struct Bounded<'a>(&'a mut Vec<u8>);
+
+impl Write for Bounded<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > CHUNK_LIMIT {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.try_reserve(bytes.len())?;
+        self.0.write(bytes)
     }
-    let (header, stored) = out.split_at_mut(HEADER);
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The header and the stored bytes of the chunk of `payload`, which is `records` records with their lengths. If their
+/// compressed form does not fit in `scratch`, they are stored as they are.
+pub(super) fn encode<'a>(
+    payload: &'a [u8],
+    records: u32,
+    compressor: Compressor,
+    scratch: &'a mut Vec<u8>,
+) -> ([u8; HEADER], &'a [u8]) {
+    scratch.clear();
+    let is_compressed = compressor != Compressor::None && compressor.compress(payload, Bounded(scratch)).is_ok();
+    let (compressor, stored) = if is_compressed { (compressor, &scratch[..]) } else { (Compressor::None, payload) };
     let words = [MAGIC, crc32fast::hash(stored), compressor as u32, stored.len() as u32, records];
-    header.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
+    (bytemuck::cast(words.map(u32::to_le)), stored)
 }
 
 /// A chunk as it lies in its file.
@@ -160,29 +185,35 @@ pub(super) struct Records {
 
 impl Records {
     /// Takes the records of `chunk`, and may leave its own old buffer there to be used again.
-    pub fn load(&mut self, chunk: &mut Stored, limit: usize) -> Result<(), String> {
-        let Header { checksum, compressor, records, .. } = chunk.header;
+    pub fn load(&mut self, chunk: &mut Stored, limit: usize, file: &str) -> Result<()> {
+        let (Header { checksum, compressor, records, .. }, offset) = (chunk.header, chunk.offset);
+        let damage = |reason| corrupt(file, offset, reason);
         (self.position, self.left) = (0, 0);
         let actual = crc32fast::hash(&chunk.bytes);
         if actual != checksum {
-            return Err(format!("the chunk's checksum is {actual:#010x}, but its header says {checksum:#010x}"));
+            return Err(damage(format!(
+                "the chunk's checksum is {actual:#010x}, but its header says {checksum:#010x}"
+            )));
         }
         if compressor == Compressor::None {
             std::mem::swap(&mut self.payload, &mut chunk.bytes);
         } else {
-            let fits = compressor.inflate(&chunk.bytes, limit, &mut self.payload);
-            if !fits.map_err(|cause| format!("the chunk does not inflate as {compressor}: {cause}"))? {
-                return Err(format!("the chunk inflates to more than the limit of {limit} bytes"));
+            match compressor.inflate(&chunk.bytes, limit, &mut self.payload) {
+                Ok(true) => {}
+                Ok(false) => return Err(damage(format!("the chunk inflates to more than the limit of {limit} bytes"))),
+                Err(cause) if cause.kind() == io::ErrorKind::OutOfMemory => return Err(no_room(file, offset)),
+                Err(cause) => return Err(damage(format!("the chunk does not inflate as {compressor}: {cause}"))),
             }
         }
         // The checksum does not cover the count.
         let (mut found, mut position) = (0, 0);
         while position < self.payload.len() {
-            position = self.at(position).ok_or_else(|| format!("record {found} runs past the end of its chunk"))?.end;
+            position =
+                self.at(position).ok_or_else(|| damage(format!("record {found} runs past the end of its chunk")))?.end;
             found += 1;
         }
         if found != records {
-            return Err(format!("the chunk holds {found} records, but its header says {records}"));
+            return Err(damage(format!("the chunk holds {found} records, but its header says {records}")));
         }
         self.left = records;
         Ok(())
@@ -206,6 +237,13 @@ impl Records {
         let record = self.at(self.position)?;
         (self.position, self.left) = (record.end, left);
         Some(&self.payload[record])
+    }
+
+    /// A record that there is no memory for stays.
+    pub fn take_copy(&mut self) -> Result<Option<Vec<u8>>> {
+        let copy = self.iter().next().map(heap::copy).transpose()?;
+        self.take();
+        Ok(copy)
     }
 
     /// Those that are left, without taking them.

@@ -61,7 +61,7 @@ type Item<T> = Result<Option<T>>;
 /// Reads sample files on background threads, and gives their samples in order, in batches.
 ///
 /// A batch may span files, but not epochs. An error in a file comes after every sample before its chunk, and then
-/// the feeder has ended. After a time-out or an interruption it can be asked again.
+/// the feeder has ended, as it has after running out of memory. After a time-out or an interruption it can be asked again.
 ///
 /// ```
 /// use farwrite::DType;
@@ -195,7 +195,9 @@ impl Source {
         for path in &self.paths {
             let (mut chunks, mut chunk) = (self.open(path)?, Stored::default());
             while chunks.read(&mut chunk)? {
-                let next = Stored { bytes: Vec::with_capacity(chunk.bytes.len()), ..Stored::default() };
+                // The next chunk is probably as large. If there is no room for that, reading it says so.
+                let mut next = Stored::default();
+                let _ = next.bytes.try_reserve_exact(chunk.bytes.len());
                 if !send((chunks.name.clone(), std::mem::replace(&mut chunk, next))) {
                     return Ok(false);
                 }
@@ -208,22 +210,22 @@ impl Source {
 fn decode_all(chunks: &Receiver<Item<(String, Stored)>>, decoded: &SyncSender<Item<Batch>>, schema: &Arc<Schema>) {
     let mut records = Records::default();
     let mut decode = |(name, mut chunk): (String, Stored)| {
-        let samples = records.load(&mut chunk, CHUNK_LIMIT).and_then(|()| parse_samples(&records, schema));
-        samples.map_err(|reason| corrupt(name, chunk.offset, reason))
+        records.load(&mut chunk, CHUNK_LIMIT, &name)?;
+        parse_samples(&records, schema, |reason| corrupt(&name, chunk.offset, reason))
     };
     let _ =
         chunks.iter().try_for_each(|item| decoded.send(item.and_then(|chunk| chunk.map(&mut decode).transpose())).ok());
 }
 
-fn parse_samples(records: &Records, schema: &Arc<Schema>) -> Result<Batch, String> {
+fn parse_samples(records: &Records, schema: &Arc<Schema>, damage: impl Fn(String) -> Error) -> Result<Batch> {
     let (mut samples, mut sample) = (Batch::new(schema, 0), Sample::default());
     for (index, record) in records.iter().enumerate() {
         sample
             .advance(record, schema)
-            .map_err(|reason| format!("record {index} of the chunk is no sample: {reason}"))?;
+            .map_err(|reason| damage(format!("record {index} of the chunk is no sample: {reason}")))?;
         // Files that were joined end to end have further headers.
         if !sample.is_header() {
-            samples.push(&sample);
+            samples.push(&sample)?;
         }
     }
     Ok(samples)
@@ -246,7 +248,9 @@ fn cut_batches(
             let mut taken = 0;
             while taken < samples.len() {
                 let count = (options.batch_size - batch.len()).min(samples.len() - taken);
-                batch.extend(&samples, taken..taken + count);
+                if let Err(error) = batch.extend(&samples, taken..taken + count) {
+                    return finished.send(Err(error)).ok();
+                }
                 taken += count;
                 if batch.len() == options.batch_size {
                     is_barren = false;

@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use super::chunk::{CHUNK_LIMIT, Flaw, HEADER, Header, Records, Stored};
+use super::chunk::{CHUNK_LIMIT, Flaw, HEADER, Header, Records, Stored, no_room};
 use super::files;
 use crate::train::disk::corrupt;
 use crate::{Error, Result};
@@ -30,7 +30,10 @@ impl<R: Read> Chunks<R> {
     fn read_up_to(&mut self, count: usize, into: &mut Vec<u8>) -> Result<usize> {
         into.clear();
         let read = self.source.by_ref().take(count as u64).read_to_end(into);
-        read.map_err(|cause| Error::System(format!("cannot read {} at byte {}: {cause}", self.name, self.offset)))
+        read.map_err(|cause| match cause.kind() {
+            ErrorKind::OutOfMemory => no_room(&self.name, self.offset),
+            _ => Error::System(format!("cannot read {} at byte {}: {cause}", self.name, self.offset)),
+        })
     }
 
     fn flawed(&mut self, flaw: Flaw) -> Error {
@@ -64,7 +67,7 @@ impl<R: Read> Chunks<R> {
         if !self.read(buffer)? {
             return Ok(false);
         }
-        records.load(buffer, self.limit).map(|()| true).map_err(|reason| corrupt(&self.name, buffer.offset, reason))
+        records.load(buffer, self.limit, &self.name).map(|()| true)
     }
 }
 
@@ -136,11 +139,11 @@ impl<R: Read> RecordReader<R> {
         Ok(self.records.take())
     }
 
-    /// Takes the records that are left in this chunk, each after its length. There are none at the end.
+    /// Gives `take` the records that are left in this chunk, each after its length. There are none at the end.
     #[cfg(feature = "ffi")]
-    pub(crate) fn next_run(&mut self) -> Result<Vec<u8>> {
+    pub(crate) fn next_run<T>(&mut self, take: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
         self.refill()?;
-        let run = self.records.rest().to_vec();
+        let run = take(self.records.rest())?;
         self.records.skip(u64::MAX);
         Ok(run)
     }
@@ -164,7 +167,7 @@ impl<R: Read> Iterator for RecordReader<R> {
         if self.error.is_some() {
             return None;
         }
-        self.next_record().map(|record| record.map(<[u8]>::to_vec)).transpose()
+        self.refill().and_then(|()| self.records.take_copy()).transpose()
     }
 }
 

@@ -6,11 +6,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use safetensors::tensor::{Dtype, Metadata, TensorView};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo, TensorView};
 
 use super::chunk::{CHUNK_LIMIT, Compressor, Records, Stored};
 use super::reader::Chunks;
 use super::{RecordWriter, WriterOptions, check_range};
+use crate::memory::heap;
 use crate::train::disk::corrupt;
 use crate::{DType, Element, Error, Result};
 
@@ -22,7 +23,7 @@ const MAX_DIMENSIONS: usize = 31;
 /// Of a record's JSON part. No sample within the limits above has more.
 const MAX_DESCRIPTION: usize = 32 << 20;
 
-const TYPES: [(DType, Dtype); 15] = [
+const TYPES: [(DType, Dtype); 19] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
     (DType::U16, Dtype::U16),
@@ -38,6 +39,10 @@ const TYPES: [(DType, Dtype); 15] = [
     (DType::F64, Dtype::F64),
     (DType::F8E4M3, Dtype::F8_E4M3),
     (DType::F8E5M2, Dtype::F8_E5M2),
+    (DType::F8E4M3Fnuz, Dtype::F8_E4M3FNUZ),
+    (DType::F8E5M2Fnuz, Dtype::F8_E5M2FNUZ),
+    (DType::F8E8M0, Dtype::F8_E8M0),
+    (DType::C64, Dtype::C64),
 ];
 
 /// The names of a file's tensors, with their types.
@@ -88,7 +93,10 @@ impl<'a> TensorRef<'a> {
 
     /// A copy of the elements. It is an error if they have another type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.dtype.check(T::DTYPE, "the tensor").map(|()| bytemuck::pod_collect_to_vec(self.bytes))
+        self.dtype.check(T::DTYPE, "the tensor")?;
+        let mut values = heap::zeroed(self.bytes.len().div_ceil(size_of::<T>()))?;
+        bytemuck::cast_slice_mut(&mut values)[..self.bytes.len()].copy_from_slice(self.bytes);
+        Ok(values)
     }
 
     fn view(&self, name: &str) -> Result<TensorView<'a>> {
@@ -105,8 +113,26 @@ impl<'a> TensorRef<'a> {
     }
 }
 
-fn encode(views: BTreeMap<&str, TensorView<'_>>, metadata: Option<HashMap<String, String>>) -> Result<Vec<u8>> {
-    safetensors::serialize(views, metadata).map_err(|cause| Error::InvalidArgument(format!("bad sample: {cause}")))
+/// What precedes the tensors in a record, and their bytes in their order. The widest types come first, so that each
+/// tensor is aligned within the record.
+fn encode<'a>(
+    views: BTreeMap<&str, TensorView<'a>>,
+    metadata: Option<HashMap<String, String>>,
+) -> Result<(Vec<u8>, Vec<&'a [u8]>)> {
+    let mut views: Vec<_> = views.into_iter().collect();
+    views.sort_by_key(|(_, view)| std::cmp::Reverse(view.dtype()));
+    let (mut tensors, mut end) = (Vec::new(), 0);
+    for (name, view) in &views {
+        let data_offsets = (end, end + view.data().len());
+        tensors.push((name.to_string(), TensorInfo { dtype: view.dtype(), shape: view.shape().into(), data_offsets }));
+        end = data_offsets.1;
+    }
+    let described =
+        Metadata::new(metadata, tensors).map_err(|cause| Error::InvalidArgument(format!("bad sample: {cause}")))?;
+    let mut json = serde_json::to_vec(&described).expect("it is plain data");
+    json.resize(json.len().next_multiple_of(8), b' ');
+    let description = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
+    Ok((description, views.iter().map(|(_, view)| view.data()).collect()))
 }
 
 /// Where one tensor lies in a record.
@@ -243,7 +269,7 @@ impl SampleWriter {
         let empty =
             schema.iter().map(|(name, &dtype)| Ok((&**name, TensorRef::from_bytes(dtype, &[0], &[]).view(name)?)));
         let metadata = [("format".into(), FORMAT.into()), ("version".into(), VERSION.into())];
-        let header = encode(empty.collect::<Result<_>>()?, Some(metadata.into()))?;
+        let (header, _) = encode(empty.collect::<Result<_>>()?, Some(metadata.into()))?;
         let mut records = RecordWriter::create(path, options)?;
         records.write(&header)?;
         records.flush_as(Compressor::None)?;
@@ -276,7 +302,9 @@ impl SampleWriter {
                 "a sample of {bytes} bytes is over the limit of {CHUNK_LIMIT}"
             )));
         }
-        self.records.write(&encode(views, None)?)
+        let (description, mut parts) = encode(views, None)?;
+        parts.insert(0, &description);
+        self.records.write_parts(&parts)
     }
 
     /// Ends the chunk, so that a reader sees every sample so far.

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use super::chunk::{self, CHUNK_LIMIT, Compressor, PREFIX};
 use super::{Owner, check_range, files};
+use crate::memory::heap;
 use crate::{Error, Result};
 
 /// How a file is written.
@@ -78,9 +79,15 @@ impl<W: Write> RecordWriter<W> {
         Ok(Self { sink, name, options, payload: Vec::new(), records: 0, encoded: Vec::new(), error: None, owner })
     }
 
-    /// Adds a record, which may be empty. One that cannot fit in [`CHUNK_LIMIT`] is refused, and the writer goes on.
+    /// Adds a record, which may be empty. One that cannot fit in [`CHUNK_LIMIT`], or in memory, is refused, and the
+    /// writer goes on.
     pub fn write(&mut self, record: &[u8]) -> Result<()> {
-        let (len, most) = (record.len(), CHUNK_LIMIT - PREFIX);
+        self.write_parts(&[record])
+    }
+
+    /// Adds the record that `parts` make when they are joined.
+    pub(super) fn write_parts(&mut self, parts: &[&[u8]]) -> Result<()> {
+        let (len, most) = (parts.iter().map(|part| part.len()).sum::<usize>(), CHUNK_LIMIT - PREFIX);
         if len > most {
             let name = &self.name;
             return Err(Error::InvalidArgument(format!(
@@ -90,8 +97,9 @@ impl<W: Write> RecordWriter<W> {
         if self.error.is_some() || self.payload.len() + PREFIX + len > self.options.chunk_size {
             self.flush()?;
         }
+        heap::reserve(&mut self.payload, PREFIX + len)?;
         self.payload.extend_from_slice(&(len as u32).to_le_bytes());
-        self.payload.extend_from_slice(record);
+        parts.iter().for_each(|part| self.payload.extend_from_slice(part));
         self.records += 1;
         Ok(())
     }
@@ -104,9 +112,13 @@ impl<W: Write> RecordWriter<W> {
     pub(super) fn flush_as(&mut self, compressor: Compressor) -> Result<()> {
         self.owner.check("writer")?;
         if self.error.is_none() && self.records > 0 {
-            chunk::encode(&self.payload, std::mem::take(&mut self.records), compressor, &mut self.encoded);
+            let records = std::mem::take(&mut self.records);
+            let (header, stored) = chunk::encode(&self.payload, records, compressor, &mut self.encoded);
+            // This stands if the sink panics.
+            self.error = Some(Error::Closed(format!("a write to {} was cut short", self.name)));
+            let sink = &mut self.sink;
+            let written = sink.write_all(&header).and_then(|()| sink.write_all(stored)).and_then(|()| sink.flush());
             self.payload.clear();
-            let written = self.sink.write_all(&self.encoded).and_then(|()| self.sink.flush());
             self.error = written.err().map(|cause| files::failed("write", &self.name, cause));
         }
         self.error.clone().map_or(Ok(()), Err)

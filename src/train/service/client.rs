@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{REPLIES, REQUESTS, ReplyHead, SIGN, Tensors, Verb};
+use super::{REPLIES, REQUESTS, Refusal, ReplyHead, SIGN, Tensors, Verb};
+use crate::memory::finally;
 use crate::train::Pending;
 use crate::train::message::{Inbox, Outbox, blame};
 use crate::train::pending::Promise;
@@ -176,24 +177,13 @@ impl Client {
         }
         loop {
             self.node.check()?;
-            let (worker, mut outbox, pending) =
-                self.state
-                    .wait(&self.node, "a worker to have room for a call", |state| self.claim(state, chosen))??;
-            let peer = &self.peers[worker];
-            let sent = outbox.send(&(verb, &inputs.entries), &[&inputs.data]);
-            let sent = sent.map_err(|error| blame(error, &self.node, peer, STOPPED));
-            self.state.change(|state| {
-                let line = &mut state.lines[worker];
-                line.outbox = Some(outbox);
-                if let Err(error) = &sent {
-                    line.in_flight.pop_back();
-                    if error.kind() == ErrorKind::PeerLost {
-                        line.gone.get_or_insert(error.clone());
-                    }
-                } else if verb == Verb::Stop {
-                    line.gone.get_or_insert(Error::PeerLost { peer: peer.to_string(), reason: STOPPED.into() });
-                }
-            });
+            let room = "a worker to have room for a call";
+            let (worker, outbox, pending) = self.state.wait(&self.node, room, |state| self.claim(state, chosen))??;
+            let sent = finally(
+                &mut Some(outbox),
+                |outbox| outbox.as_mut().expect("it was claimed").send(&(verb, &inputs.entries), &[&inputs.data]),
+                |outbox, sent| self.give_back(worker, outbox.take(), verb, sent),
+            );
             match sent {
                 // That worker never had the whole call, so another may take it.
                 Err(Error::PeerLost { .. }) if chosen.is_none() => {}
@@ -202,18 +192,33 @@ impl Client {
         }
     }
 
+    /// Ends a thread's turn to send to `worker`.
+    fn give_back(&self, worker: usize, outbox: Option<Outbox>, verb: Verb, sent: Result<()>) -> Result<()> {
+        let peer = &self.peers[worker];
+        let sent = sent.map_err(|error| blame(error, &self.node, peer, STOPPED));
+        self.state.change(|state| {
+            let line = &mut state.lines[worker];
+            line.outbox = outbox;
+            if let Err(error) = &sent {
+                line.in_flight.pop_back();
+                if error.kind() == ErrorKind::PeerLost {
+                    line.gone.get_or_insert(error.clone());
+                }
+            } else if verb == Verb::Stop {
+                line.gone.get_or_insert(peer.loss(STOPPED));
+            }
+        });
+        sent
+    }
+
     fn claim(&self, state: &mut Lines, chosen: Option<usize>) -> Option<Result<(usize, Outbox, Pending<Tensors>)>> {
         let count = self.peers.len();
         let (first, span) = chosen.map_or((state.turn, count), |worker| (worker, 1));
         let candidates = || (first..first + span).map(|worker| (worker % count, &state.lines[worker % count]));
         if candidates().all(|(_, line)| line.gone.is_some()) {
             let error = candidates().next().and_then(|(_, line)| line.gone.clone())?;
-            return Some(Err(match error {
-                Error::PeerLost { peer, reason } if chosen.is_none() => {
-                    Error::PeerLost { peer, reason: format!("{reason}, and no other worker is left") }
-                }
-                other => other,
-            }));
+            let more = if chosen.is_none() { ", and no other worker is left" } else { "" };
+            return Some(Err(error.map_reason(|reason| format!("{reason}{more}"))));
         }
         let (worker, _) = candidates()
             .filter(|(_, line)| line.gone.is_none() && line.outbox.is_some() && line.in_flight.len() < self.in_flight)
@@ -235,8 +240,9 @@ fn read_replies(
 ) -> Result<std::convert::Infallible> {
     loop {
         let outcome = match inbox.receive::<ReplyHead>()? {
-            Ok(entries) => Tensors::received(entries, std::mem::take(&mut inbox.body)),
-            Err(reason) => Err(Error::Handler { worker: peer.to_string(), reason }),
+            (Ok(entries), body) => body.and_then(|body| Tensors::received(entries, body)),
+            (Err(Refusal::Handler(reason)), _) => Err(Error::Handler { worker: peer.to_string(), reason }),
+            (Err(Refusal::Exhausted(reason)), _) => Err(Error::Exhausted(format!("at {peer}: {reason}"))),
         };
         let call = state.change(|state| state.lines[number].in_flight.pop_front());
         call.ok_or_else(|| Error::Protocol(format!("{peer} answered a call that was not made")))?.keep(outcome);

@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{REPLIES, REQUESTS, ReplyHead, RequestHead, SIGN, Tensors, Verb};
+use super::{REPLIES, REQUESTS, Refusal, ReplyHead, RequestHead, SIGN, Tensors, Verb};
+use crate::control::obligations::{Obligation, Obligations};
 use crate::train::message::{Inbox, Outbox};
 use crate::train::threads::{Monitor, patiently, spawn};
-use crate::{Config, Node, Peer, Result, within};
+use crate::{Config, Error, Node, Peer, Result, within};
 
 /// How long a worker that stops waits for its clients to take their last replies.
 const FAREWELL: Duration = Duration::from_secs(30);
 
-type Answer = (Result<Tensors, String>, Owed);
+type Answer = (Result<Tensors, Refusal>, Owed, Obligation);
 
 /// A request to answer. The client gets an error if it is dropped instead.
 pub(crate) struct Request {
@@ -24,14 +25,19 @@ pub(crate) struct Request {
 pub(crate) struct Reply {
     writer: Option<mpsc::Sender<Answer>>,
     owed: Option<Owed>,
+    given: Arc<Obligations>,
 }
 
 impl Reply {
     /// Hands the outcome to the client's own thread, so that a stalled client holds up no other.
     pub fn send(&mut self, outcome: Result<Tensors, String>) {
+        self.hand_over(outcome.map_err(Refusal::Handler));
+    }
+
+    fn hand_over(&mut self, outcome: Result<Tensors, Refusal>) {
         if let (Some(writer), Some(owed)) = (self.writer.take(), self.owed.take()) {
             // A client that has gone needs no reply.
-            let _ = writer.send((outcome, owed));
+            let _ = writer.send((outcome, owed, self.given.take()));
         }
     }
 }
@@ -53,7 +59,7 @@ impl Drop for Owed {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<(Verb, Tensors, mpsc::Sender<Answer>)>,
+    queue: VecDeque<(Verb, Result<Tensors>, mpsc::Sender<Answer>)>,
     owed: usize,
     stopping: bool,
 }
@@ -62,12 +68,15 @@ struct State {
 pub(crate) struct Desk {
     pub node: Node,
     state: Arc<Monitor<State>>,
+    /// The replies that have been given and not yet written.
+    given: Arc<Obligations>,
 }
 
 impl Desk {
     /// Takes requests until [`close`](Self::close).
     pub fn open(address: &str, config: &Config) -> Result<Self> {
-        let desk = Self { node: Node::listen_with(address, config)?, state: Arc::default() };
+        let node = Node::listen_with(address, config)?;
+        let desk = Self { given: node.obligations("replies to clients"), node, state: Arc::default() };
         desk.node.pool().alloc::<u8>(SIGN, 0)?;
         let acceptor = desk.clone();
         spawn("fw-accept", move || {
@@ -91,7 +100,7 @@ impl Desk {
         let (mut inbox, mut outbox) = (Inbox::open(client, REQUESTS)?, Outbox::open(client, REPLIES)?);
         let (writer, replies) = mpsc::channel::<Answer>();
         spawn("fw-replies", move || {
-            for (outcome, _owed) in replies {
+            for (outcome, _owed, _obligation) in replies {
                 let sent = patiently(|| match outcome {
                     Ok(outputs) => outbox.send(&ReplyHead::Ok(outputs.entries), &[&outputs.data]),
                     Err(reason) => outbox.send(&ReplyHead::Err(reason), &[]),
@@ -102,30 +111,41 @@ impl Desk {
             }
         })?;
         loop {
-            let (verb, entries): RequestHead = inbox.receive()?;
-            let inputs = Tensors::received(entries, std::mem::take(&mut inbox.body))?;
+            let ((verb, entries), body): (RequestHead, _) = inbox.receive()?;
+            let inputs = body.and_then(|body| Tensors::received(entries, body));
+            if let Err(error @ Error::Protocol(_)) = inputs {
+                return Err(error);
+            }
             self.state.change(|state| state.queue.push_back((verb, inputs, writer.clone())));
         }
     }
 
     /// Waits for the next call or end of a pass. It gives `None` once the worker is to stop.
     pub fn next(&self) -> Result<Option<Request>> {
-        let next = self.state.wait(&self.node, "a call", |state| {
+        let take = |state: &mut State| {
             if state.stopping {
                 return Some(None);
             }
             let request = state.queue.pop_front()?;
             state.owed += 1;
             Some(Some(request))
-        })?;
-        let Some((verb, inputs, writer)) = next else { return Ok(None) };
-        let mut reply = Reply { writer: Some(writer), owed: Some(Owed(self.state.clone())) };
-        if verb == Verb::Stop {
-            self.stop();
-            reply.send(Ok(Tensors::new()));
-            return Ok(None);
+        };
+        while let Some((verb, inputs, writer)) = self.state.wait(&self.node, "a call", take)? {
+            let mut reply =
+                Reply { writer: Some(writer), owed: Some(Owed(self.state.clone())), given: self.given.clone() };
+            match inputs {
+                Ok(_) if verb == Verb::Stop => {
+                    self.stop();
+                    reply.send(Ok(Tensors::new()));
+                }
+                Ok(inputs) => return Ok(Some(Request { verb, inputs, reply })),
+                Err(error) => {
+                    tracing::warn!(%error, "refused a call");
+                    reply.hand_over(Err(Refusal::Exhausted(error.to_string())));
+                }
+            }
         }
-        Ok(Some(Request { verb, inputs, reply }))
+        Ok(None)
     }
 
     /// Makes [`next`](Self::next) give no more requests.

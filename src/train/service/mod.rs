@@ -31,7 +31,7 @@ pub use worker::{Handler, HandlerResult, Worker};
 const REQUESTS: u64 = 1 << 63 | 4 << 56;
 const REPLIES: u64 = REQUESTS + 1;
 /// An empty segment by which a client tells a worker from any other node. It ends in the protocol's version.
-const SIGN: &str = "farwrite.service.1";
+const SIGN: &str = "farwrite.service.2";
 
 /// What a client asks of a worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,4 +43,12 @@ pub(crate) enum Verb {
 
 /// A worker answers each client's requests in their order, so a reply needs no number.
 type RequestHead = (Verb, tensors::Entries);
-type ReplyHead = Result<tensors::Entries, String>;
+type ReplyHead = Result<tensors::Entries, Refusal>;
+
+/// Why a call has no outputs.
+#[derive(Serialize, Deserialize)]
+enum Refusal {
+    Handler(String),
+    /// The worker had no memory for the inputs.
+    Exhausted(String),
+}

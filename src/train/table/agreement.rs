@@ -1,91 +1,148 @@
 //! Before a table exists, rank 0 checks that every rank asked for the same one and could make its shard.
+//!
+//! A rank first opens a line to each server and to rank 0, and proposes only when all have answered. So every server
+//! knows of every rank that has the table, and notices when that rank closes it.
 
-use serde::{Deserialize, Serialize};
-
+use super::connection::Line;
+use super::host::{Making, Order};
 use super::options::Spec;
-use super::protocol::{Fault, TAGS};
-use crate::train::message::{Inbox, Outbox, blame};
-use crate::{Error, Job, Peer, Result};
+use super::protocol::{Answer, Asker, Fault, Request};
+use super::shared::Shared;
+use crate::node::membership::Role;
+use crate::train::buffer::Buffer;
+use crate::train::message::blame;
+use crate::{Error, Job, Result};
 
-#[derive(Serialize, Deserialize)]
-struct Proposal {
-    /// A random number, which names the rank's segments and tells this attempt from one that it gave up.
-    id: u64,
-    terms: Result<Vec<String>, Fault>,
+/// What a rank asks for, or why it could not make its shard.
+type Terms = Result<Vec<String>, Fault>;
+
+pub(super) struct Agreement<'a> {
+    pub job: &'a Job,
+    pub shared: &'a Shared,
+    pub making: &'a Making<'a>,
+    pub spec: &'a Spec,
+    /// A random number, which is the table's id at this rank. It tells this attempt from one that was given up.
+    pub id: u64,
 }
 
-/// The proposal that is answered, and every rank's number.
-type Verdict = (u64, Result<Vec<u64>, Fault>);
+fn encode(value: &impl serde::Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("it is plain data")
+}
 
-/// Returns each rank's `id`. `readiness` is whether this rank could make its shard.
-pub(super) fn agree(job: &Job, spec: &Spec, id: u64, readiness: Result<()>) -> Result<Vec<u64>> {
-    let own = Proposal { id, terms: readiness.map(|()| spec.terms()).map_err(Fault::from) };
-    if job.rank() == 0 {
-        return judge(job, spec, own);
-    }
-    let judge = job.peer(0)?;
-    let propose = || {
-        let mut outbox = Outbox::open(&judge, TAGS)?;
-        outbox.send(&own, &[])?;
-        loop {
-            let (answered, outcome): Verdict = Inbox::open(&judge, TAGS + 1)?.receive()?;
-            if answered == id {
-                return Ok(outcome);
-            }
+fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|_| Error::Protocol("a rank sent a malformed description of a table".into()))
+}
+
+impl Agreement<'_> {
+    /// Returns the table's id at each rank, and a line to each server. `readiness` is whether this rank has its shard.
+    pub fn reach(&self, readiness: Result<()>) -> Result<(Vec<u64>, Vec<Line>)> {
+        let (job, spec) = (self.job, self.spec);
+        // These two wait for every rank, so they must notice one that never comes.
+        if job.rank() == 0 || spec.servers.contains(&job.rank()) {
+            (0..job.size()).try_for_each(|rank| job.peer(rank).map(drop))?;
         }
-    };
-    Ok(propose().map_err(|error| absent(error, job, spec, &judge))??)
-}
-
-fn judge(job: &Job, spec: &Spec, own: Proposal) -> Result<Vec<u64>> {
-    let hear = |rank| job.peer(rank).and_then(|peer| hear(&peer).map_err(|error| absent(error, job, spec, &peer)));
-    // Everyone is heard even after a failure, so that everyone is told of it.
-    let mut others: Vec<_> = (1..job.size()).map(hear).collect();
-    // A rank may give up while the slower ones are awaited.
-    while let Some(index) = others.iter_mut().position(|other| other.as_mut().is_ok_and(|other| other.1.has_ended())) {
-        others[index] = hear(index + 1);
+        let asks_judge_apart = job.rank() != 0 && spec.servers[0] != 0;
+        let ranks: Vec<_> = asks_judge_apart.then_some(0).into_iter().chain(spec.servers.iter().copied()).collect();
+        let open = |&rank: &usize| {
+            Line::open(self.shared.connection(job, rank)?, self.id).map_err(|error| self.absent(error, rank))
+        };
+        let mut lines = ranks.iter().map(open).collect::<Result<Vec<_>>>()?;
+        for (line, &rank) in lines.iter_mut().zip(&ranks) {
+            self.await_reply(line, rank, &line.peer().to_string())?;
+        }
+        let terms: Terms = readiness.map(|()| spec.terms()).map_err(Fault::from);
+        let ids = if job.rank() == 0 { self.judge(terms)? } else { self.propose(&mut lines[0], &terms)? };
+        lines.drain(..usize::from(asks_judge_apart));
+        lines.iter_mut().zip(&spec.servers).for_each(|(line, &rank)| line.shard = ids[rank]);
+        Ok((ids, lines))
     }
-    let (mut ids, mut heard, mut failure) = (vec![own.id], Vec::new(), own.terms.err().map(Error::from));
-    for (rank, other) in (1..).zip(others) {
-        let outcome = other.and_then(|(proposal, _)| {
-            ids.push(proposal.id);
-            heard.push((job.peer(rank)?, proposal.id));
-            match proposal.terms?.into_iter().zip(spec.terms()).find(|(theirs, ours)| theirs != ours) {
-                Some((theirs, ours)) => Err(Error::InvalidArgument(format!(
-                    "cannot make table {:?}: rank 0 gave {ours}, but rank {rank} gave {theirs}",
-                    spec.name
-                ))),
-                None => Ok(()),
+
+    fn check_nobody_is_absent(&self) -> Result<()> {
+        self.job.absentee().map_or(Ok(()), |loss| Err(self.job.lost(loss)))
+    }
+
+    /// `whom` is who a time-out says was awaited.
+    fn await_reply(&self, line: &mut Line, rank: usize, whom: &str) -> Result<()> {
+        let what = || format!("{whom} to make table {:?}", self.spec.name);
+        self.job.node().wait_on(Role::Replies, &what, || {
+            match line.poll().map_err(|error| self.absent(error, rank))? {
+                Some(outcome) => outcome.map(Some),
+                None => self.check_nobody_is_absent().map(|()| None),
+            }
+        })
+    }
+
+    fn absent(&self, error: Error, rank: usize) -> Error {
+        let reason = format!("it left without making table {:?}", self.spec.name);
+        match self.job.peer(rank).map(|peer| blame(error.clone(), self.job.node(), &peer, &reason)) {
+            // It may have left because another was lost.
+            Ok(Error::PeerLost { reason, .. }) => self.job.lost(self.job.blame(rank, reason)),
+            _ => error,
+        }
+    }
+
+    fn propose(&self, judge: &mut Line, terms: &Terms) -> Result<Vec<u64>> {
+        judge.send(Request::Propose, &[&encode(terms)]).map_err(|error| self.absent(error, 0))?;
+        self.await_reply(judge, 0, "every rank")?;
+        let ids: Vec<u64> = decode(&judge.body)?;
+        if ids.len() == self.job.size() { Ok(ids) } else { decode(&[]) }
+    }
+
+    fn judge(&self, own: Terms) -> Result<Vec<u64>> {
+        let (job, proposals) = (self.job, &self.shared.host.proposals);
+        let missing = |proposals: &[(Asker, Buffer)]| {
+            let mut has_come = vec![false; job.size()];
+            proposals.iter().for_each(|(asker, _)| has_come[asker.rank] = true);
+            (1..job.size()).find(|&rank| !has_come[rank])
+        };
+        let mut heard = Vec::new();
+        let mut take = |proposals: &mut Vec<(Asker, Buffer)>| {
+            // A rank's later proposals are for other tables.
+            let mut is_taken = vec![false; job.size()];
+            heard.extend(proposals.extract_if(.., |(asker, _)| !std::mem::replace(&mut is_taken[asker.rank], true)));
+        };
+        let waited = proposals.wait(job.node(), "every rank", |proposals| match missing(proposals) {
+            None => {
+                take(proposals);
+                Some(Ok(()))
+            }
+            Some(_) => job.membership().check().and_then(|()| self.check_nobody_is_absent()).err().map(Err),
+        });
+        let complete = waited.flatten().map_err(|error| {
+            let mut proposals = proposals.lock();
+            let late = missing(&proposals).and_then(|rank| job.peer(rank).ok());
+            // Those that have come are told, unless it is only this rank's caller that has had enough.
+            if error != Error::Interrupted {
+                take(&mut proposals);
+            }
+            match (error, late) {
+                (Error::Timeout { after, .. }, Some(late)) => {
+                    Error::Timeout { what: format!("{late} to make table {:?}", self.spec.name), after }
+                }
+                (error, _) => error,
             }
         });
-        failure = failure.or(outcome.err());
-    }
-    let outcome = failure.map_or(Ok(ids), Err);
-    for (peer, id) in heard {
-        let verdict: Verdict = (id, outcome.clone().map_err(Fault::from));
-        // A rank that cannot be told is lost, which the first use of it reports.
-        let _ = Outbox::open(&peer, TAGS + 1).and_then(|mut outbox| outbox.send(&verdict, &[]));
-    }
-    outcome
-}
-
-/// A rank keeps its channel open until it has the verdict, so a closed one is of an attempt that it gave up.
-fn hear(peer: &Peer) -> Result<(Proposal, Inbox)> {
-    loop {
-        let mut inbox = Inbox::open(peer, TAGS)?;
-        let proposal = inbox.receive()?;
-        if !inbox.has_ended() {
-            return Ok((proposal, inbox));
+        heard.sort_by_key(|(asker, _)| asker.rank);
+        let verdict = complete.and_then(|()| self.compare(own, &heard));
+        for (asker, _) in heard {
+            let outcome = verdict.clone().and_then(|ids| Ok((0, Buffer::copy_of(&encode(&ids))?)));
+            self.making.order(Order::Answer(Answer::new(asker, outcome)));
         }
+        verdict
     }
-}
 
-fn absent(error: Error, job: &Job, spec: &Spec, peer: &Peer) -> Error {
-    match error {
-        Error::Timeout { after, .. } => {
-            let whom = if job.rank() == 0 { peer.to_string() } else { "every rank".into() };
-            Error::Timeout { what: format!("{whom} to make table {:?}", spec.name), after }
+    fn compare(&self, own: Terms, others: &[(Asker, Buffer)]) -> Result<Vec<u64>> {
+        let own = own?;
+        for (asker, terms) in others {
+            if let Some((theirs, ours)) =
+                decode::<Terms>(terms)??.iter().zip(&own).find(|(theirs, ours)| theirs != ours)
+            {
+                let (name, rank) = (&self.spec.name, asker.rank);
+                return Err(Error::InvalidArgument(format!(
+                    "cannot make table {name:?}: rank 0 gave {ours}, but rank {rank} gave {theirs}"
+                )));
+            }
         }
-        other => blame(other, job.node(), peer, &format!("it left without making table {:?}", spec.name)),
+        Ok([self.id].into_iter().chain(others.iter().map(|(asker, _)| asker.client)).collect())
     }
 }

@@ -12,6 +12,7 @@ use super::client::Client;
 use super::draft::Draft;
 use super::format::{Column, Header, corrupt, unreadable};
 use super::protocol::{KEYS, Request, STEPS};
+use crate::memory::heap;
 use crate::train::buffer::Buffer;
 use crate::{DType, Error, Result};
 
@@ -20,8 +21,7 @@ const BLOCK: usize = 4 << 20;
 
 impl Client {
     pub fn store(&mut self, path: &Path) -> Result<()> {
-        let stored = self.write_checkpoint(path);
-        self.or_undo(&self.all(), stored, Request::Forget)
+        self.or_undo(&self.all(), Request::Forget, |client| client.write_checkpoint(path))
     }
 
     /// Has every shard hold a copy of itself after the same sync step, and returns the initialiser.
@@ -31,7 +31,7 @@ impl Client {
         let deadline = self.node.deadline();
         loop {
             self.ask(&self.all(), Request::Snapshot)?;
-            let states = self.lines.iter().map(|line| postcard::from_bytes(&line.inbox.body));
+            let states = self.lines.iter().map(|line| postcard::from_bytes(&line.body));
             let states: Vec<(u64, Init, u64)> = states
                 .collect::<Result<_, _>>()
                 .map_err(|_| Error::Protocol("a table's server sent a malformed snapshot".into()))?;
@@ -55,9 +55,9 @@ impl Client {
             let shards = if self.spec.is_array() && column.number == STEPS { 1 } else { self.lines.len() };
             for shard in 0..shards {
                 self.ask(&[shard], Request::Fetch { column: column.number })?;
-                let body = take(&mut self.lines[shard].inbox.body);
+                let body = take(&mut self.lines[shard].body);
                 let bytes = match column.dtype {
-                    DType::U32 => Cow::Owned(body.chunks_exact(8).flat_map(|key| &key[..4]).copied().collect()),
+                    DType::U32 => Cow::Owned(heap::collect((0..body.len() / 2).map(|at| body[at / 4 * 8 + at % 4]))?),
                     _ => Cow::Borrowed(&*body),
                 };
                 draft.file.write_all_at(&bytes, (start + column.offset + written) as u64).map_err(failed)?;
@@ -82,11 +82,11 @@ impl Client {
         // A load that timed out may have left columns at the shards.
         self.ask(&shards, Request::Forget)?;
         let mut owners = Vec::new();
-        let offered = header.columns.iter().try_for_each(|column| self.offer(&file, path, start, column, &mut owners));
-        let prepared =
-            offered.and_then(|()| self.ask(&shards, Request::Prepare { init: header.init, seed: header.seed }));
-        self.or_undo(&shards, prepared, Request::Forget)?;
-        self.conclude(&shards, Request::Install)
+        self.or_undo(&shards, Request::Forget, |client| {
+            header.columns.iter().try_for_each(|column| client.offer(&file, path, start, column, &mut owners))?;
+            client.ask(&shards, Request::Prepare { init: header.init, seed: header.seed })
+        })?;
+        self.conclude(&shards, Request::Install, &[])
     }
 
     /// Sends each shard its part of a column. The keys fill `owners` with each row's shard, for the columns after.
@@ -101,15 +101,18 @@ impl Client {
             checksum.update(&block);
             let request = Request::Offer { column: column.number };
             if spec.is_array() {
-                self.round(&shards, |shard, line| {
+                self.round(&shards, |shard, line, _| {
                     let (span, inside) = (spec.span(shard), |edge: usize| edge.saturating_sub(at).min(block.len()));
                     let part =
                         if column.number == STEPS { &block } else { &block[inside(span.start)..inside(span.end)] };
-                    line.send(request, &[part])
+                    line.send(request.clone(), &[part])
                 })?;
                 continue;
             }
-            self.lines.iter_mut().for_each(|line| line.scratch.truncate(0));
+            self.shares.iter_mut().for_each(|share| share.scratch.truncate(0));
+            if column.number == KEYS {
+                heap::reserve(owners, block.len() / unit)?;
+            }
             for (row, mut bytes) in (at / unit..).zip(block.chunks_exact(unit)) {
                 let mut key = [0; 8];
                 if column.number == KEYS {
@@ -117,9 +120,9 @@ impl Client {
                     owners.push(spec.owner(u64::from_le_bytes(key)) as u32);
                     bytes = &key;
                 }
-                self.lines[owners[row] as usize].scratch.append(bytes)?;
+                self.shares[owners[row] as usize].scratch.append(bytes)?;
             }
-            self.round(&shards, |_, line| line.send_scratch(request))?;
+            self.round(&shards, |_, line, share| line.send(request.clone(), &[&share.scratch]))?;
         }
         if column.checksum.is_some_and(|expected| expected != checksum.finalize()) {
             return Err(corrupt(path, start, format!("tensor {:?} is damaged: its checksum differs", column.name)));

@@ -1,71 +1,59 @@
 //! One rank's calls to the shards of a table. Values are bytes here, and have their type again in the callers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::cast_slice;
 
 use super::Mode;
+use super::attendance::Presence;
+use super::connection::Line;
 use super::options::Spec;
-use super::protocol::{Reply, Request};
-use super::server::Presence;
+use super::protocol::{AGAIN, Request};
 use super::solver::Rule;
 use super::window::View;
-use crate::train::buffer::Buffer;
-use crate::train::message::{Inbox, Outbox, blame};
-use crate::{Error, ErrorKind, Job, Node, Peer, Result, interruptible};
+use crate::memory::{detached, finally, heap};
+use crate::node::membership::{Membership, Role};
+use crate::train::buffer::{Buffer, WORTH_KEEPING};
+use crate::train::message::blame;
+use crate::{Error, ErrorKind, Job, Node, Result};
 
-/// How often a one-sided read of a shard is tried. If updates overtake them all, the server sends a copy.
+/// How often a one-sided read of a shard is tried before its server is asked for help against the updates.
 const READS: usize = 3;
+/// For how long a rank that has a shard's turn may be silent before the others go ahead. It doubles after each miss.
+const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The connection to one shard.
-pub(super) struct Line {
-    peer: Peer,
-    outbox: Outbox,
-    pub inbox: Inbox,
-    is_awaited: bool,
-    /// The awaited reply is to a change that its caller was told would be made.
-    is_concluding: bool,
-    view: Option<View>,
-    /// The number in the last reply.
-    pub number: u64,
-    /// This shard's keys in the current call, their places in it, and their gradients.
+/// One shard's keys in the current call, their places in it, and their gradients.
+#[derive(Default)]
+pub(super) struct Share {
     keys: Vec<u64>,
     places: Vec<usize>,
     pub scratch: Buffer,
 }
 
-impl Line {
-    pub fn send(&mut self, request: Request, parts: &[&[u8]]) -> Result<()> {
-        self.outbox.send(&request, parts)
-    }
-
-    pub fn send_scratch(&mut self, request: Request) -> Result<()> {
-        self.outbox.send(&request, &[&self.scratch])
-    }
-
-    fn receive(&mut self) -> Result<Reply> {
-        self.inbox.receive().inspect(|_| (self.is_awaited, self.is_concluding) = (false, false))
-    }
-
-    /// The reply to a call that timed out comes first. It matters only if that call had already succeeded.
-    fn catch_up(&mut self) -> Result<()> {
-        let matters = self.is_concluding;
-        match self.is_awaited.then(|| self.receive()).transpose()? {
-            Some(Err(fault)) if matters => Err(fault.into()),
-            _ => Ok(()),
-        }
-    }
+/// The second round of a change. Once it has begun it is carried through, if need be after its caller has returned.
+struct Change {
+    request: Request,
+    unsent: Vec<usize>,
+    unanswered: Vec<usize>,
+    patience: Duration,
+    failure: Option<Error>,
+    /// A copy of the caller's, if that has returned and the shards take turns.
+    gradient: Buffer,
 }
 
 pub(super) struct Client {
     pub node: Node,
+    membership: Membership,
     pub spec: Arc<Spec>,
+    /// By shard, as are the shares and an array's views.
     pub lines: Vec<Line>,
+    pub shares: Vec<Share>,
+    views: Vec<View>,
     /// Whether every add of this rank is known to have been applied.
     is_settled: bool,
-    /// Set if some shards were told to make a change and others could not be.
-    torn: Option<Error>,
-    /// Last, so that it ends once the lines have delivered.
+    change: Option<Change>,
+    /// Last, so that it ends once the lines have.
     _presence: Presence,
 }
 
@@ -74,31 +62,18 @@ fn is_impatience(error: &Error) -> bool {
 }
 
 impl Client {
-    pub fn connect(job: &Job, spec: &Arc<Spec>, tag: u64, ids: &[u64], presence: Presence) -> Result<Self> {
-        let line = |&rank: &usize| {
-            let peer = job.peer(rank)?;
-            Ok(Line {
-                outbox: Outbox::open(&peer, tag)?,
-                inbox: Inbox::open(&peer, tag + 1)?,
-                is_awaited: false,
-                is_concluding: false,
-                view: spec.is_array().then(|| View::open(&peer, &spec.name, ids[rank])).transpose()?,
-                number: 0,
-                keys: Vec::new(),
-                places: Vec::new(),
-                scratch: Buffer::default(),
-                peer,
-            })
-        };
-        let lines = spec.servers.iter().map(line).collect::<Result<_>>()?;
-        Ok(Self {
+    pub fn new(job: &Job, spec: &Arc<Spec>, lines: Vec<Line>, views: Vec<View>, presence: Presence) -> Self {
+        Self {
             node: job.node().clone(),
+            membership: job.membership().clone(),
             spec: spec.clone(),
+            shares: lines.iter().map(|_| Share::default()).collect(),
             lines,
+            views,
             is_settled: true,
-            torn: None,
+            change: None,
             _presence: presence,
-        })
+        }
     }
 
     pub fn all(&self) -> Vec<usize> {
@@ -106,88 +81,151 @@ impl Client {
     }
 
     fn explain(&self, shard: usize, error: Error) -> Error {
-        let (peer, name) = (&self.lines[shard].peer, &self.spec.name);
+        let (peer, name) = (self.lines[shard].peer(), &self.spec.name);
         match error {
             Error::Timeout { after, .. } if !self.is_settled && self.spec.mode == Mode::Sync => {
                 Error::Timeout { what: format!("the other workers' adds to reach table {name:?} at {peer}"), after }
             }
             Error::Timeout { after, .. } => Error::Timeout { what: format!("table {name:?} at {peer}"), after },
+            other if self.membership.check().is_err() => other,
             other => blame(other, &self.node, peer, &format!("it has left, and held a shard of table {name:?}")),
         }
     }
 
-    /// Has `send` make a request of each of `shards`, and waits for all the replies.
-    pub fn round(&mut self, shards: &[usize], mut send: impl FnMut(usize, &mut Line) -> Result<()>) -> Result<()> {
-        self.torn.clone().map_or(Ok(()), Err)?;
+    /// Has `send` make a request of each of `shards`, and waits for all the replies or the first failure.
+    pub fn round(
+        &mut self,
+        shards: &[usize],
+        mut send: impl FnMut(usize, &mut Line, &mut Share) -> Result<()>,
+    ) -> Result<()> {
         for &shard in shards {
-            let line = &mut self.lines[shard];
-            let sent = line.catch_up().and_then(|()| send(shard, line)).map(|()| line.is_awaited = true);
-            sent.map_err(|error| self.explain(shard, error))?;
+            send(shard, &mut self.lines[shard], &mut self.shares[shard]).map_err(|error| self.explain(shard, error))?;
         }
         self.collect(shards)
     }
 
     pub fn ask(&mut self, shards: &[usize], request: Request) -> Result<()> {
-        self.round(shards, |_, line| line.send(request, &[]))
+        self.round(shards, |_, line, _| line.send(request.clone(), &[]))
     }
 
+    /// It watches all of them, since one may wait for ever for what another has refused.
     fn collect(&mut self, shards: &[usize]) -> Result<()> {
-        let mut refusal = Ok(());
-        for &shard in shards {
-            match self.lines[shard].receive().map_err(|error| self.explain(shard, error))? {
-                Ok(number) => self.lines[shard].number = number,
-                Err(fault) => refusal = refusal.and(Err(fault.into())),
+        let (mut awaited, mut at_fault, lines) = (shards.to_vec(), None, &mut self.lines);
+        let outcome = self.node.wait_on(Role::Replies, &String::new, || {
+            for index in (0..awaited.len()).rev() {
+                match lines[awaited[index]].poll().inspect_err(|_| at_fault = Some(awaited[index]))? {
+                    Some(Ok(())) => _ = awaited.remove(index),
+                    Some(refusal) => return Ok(Some(refusal)),
+                    None => {}
+                }
             }
-        }
-        refusal
+            Ok(awaited.is_empty().then_some(Ok(())))
+        });
+        outcome.map_err(|error| self.explain(at_fault.unwrap_or_else(|| awaited[0]), error))?
     }
 
-    /// Passes `outcome` on. If it is a refusal, the shards first let go of what they hold for this call.
-    pub fn or_undo<T>(&mut self, shards: &[usize], outcome: Result<T>, undo: Request) -> Result<T> {
-        if outcome.is_err() && shards.iter().all(|&shard| !self.lines[shard].is_awaited) {
-            let _ = self.ask(shards, undo);
-        }
-        outcome
+    /// Runs the first round of a call. If that fails, the shards let go of what they hold for it.
+    pub fn or_undo<T>(
+        &mut self,
+        shards: &[usize],
+        undo: Request,
+        first: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        finally(self, first, |client, outcome| {
+            match &outcome {
+                Err(error) if is_impatience(error) || error.kind() == ErrorKind::PeerLost => {
+                    shards.iter().for_each(|&shard| client.lines[shard].post(undo.clone()));
+                }
+                Err(_) => _ = client.ask(shards, undo),
+                Ok(_) => {}
+            }
+            outcome
+        })
     }
 
     /// The second round of a change, which every shard has just agreed to. Each that can be told is told.
     ///
-    /// Once all are, it will be made. A time-out would have the caller make it again, so from then on it is no error.
-    pub fn conclude(&mut self, shards: &[usize], request: Request) -> Result<()> {
-        let mut outcome = Ok(());
-        for &shard in shards {
-            match interruptible(|| false, || self.lines[shard].send(request, &[])) {
-                Ok(()) => (self.lines[shard].is_awaited, self.lines[shard].is_concluding) = (true, true),
-                Err(error) => {
-                    let error = self.explain(shard, error);
-                    if is_impatience(&error) {
-                        let name = &self.spec.name;
-                        self.torn =
-                            Some(Error::Closed(format!("a change reached only part of table {name:?}: {error}")));
-                    }
-                    outcome = outcome.and(Err(error));
+    /// A time-out would have the caller make the change again, so it is no error. The change is then
+    /// [unfinished](Self::has_unfinished_change), as it is after an interruption.
+    pub fn conclude(&mut self, shards: &[usize], request: Request, gradient: &[u8]) -> Result<()> {
+        // Workers start at different shards, so that they seldom wait for the same turn.
+        let mut unsent = shards.to_vec();
+        unsent.rotate_left(self.membership.state().rank % shards.len().max(1));
+        let (unanswered, failure) = (Vec::new(), None);
+        self.change =
+            Some(Change { request, unsent, unanswered, patience: PATIENCE, failure, gradient: Buffer::default() });
+        let outcome = finally(
+            self,
+            |client| client.carry_through(gradient),
+            |client, outcome| {
+                let Some(change) = &mut client.change else { return outcome };
+                match Buffer::copy_of(gradient) {
+                    Ok(copy) => change.gradient = copy,
+                    Err(_) => detached(Duration::MAX, || client.carry_through(gradient))?,
                 }
-            }
-        }
-        match outcome.map(|()| self.collect(shards))? {
-            Err(Error::Timeout { .. }) => Ok(()),
-            outcome => outcome,
-        }
+                outcome
+            },
+        );
+        outcome.or_else(|error| if error.kind() == ErrorKind::Timeout { Ok(()) } else { Err(error) })
     }
 
-    fn commit(&mut self, shards: &[usize], staged: Result<()>) -> Result<()> {
-        self.or_undo(shards, staged, Request::Cancel)?;
-        self.is_settled = false;
-        self.conclude(shards, Request::Commit)?;
-        self.is_settled = self.spec.mode == Mode::Async;
-        Ok(())
+    /// If so, [`finish_change`](Self::finish_change) must come before any other call.
+    pub fn has_unfinished_change(&self) -> bool {
+        self.change.is_some()
+    }
+
+    pub fn finish_change(&mut self) -> Result<()> {
+        let gradient = self.change.as_mut().map(|change| std::mem::take(&mut change.gradient));
+        gradient.map_or(Ok(()), |gradient| self.carry_through(&gradient))
+    }
+
+    /// Goes on with the change until it is over, or until a wait is cut short.
+    fn carry_through(&mut self, gradient: &[u8]) -> Result<()> {
+        while let Some(change) = &self.change {
+            let (request, patience) = (change.request.clone(), change.patience);
+            let (shard, is_sent) = match (change.unsent.last(), change.unanswered.last()) {
+                (Some(&shard), _) => (shard, false),
+                (None, Some(&shard)) => (shard, true),
+                (None, None) => break,
+            };
+            let outcome =
+                if is_sent { self.collect(&[shard]) } else { self.send_change(shard, request, patience, gradient) };
+            if outcome.as_ref().is_err_and(is_impatience) {
+                return outcome;
+            }
+            let Some(change) = &mut self.change else { break };
+            if is_sent {
+                change.unanswered.pop()
+            } else {
+                change.unsent.pop()
+            };
+            match outcome {
+                Ok(()) if !is_sent => change.unanswered.push(shard),
+                Ok(()) if self.lines[shard].number == AGAIN => {
+                    change.unsent.push(shard);
+                    change.patience = patience.saturating_mul(2);
+                }
+                Ok(()) => {}
+                Err(error) => _ = change.failure.get_or_insert(error),
+            }
+        }
+        self.change.take().and_then(|change| change.failure).map_or(Ok(()), Err)
+    }
+
+    fn send_change(&mut self, shard: usize, request: Request, patience: Duration, gradient: &[u8]) -> Result<()> {
+        let mut part = &[][..];
+        if let Request::Apply { .. } = request {
+            self.ask(&[shard], Request::Turn { patience })?;
+            part = &gradient[self.spec.span(shard)];
+        }
+        self.lines[shard].send(request, &[part]).map_err(|error| self.explain(shard, error))
     }
 
     /// The `len` bytes of a shard's reply.
-    pub fn body(&self, shard: usize, len: usize) -> Result<&[u8]> {
-        let Line { inbox, peer, .. } = &self.lines[shard];
-        let wrong = || Error::Protocol(format!("{peer} sent {} bytes of a table, not {len}", inbox.body.len()));
-        Some(&*inbox.body).filter(|body| body.len() == len).ok_or_else(wrong)
+    fn body(&self, shard: usize, len: usize) -> Result<&[u8]> {
+        let line = &self.lines[shard];
+        let wrong = || Error::Protocol(format!("{} sent {} bytes of a table, not {len}", line.peer(), line.body.len()));
+        Some(&*line.body).filter(|body| body.len() == len).ok_or_else(wrong)
     }
 
     /// Gets the rows of `keys`, or a whole array.
@@ -196,65 +234,100 @@ impl Client {
     }
 
     pub fn add(&mut self, keys: &[u64], gradients: &[u8], rule: Rule) -> Result<()> {
+        if self.spec.takes_turns() {
+            self.ask(&self.all(), Request::Settle)?;
+            return self.conclude(&self.all(), Request::Apply { rule }, gradients);
+        }
+        let added = self.stage(keys, gradients, rule).and_then(|shards| {
+            self.is_settled = self.spec.mode == Mode::Async;
+            self.conclude(&shards, Request::Commit, &[])
+        });
+        // The shards that have not seen this loss would wait for this worker for ever.
+        if let (Err(error @ Error::PeerLost { .. }), Mode::Sync) = (&added, self.spec.mode) {
+            self.lines.iter_mut().for_each(|line| line.post(Request::Resign(error.clone().into())));
+        }
+        added
+    }
+
+    /// Has the shards hold an add, and returns those that do.
+    fn stage(&mut self, keys: &[u64], gradients: &[u8], rule: Rule) -> Result<Vec<usize>> {
         let (spec, bytes) = (self.spec.clone(), self.spec.row_bytes());
         let stage = |keys: &[u64]| Request::Stage { keys: keys.len(), rule };
-        let shards = if spec.is_array() { self.all() } else { self.partition(keys) };
+        let shards = if spec.is_array() { self.all() } else { self.partition(keys)? };
         // A step needs every worker's add at every shard, even an empty one.
         let shards = if spec.mode == Mode::Sync { self.all() } else { shards };
-        let staged = self.round(&shards, |shard, line| {
+        let send = |shard, line: &mut Line, share: &mut Share| {
             if spec.is_array() {
                 return line.send(stage(&[]), &[&gradients[spec.span(shard)]]);
             }
-            if line.keys.len() == keys.len() {
+            if share.keys.len() == keys.len() {
                 return line.send(stage(keys), &[cast_slice(keys), gradients]);
             }
-            line.scratch.resize(line.places.len() * bytes)?;
-            for (row, &place) in line.scratch.chunks_exact_mut(bytes).zip(&line.places) {
+            share.scratch.replace(share.places.len() * bytes)?;
+            for (row, &place) in share.scratch.chunks_exact_mut(bytes).zip(&share.places) {
                 row.copy_from_slice(&gradients[place * bytes..][..bytes]);
             }
-            line.outbox.send(&stage(&line.keys), &[cast_slice(&line.keys), &line.scratch])
-        });
-        self.commit(&shards, staged)
+            line.send(stage(&share.keys), &[cast_slice(&share.keys), &share.scratch])
+        };
+        self.or_undo(&shards, Request::Cancel, |client| client.round(&shards, send)).map(|()| shards)
     }
 
     fn get_array(&mut self, values: &mut [u8]) -> Result<()> {
-        self.torn.clone().map_or(Ok(()), Err)?;
-        if !self.is_settled || self.lines.iter().any(|line| line.is_awaited) {
+        if !self.is_settled {
             self.ask(&self.all(), Request::Settle)?;
             self.is_settled = true;
         }
-        for shard in 0..self.lines.len() {
-            let part = &mut values[self.spec.span(shard)];
-            let view = self.lines[shard].view.as_mut().expect("an array's shard has a view");
-            let read = (0..READS).map(|_| view.read(part)).find(|read| *read != Ok(false));
-            if read.transpose().map_err(|error| self.explain(shard, error))?.is_none() {
-                self.ask(&[shard], Request::Get)?;
-                part.copy_from_slice(self.body(shard, part.len())?);
-            }
-        }
-        Ok(())
+        (0..self.lines.len()).try_for_each(|shard| self.get_part(shard, &mut values[self.spec.span(shard)]))
     }
 
-    /// Deals `keys` out to the lines, and returns the shards that got any.
-    fn partition(&mut self, keys: &[u64]) -> Vec<usize> {
-        for line in &mut self.lines {
-            line.keys.clear();
-            line.places.clear();
+    fn get_part(&mut self, shard: usize, part: &mut [u8]) -> Result<()> {
+        let read = |client: &Self, part: &mut [u8]| {
+            client.views[shard].read(part).map_err(|error| client.explain(shard, error))
+        };
+        for _ in 0..READS {
+            if read(self, part)? {
+                return Ok(());
+            }
+        }
+        if !self.spec.takes_turns() {
+            self.ask(&[shard], Request::Get)?;
+            part.copy_from_slice(self.body(shard, part.len())?);
+            return Ok(());
+        }
+        let mut patience = PATIENCE;
+        loop {
+            let is_whole = self.ask(&[shard], Request::Turn { patience }).and_then(|()| read(self, part));
+            self.lines[shard].post(Request::Forget);
+            if is_whole? {
+                return Ok(());
+            }
+            patience = patience.saturating_mul(2);
+        }
+    }
+
+    /// Deals `keys` out to the shares, and returns the shards that got any.
+    fn partition(&mut self, keys: &[u64]) -> Result<Vec<usize>> {
+        for share in &mut self.shares {
+            share.keys.clear();
+            share.places.clear();
         }
         for (place, &key) in keys.iter().enumerate() {
-            let line = &mut self.lines[self.spec.owner(key)];
-            line.keys.push(key);
-            line.places.push(place);
+            let share = &mut self.shares[self.spec.owner(key)];
+            if share.keys.len() == share.keys.capacity().min(share.places.capacity()) {
+                heap::reserve(&mut share.keys, 1).and(heap::reserve(&mut share.places, 1))?;
+            }
+            share.keys.push(key);
+            share.places.push(place);
         }
-        (0..self.lines.len()).filter(|&shard| !self.lines[shard].keys.is_empty()).collect()
+        Ok((0..self.shares.len()).filter(|&shard| !self.shares[shard].keys.is_empty()).collect())
     }
 
     fn get_rows(&mut self, keys: &[u64], values: &mut [u8]) -> Result<()> {
-        let (shards, bytes) = (self.partition(keys), self.spec.row_bytes());
-        let got = self.round(&shards, |_, line| line.outbox.send(&Request::Get, &[cast_slice(&line.keys)]));
-        self.or_undo(&shards, got, Request::Cancel)?;
+        let (shards, bytes) = (self.partition(keys)?, self.spec.row_bytes());
+        let send = |_, line: &mut Line, share: &mut Share| line.send(Request::Get, &[cast_slice(&share.keys)]);
+        self.or_undo(&shards, Request::Cancel, |client| client.round(&shards, send))?;
         for shard in shards {
-            let places = &self.lines[shard].places;
+            let places = &self.shares[shard].places;
             for (row, &place) in self.body(shard, places.len() * bytes)?.chunks_exact(bytes).zip(places) {
                 values[place * bytes..][..bytes].copy_from_slice(row);
             }
@@ -265,5 +338,16 @@ impl Client {
     /// The sum of the numbers in the shards' last replies.
     pub fn total(&self) -> usize {
         self.lines.iter().map(|line| line.number as usize).sum()
+    }
+
+    /// Lets go of the memory that a large call took.
+    pub fn trim(&mut self) {
+        self.lines.iter_mut().for_each(|line| line.body.trim());
+        for share in &mut self.shares {
+            share.scratch.trim();
+            if share.keys.capacity() * 8 > WORTH_KEEPING {
+                (share.keys, share.places) = Default::default();
+            }
+        }
     }
 }

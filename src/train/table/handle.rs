@@ -1,113 +1,161 @@
 //! A rank's handle on a table of any type. It checks arguments, and keeps calls in the order in which they were made.
 //!
-//! A blocking call runs on the caller's thread, with no copy of its arguments. The others run on a thread of the
-//! table's own, which is started when first needed.
+//! A blocking call runs on the caller's thread, with no copy of its arguments. The others run on the table's strand.
 
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice_mut};
 
+use super::agreement::Agreement;
+use super::attendance::Attendance;
 use super::client::Client;
+use super::host::Order;
+use super::ledger::Ledger;
 use super::options::{Kind, Spec};
-use super::protocol::{Request, request_tag};
-use super::server::{self, Attendance};
+use super::protocol::{IN_TURN, Request};
+use super::server::Server;
 use super::shard::Shard;
+use super::shared::Shared;
 use super::solver::Rule;
-use super::{Step, TableOptions, agreement};
+use super::strand::Strand;
+use super::window::View;
+use super::{Step, TableOptions};
+use crate::control::obligations::Obligations;
+use crate::memory::{detached, finally, heap};
+use crate::node::membership::Membership;
 use crate::train::Pending;
-use crate::train::buffer::{Buffer, out_of_memory};
+use crate::train::buffer::Buffer;
 use crate::train::pending::Unseen;
-use crate::train::threads::{Monitor, patiently, spawn};
+use crate::train::threads::{FOR_EVER, Monitor, patiently};
 use crate::{DType, Error, Job, Node, Result, within};
 
 /// How many calls may be in flight. A further one waits for room.
 const IN_FLIGHT: usize = 64;
-
-type Task = Box<dyn FnOnce() + Send>;
+/// How long a table that could not be made waits for its shard to be withdrawn.
+const WITHDRAWAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Handle {
     pub spec: Arc<Spec>,
-    node: Node,
     rank: usize,
     /// `None` once the table is closed.
     client: Option<Arc<Monitor<Client>>>,
-    runner: Option<mpsc::Sender<Task>>,
+    strand: Strand,
     in_flight: Arc<Monitor<usize>>,
+    /// The job's adds in the background, which its end waits for.
+    adds: Arc<Obligations>,
     unseen: Unseen,
     pub attendance: Attendance,
     what: Arc<str>,
+    node: Node,
+    /// `None` once the table is closed, after which it does not keep its job.
+    membership: Option<Membership>,
 }
 
-pub(super) fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| out_of_memory(len.saturating_mul(size_of::<T>())))
+/// Counts a call as in flight until it is dropped.
+struct InFlight(Arc<Monitor<usize>>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.change(|calls| *calls -= 1);
+    }
+}
+
+/// Agrees on the table with the other ranks, and starts this rank's shard if it has one.
+fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -> Result<Client> {
+    let id = super::random_id()? & !IN_TURN;
+    let number = spec.servers.binary_search(&job.rank()).ok();
+    let shard = number.map(|number| Shard::new(job.pool(), spec, number, id)).transpose();
+    // After the shard, whose failure is otherwise passed on to the other ranks as a refusal.
+    job.membership().check()?;
+    let making = shared.host.begin_making(job, id)?;
+    let server = |shard| Box::new(Server::new(shard, shared.host.shards.clone(), attendance.enter()));
+    let readiness = shard.map(|shard| shard.into_iter().for_each(|shard| making.order(Order::Add(id, server(shard)))));
+    let (ids, lines) = Agreement { job, shared, making: &making, spec, id }.reach(readiness)?;
+    let ledger = match spec.kind {
+        Kind::Kv { capacity, .. } if number.is_some() => {
+            let first = spec.servers[0];
+            Some(Ledger::open(job.node(), shared.queues(job, first)?, &spec.name, ids[first], capacity)?)
+        }
+        _ => None,
+    };
+    let view = |&rank: &usize| View::open(shared.queues(job, rank)?, &spec.name, ids[rank]);
+    let views = spec.servers.iter().filter(|_| spec.is_array()).map(view).collect::<Result<_>>()?;
+    making.order(Order::Start(id, ids, ledger));
+    Ok(Client::new(job, spec, lines, views, attendance.enter()))
 }
 
 impl Handle {
     pub fn new(job: &Job, name: &str, kind: Kind, dtype: DType, options: TableOptions) -> Result<Self> {
-        let (spec, id) = (Arc::new(Spec::new(name, kind, dtype, options, job.size())?), super::random_id()?);
-        let number = spec.servers.binary_search(&job.rank()).ok();
-        let shard = number.map(|number| Shard::new(job.pool(), &spec, number, id)).transpose();
-        // After the shard, whose failure is otherwise passed on to the other ranks as a refusal.
-        job.node().check()?;
-        let readiness = shard.as_ref().map(drop).map_err(Error::clone);
-        let ids = within(job.node().deadline().remaining(), || agreement::agree(job, &spec, id, readiness))?;
-        let (tag, attendance) = (request_tag(ids[0]), Attendance::new(job, &spec));
-        let client = Client::connect(job, &spec, tag, &ids, attendance.enter())?;
-        if let Some(mut shard) = shard? {
-            shard.link(job, &ids)?;
-            server::start(job, shard, tag, &attendance)?;
-        }
+        let spec = Arc::new(Spec::new(name, kind, dtype, options, job.size())?);
+        job.membership().check()?;
+        let (shared, attendance) = (Shared::of(job), Attendance::new(job, &spec));
+        let client = finally(
+            &mut (),
+            |()| within(job.node().deadline().remaining(), || make(job, shared, &spec, &attendance)),
+            // The host lets go of the shard, with its names and its memory.
+            |(), made| made.inspect_err(|_| drop(detached(WITHDRAWAL, || attendance.wait()))),
+        )?;
         Ok(Self {
             spec,
-            node: job.node().clone(),
             rank: job.rank(),
             client: Some(Arc::new(Monitor::new(client))),
-            runner: None,
+            strand: Strand::new(&shared.lingering),
             in_flight: Arc::default(),
+            adds: shared.adds.clone(),
             unseen: Unseen::default(),
             attendance,
             what: format!("a call to table {name:?}").into(),
+            node: job.node().clone(),
+            membership: Some(job.membership().clone()),
         })
     }
 
     /// Waits until fewer than `limit` calls are in flight, and reports an add that failed with nobody waiting for it.
-    fn turn(&self, limit: usize) -> Result<&Arc<Monitor<Client>>> {
-        self.node.check()?;
+    fn turn(&self, limit: usize) -> Result<Arc<Monitor<Client>>> {
+        self.membership.as_ref().map_or_else(|| self.node.check(), Membership::check)?;
         let client =
-            self.client.as_ref().ok_or_else(|| Error::Closed(format!("table {:?} is closed", self.spec.name)))?;
+            self.client.clone().ok_or_else(|| Error::Closed(format!("table {:?} is closed", self.spec.name)))?;
         self.in_flight.wait(&self.node, &self.what, |calls| (*calls < limit).then_some(()))?;
         self.unseen.lock().take().map_or(Ok(client), Err)
     }
 
     fn run<R>(&mut self, call: impl FnOnce(&mut Client) -> Result<R>) -> Result<R> {
-        call(&mut self.turn(1)?.lock())
+        let client = self.turn(1)?;
+        finally(self, |_| call(&mut client.lock()), |handle, outcome| handle.after_call(&client).and(outcome))
     }
 
-    fn submit<R: Send + 'static>(
+    /// Hands a change that its caller stopped waiting for to the strand.
+    fn after_call(&mut self, client: &Arc<Monitor<Client>>) -> Result<()> {
+        let mut idle = client.lock();
+        idle.trim();
+        if !idle.has_unfinished_change() {
+            return Ok(());
+        }
+        drop(idle);
+        let started = self.start(client.clone(), true, Client::finish_change);
+        started.map(drop).or_else(|_| detached(FOR_EVER, || client.lock().finish_change()))
+    }
+
+    /// Runs a call on the strand. One that is a change is finished before the job ends, and its error is never lost.
+    fn start<R: Send + 'static>(
         &mut self,
-        unseen: Option<Unseen>,
+        client: Arc<Monitor<Client>>,
+        is_change: bool,
         call: impl FnOnce(&mut Client) -> Result<R> + Send + 'static,
     ) -> Result<Pending<R>> {
-        let (client, in_flight) = (self.turn(IN_FLIGHT)?.clone(), self.in_flight.clone());
-        let runner = match &self.runner {
-            Some(runner) => runner,
-            None => {
-                let (runner, tasks) = mpsc::channel::<Task>();
-                spawn("fw-table-calls", move || tasks.into_iter().for_each(|task| task()))?;
-                self.runner.insert(runner)
-            }
-        };
-        let (promise, pending) = Pending::new(&self.node, &self.what, unseen);
-        *in_flight.lock() += 1;
-        let task = move || {
+        let (promise, pending) = Pending::new(&self.node, &self.what, is_change.then(|| self.unseen.clone()));
+        *self.in_flight.lock() += 1;
+        let counted = (InFlight(self.in_flight.clone()), is_change.then(|| self.adds.take()));
+        self.strand.run(move || {
             // The deadline is that of whoever waits for the result.
             let outcome = patiently(|| call(&mut client.lock()));
+            client.lock().trim();
             drop(client);
             promise.keep(outcome);
-            in_flight.change(|calls| *calls -= 1);
-        };
-        runner.send(Box::new(task)).map_err(|_| Error::Closed(format!("the thread for {} has ended", self.what)))?;
+            drop(counted);
+        })?;
         Ok(pending)
     }
 
@@ -149,8 +197,10 @@ impl Handle {
     }
 
     pub fn get_async<T: Pod + Send>(&mut self, keys: Vec<u64>) -> Result<Pending<Vec<T>>> {
-        let mut values = zeroed(self.bytes(&keys) / size_of::<T>())?;
-        self.submit(None, move |client| client.get(&keys, cast_slice_mut(&mut values)).map(|()| values))
+        let mut values = heap::zeroed(self.bytes(&keys) / size_of::<T>())?;
+        self.start(self.turn(IN_FLIGHT)?, false, move |client| {
+            client.get(&keys, cast_slice_mut(&mut values)).map(|()| values)
+        })
     }
 
     pub fn add(&mut self, keys: &[u64], gradients: &[u8], step: &Step) -> Result<()> {
@@ -159,9 +209,9 @@ impl Handle {
     }
 
     pub fn add_async(&mut self, keys: Vec<u64>, gradients: &[u8], step: &Step) -> Result<Pending<()>> {
-        let (rule, mut copy) = (self.check_add(&keys, gradients, step)?, Buffer::default());
-        copy.append(gradients)?;
-        self.submit(Some(self.unseen.clone()), move |client| client.add(&keys, &copy, rule))
+        let (rule, client) = (self.check_add(&keys, gradients, step)?, self.turn(IN_FLIGHT)?);
+        let copy = Buffer::copy_of(gradients)?;
+        self.start(client, true, move |client| client.add(&keys, &copy, rule))
     }
 
     pub fn rows(&mut self) -> Result<usize> {
@@ -181,7 +231,10 @@ impl Handle {
         if self.client.is_some() {
             self.node.check()?;
             self.in_flight.wait(&self.node, &self.what, |calls| (*calls == 0).then_some(()))?;
-            (self.client, self.runner) = (None, None);
+            (self.client, self.strand) = (None, Strand::default());
+            self.membership = None;
+            // What was to tell the shards may have been cut off.
+            self.node.check().or_else(|error| if error == Error::Aborted { Err(error) } else { Ok(()) })?;
         }
         self.unseen.lock().take().map_or(Ok(()), Err)
     }

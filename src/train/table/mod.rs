@@ -13,19 +13,28 @@
 //! # Ok::<(), farwrite::Error>(())
 //! ```
 
+// A job's tables have in common what is in `shared`: one `connection` to each server, and one thread, the `host`, that
+// serves this rank's shards over a `link` from each rank. A `client` and a `server` are the two ends of one table.
 mod agreement;
+pub(crate) mod attendance;
 mod checkpoint;
 mod client;
+mod connection;
 mod draft;
 mod format;
 pub(crate) mod handle;
+mod host;
 mod init;
+mod ledger;
+mod link;
 pub(crate) mod options;
 mod protocol;
 mod rows;
-pub(crate) mod server;
+mod server;
 mod shard;
+mod shared;
 mod solver;
+mod strand;
 mod typed;
 mod value;
 mod window;
@@ -36,8 +45,6 @@ pub use solver::{Solver, Step};
 pub use typed::{ArrayTable, KvTable};
 pub use value::{Key, Value};
 
-use crate::{Error, Result};
-
-fn random_id() -> Result<u64> {
-    getrandom::u64().map_err(|cause| Error::System(format!("cannot get random bytes: {cause}")))
+fn random_id() -> crate::Result<u64> {
+    crate::memory::random().map(u64::from_ne_bytes)
 }

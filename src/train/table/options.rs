@@ -11,6 +11,8 @@ use crate::{DType, Error, Result};
 const MAX_NAME: usize = 256;
 /// The most bytes of values in an array, or in one row.
 const MAX_BYTES: usize = 1 << 46;
+/// The largest shard of an array for which an async table holds a gradient of every worker at once.
+const HELD_AT_ONCE: usize = 256 << 10;
 
 /// When an add takes effect.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -192,6 +194,11 @@ impl Spec {
 
     pub(super) fn is_array(&self) -> bool {
         matches!(self.kind, Kind::Array { .. })
+    }
+
+    /// Whether its workers' adds reach a shard one at a time, because holding one of each would take much memory.
+    pub(super) fn takes_turns(&self) -> bool {
+        self.is_array() && self.mode == Mode::Async && self.span(0).len() > HELD_AT_ONCE
     }
 
     /// The values in an array, or in one row.

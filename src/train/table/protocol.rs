@@ -1,16 +1,26 @@
-//! What a rank asks of a shard. It has one request unanswered at most, so neither side's writes can block the other's.
+//! What a rank asks of a shard. Its newest request is the only one that it wants answered.
 //!
-//! Whatever changes values takes two rounds: every shard first holds the change, and only then is any told to make
+//! Whatever changes values takes two rounds: every shard first agrees to the change, and only then is any told to make
 //! it. So a refusal by one shard, or a time-out in the first round, changes none.
+//!
+//! A shard usually holds the gradient from the first round on. A large array in async mode would hold one for each
+//! worker, so its gradients come in the second round, one worker's [`Turn`](Request::Turn) at a time.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Init;
 use super::solver::Rule;
 use crate::Error;
+use crate::train::buffer::Buffer;
 
-/// The channel on which ranks agree to make a table. The verdict comes back on the next.
-pub(super) const TAGS: u64 = 1 << 63 | 3 << 56;
+/// The channel on which a rank's requests for all of a job's tables go to another.
+pub(super) const REQUESTS: u64 = 1 << 63 | 3 << 56;
+/// A client's messages are the stream of its id, which is even. With this bit, the body is a turn's gradient.
+pub(super) const IN_TURN: u64 = 1;
+/// The answer to an [`Apply`](Request::Apply) whose turn had run out.
+pub(super) const AGAIN: u64 = 1;
 
 /// A shard's columns: one key and one count of steps for each row, its values, and then the solver's state.
 /// A shard of an array is one row, with no key.
@@ -18,8 +28,23 @@ pub(super) const KEYS: usize = 0;
 pub(super) const STEPS: usize = 1;
 pub(super) const VALUES: usize = 2;
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
+pub(super) struct Head {
+    /// Comes back with the reply.
+    pub serial: u64,
+    /// The id of the table at the rank that is asked.
+    pub shard: u64,
+    pub request: Request,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Request {
+    /// A client's first request, before its table exists. It names the channel for the replies.
+    Open { replies: u64 },
+    /// Its last, which has no reply.
+    Close,
+    /// Asks rank 0 for its verdict on the table that the body describes.
+    Propose,
     /// Answers once the caller's adds have been applied.
     Settle,
     /// Then also gives the rows of the keys in the body, or a whole shard of an array.
@@ -28,6 +53,13 @@ pub(super) enum Request {
     Stage { keys: usize, rule: Rule },
     /// Makes the add that is held.
     Commit,
+    /// Answers once the shard changes for nobody else. That lasts until the caller's next request, or until the shard has
+    /// heard nothing from it for `patience`.
+    Turn { patience: Duration },
+    /// Makes the add whose gradient is the body, in the caller's turn.
+    Apply { rule: Rule },
+    /// The caller's adds have failed for good, so the steps that lack them will never be taken.
+    Resign(Fault),
     /// Forgets whatever is held.
     Forget,
     /// Also removes the rows that the last request made, if nobody has used the shard since.
@@ -48,11 +80,35 @@ pub(super) enum Request {
 
 pub(super) type Reply = Result<u64, Fault>;
 
+/// Whose request a reply is for.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Asker {
+    pub rank: usize,
+    pub client: u64,
+    pub serial: u64,
+}
+
+/// A reply on its way out.
+pub(super) struct Answer {
+    pub to: Asker,
+    pub reply: Reply,
+    pub body: Buffer,
+}
+
+impl Answer {
+    pub fn new(to: Asker, outcome: Result<(u64, Buffer), Error>) -> Self {
+        match outcome {
+            Ok((number, body)) => Self { to, reply: Ok(number), body },
+            Err(error) => Self { to, reply: Err(error.into()), body: Buffer::default() },
+        }
+    }
+}
+
 /// An error on its way to another rank.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Fault {
-    Lost { peer: String, reason: String },
-    Timeout { what: String, after: std::time::Duration },
+    Lost { peer: String, reason: String, peer_id: Option<u64>, rank: Option<usize> },
+    Timeout { what: String, after: Duration },
     Exhausted(String),
     Invalid(String),
     Other(String),
@@ -61,7 +117,7 @@ pub(super) enum Fault {
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         match error {
-            Error::PeerLost { peer, reason } => Self::Lost { peer, reason },
+            Error::PeerLost { peer, reason, peer_id, rank } => Self::Lost { peer, reason, peer_id, rank },
             Error::Timeout { what, after } => Self::Timeout { what, after },
             Error::Exhausted(reason) => Self::Exhausted(reason),
             Error::InvalidArgument(reason) => Self::Invalid(reason),
@@ -73,7 +129,7 @@ impl From<Error> for Fault {
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
-            Fault::Lost { peer, reason } => Self::PeerLost { peer, reason },
+            Fault::Lost { peer, reason, peer_id, rank } => Self::PeerLost { peer, reason, peer_id, rank },
             Fault::Timeout { what, after } => Self::Timeout { what, after },
             Fault::Exhausted(reason) => Self::Exhausted(reason),
             Fault::Invalid(reason) => Self::InvalidArgument(reason),
@@ -82,9 +138,9 @@ impl From<Fault> for Error {
     }
 }
 
-/// The channel for requests to the shards of the table that rank 0 numbered `id`. Replies come back on the next.
-pub(super) fn request_tag(id: u64) -> u64 {
-    TAGS | 1 << 55 | id >> 10 << 1
+/// The channel for the replies on the connection that has the random number `id`.
+pub(super) fn reply_tag(id: u64) -> u64 {
+    REQUESTS | 1 << 55 | id >> 9
 }
 
 /// The name of a segment that belongs to the shard numbered `id`.

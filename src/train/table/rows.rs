@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -10,7 +11,8 @@ use super::options::Spec;
 use super::protocol::{KEYS, STEPS, VALUES};
 use super::solver::Rule;
 use super::value::{Value, mix, with_value_type};
-use crate::train::buffer::{Buffer, out_of_memory};
+use crate::memory::heap;
+use crate::train::buffer::Buffer;
 use crate::{DType, Error, Result};
 
 const MISSING: usize = usize::MAX;
@@ -45,12 +47,50 @@ pub(super) struct Add {
     pub places: Vec<usize>,
     pub loads: u64,
     pub rule: Rule,
+    /// On the room that [`Repeats`] has made for it.
+    pub _claim: Arc<()>,
 }
 
 impl Add {
     pub fn split(&self) -> (&[u64], &[u8]) {
         let (keys, gradients) = self.body.split_at(self.key_count * 8);
         (cast_slice(keys), gradients)
+    }
+
+    fn gradient(&mut self, number: usize, bytes: usize) -> &mut [u8] {
+        &mut self.body[self.key_count * 8 + number * bytes..][..bytes]
+    }
+}
+
+/// Finds the rows that a step names more than once. Its memory is taken when an add is staged, so a step needs none.
+#[derive(Default)]
+pub(super) struct Repeats {
+    /// By row, the add and the place in it of the first gradient, into which the others are summed.
+    first: HashMap<u64, (usize, usize), BuildHasherDefault<Mixer>>,
+    /// The most keys that an add has had since the room was made.
+    largest: usize,
+    claims: Arc<()>,
+}
+
+impl Repeats {
+    /// Clearing costs the capacity, so that of one bulk add must not stay.
+    const WORTH_KEEPING: usize = 1 << 16;
+
+    pub fn make_room(&mut self, keys: usize, adds_in_a_step: usize) -> Result<Arc<()>> {
+        self.trim();
+        let most = keys.max(self.largest).saturating_mul(adds_in_a_step);
+        self.first.try_reserve(most).map_err(|_| Error::out_of_memory(most.saturating_mul(32)))?;
+        self.largest = keys.max(self.largest);
+        Ok(self.claims.clone())
+    }
+
+    pub fn trim(&mut self) {
+        if Arc::strong_count(&self.claims) == 1 {
+            self.largest = 0;
+            if self.first.capacity() > Self::WORTH_KEEPING {
+                self.first = HashMap::default();
+            }
+        }
     }
 }
 
@@ -61,10 +101,6 @@ pub(super) struct Rows {
     pub row_bytes: usize,
     pub init: Init,
     pub seed: u64,
-    /// Scratch for summing an add's repeated keys: each row's place among `touched` and in `sums`.
-    seen: Index,
-    touched: Vec<usize>,
-    sums: Buffer,
 }
 
 impl Rows {
@@ -76,9 +112,6 @@ impl Rows {
             row_bytes: if spec.is_array() { spec.span(shard).len() } else { spec.row_bytes() },
             init: spec.init,
             seed: spec.seed,
-            seen: Index::default(),
-            touched: Vec::new(),
-            sums: Buffer::default(),
         }
     }
 
@@ -101,7 +134,7 @@ impl Rows {
         if (STEPS..rows.columns.len()).any(|column| rows.columns[column].len() != count * rows.stride(column)) {
             return Err(Error::Protocol("the columns of a checkpoint arrived with different lengths".into()));
         }
-        rows.index.try_reserve(count).map_err(|_| out_of_memory(count * 16))?;
+        rows.index.try_reserve(count).map_err(|_| Error::out_of_memory(count * 16))?;
         for (place, &key) in rows.columns[KEYS].as_chunks().0.iter().enumerate() {
             let key = u64::from_ne_bytes(key);
             if rows.index.insert(key, place).is_some() {
@@ -129,26 +162,20 @@ impl Rows {
     }
 
     /// Finds the row of each key. Rows that are missing are made if `admit` allows that many, and else none is.
-    pub fn find(
-        &mut self,
-        keys: &[u64],
-        places: &mut Vec<usize>,
-        admit: impl FnOnce(usize) -> Result<()>,
-    ) -> Result<()> {
-        places.clear();
+    pub fn find(&mut self, keys: &[u64], admit: impl FnOnce(usize) -> Result<()>) -> Result<Vec<usize>> {
         // A loop with nothing else in it lets the CPU overlap the cache misses of many keys.
-        places.extend(keys.iter().map(|key| self.index.get(key).copied().unwrap_or(MISSING)));
+        let mut places = heap::collect(keys.iter().map(|key| self.index.get(key).copied().unwrap_or(MISSING)))?;
         let (missing, before) = (places.iter().filter(|&&place| place == MISSING).count(), self.len());
         if missing == 0 {
-            return Ok(());
+            return Ok(places);
         }
-        let made = self.make(keys, places, missing).and_then(|()| admit(self.len() - before));
-        made.inspect_err(|_| self.truncate(before))
+        let made = self.make(keys, &mut places, missing).and_then(|()| admit(self.len() - before));
+        made.inspect_err(|_| self.truncate(before)).map(|()| places)
     }
 
     fn make(&mut self, keys: &[u64], places: &mut [usize], missing: usize) -> Result<()> {
         let before = self.len();
-        self.index.try_reserve(missing).map_err(|_| out_of_memory((before + missing) * 16))?;
+        self.index.try_reserve(missing).map_err(|_| Error::out_of_memory((before + missing) * 16))?;
         for (&key, place) in keys.iter().zip(places).filter(|(_, place)| **place == MISSING) {
             let next = self.len();
             *place = self.index.get(&key).copied().unwrap_or(next);
@@ -177,61 +204,73 @@ impl Rows {
         }
     }
 
-    pub fn gather(&self, places: &[usize], into: &mut Buffer) -> Result<()> {
+    pub fn gather(&self, places: &[usize]) -> Result<Buffer> {
         let (bytes, values) = (self.row_bytes, &*self.columns[VALUES]);
-        into.resize(places.len().saturating_mul(bytes))?;
-        for (row, &place) in into.chunks_exact_mut(bytes).zip(places) {
+        let mut rows = Buffer::zeroed(places.len().saturating_mul(bytes))?;
+        for (row, &place) in rows.chunks_exact_mut(bytes).zip(places) {
             row.copy_from_slice(&values[place * bytes..][..bytes]);
         }
-        Ok(())
+        Ok(rows)
     }
 
-    /// Takes one step of each row that `adds` touch, with the sum of its gradients in their order.
-    pub fn step(&mut self, adds: &[Add]) -> Result<()> {
-        with_value_type!(self.dtype, T => self.step_as::<T>(adds))
+    /// Takes one step of each row that `adds` touch, with the sum of its gradients in their order. It uses them up.
+    pub fn step(&mut self, adds: &mut [Add], repeats: &mut Repeats) {
+        with_value_type!(self.dtype, T => self.step_as::<T>(adds, repeats));
     }
 
-    fn step_as<T: Value>(&mut self, adds: &[Add]) -> Result<()> {
+    fn step_as<T: Value>(&mut self, adds: &mut [Add], repeats: &mut Repeats) {
         let (rule, bytes) = (adds[0].rule, self.row_bytes);
-        if let [add] = adds
-            && let [place] = add.places[..]
-        {
-            update::<T>(&mut self.columns, &rule, place, cast_slice(add.split().1));
-            return Ok(());
-        }
-        self.seen.clear();
-        // Clearing costs the capacity, so that of one bulk add must not stay.
-        self.seen.shrink_to((4 * adds.iter().map(|add| add.places.len()).sum::<usize>()).max(1 << 16));
-        self.touched.clear();
-        self.sums.truncate(0);
-        for add in adds {
-            let gradients = add.split().1;
-            for (number, &place) in add.places.iter().enumerate() {
-                let (gradient, next) = (&gradients[number * bytes..][..bytes], self.touched.len());
-                let at = *self.seen.entry(place as u64).or_insert(next);
-                if at == next {
-                    self.touched.push(place);
-                    self.sums.append(gradient)?;
-                } else {
-                    let sum: &mut [T] = cast_slice_mut(&mut self.sums[at * bytes..][..bytes]);
-                    sum.iter_mut().zip(cast_slice::<_, T>(gradient)).for_each(|(sum, &more)| *sum = sum.plus(more));
+        for index in 0..adds.len() {
+            for number in 0..adds[index].places.len() {
+                let first = *repeats.first.entry(adds[index].places[number] as u64).or_insert((index, number));
+                if first != (index, number) {
+                    sum_into::<T>(adds, first, (index, number), bytes);
+                    adds[index].places[number] = MISSING;
                 }
             }
         }
-        for (at, &place) in self.touched.iter().enumerate() {
-            update::<T>(&mut self.columns, &rule, place, cast_slice(&self.sums[at * bytes..][..bytes]));
+        repeats.first.clear();
+        for add in adds {
+            let gradients = add.split().1;
+            for (number, &place) in add.places.iter().enumerate().filter(|(_, place)| **place != MISSING) {
+                let step = self.count_step(place);
+                self.update_as::<T>(&rule, step, place * bytes, &gradients[number * bytes..][..bytes]);
+            }
         }
-        Ok(())
+    }
+
+    /// Counts a step of a row, and returns its number.
+    #[inline]
+    pub fn count_step(&mut self, place: usize) -> u64 {
+        let step = &mut cast_slice_mut::<_, u64>(&mut self.columns[STEPS])[place];
+        *step = step.saturating_add(1);
+        *step
+    }
+
+    /// Applies step number `step` to as many values as `gradient` has, from byte `start` on.
+    pub fn update(&mut self, rule: &Rule, step: u64, start: usize, gradient: &[u8]) {
+        with_value_type!(self.dtype, T => self.update_as::<T>(rule, step, start, gradient));
+    }
+
+    #[inline]
+    fn update_as<T: Value>(&mut self, rule: &Rule, step: u64, start: usize, gradient: &[u8]) {
+        let planes = self.columns[VALUES..].iter_mut();
+        let mut parts = planes.map(|plane| cast_slice_mut(&mut plane[start..][..gradient.len()]));
+        let [values, first, second]: [&mut [T]; 3] = std::array::from_fn(|_| parts.next().unwrap_or_default());
+        rule.apply(step, cast_slice(gradient), values, first, second);
     }
 }
 
-#[inline]
-fn update<T: Value>(columns: &mut [Buffer], rule: &Rule, place: usize, gradient: &[T]) {
-    let (counts, planes) = columns.split_at_mut(VALUES);
-    let step = &mut cast_slice_mut::<_, u64>(&mut counts[STEPS])[place];
-    *step = step.saturating_add(1);
-    let mut rows =
-        planes.iter_mut().map(|plane| &mut cast_slice_mut(plane)[place * gradient.len()..][..gradient.len()]);
-    let [values, first, second]: [&mut [T]; 3] = std::array::from_fn(|_| rows.next().unwrap_or_default());
-    rule.apply(*step, gradient, values, first, second);
+/// Adds one gradient to an earlier one. Each is given by its add and its place in that.
+fn sum_into<T: Value>(adds: &mut [Add], (add, number): (usize, usize), later: (usize, usize), bytes: usize) {
+    let (sum, more) = match adds.get_disjoint_mut([add, later.0]) {
+        Ok([first, second]) => (first.gradient(number, bytes), &*second.gradient(later.1, bytes)),
+        Err(_) => {
+            let start = adds[add].key_count * 8;
+            let (before, after) = adds[add].body[start..].split_at_mut(later.1 * bytes);
+            (&mut before[number * bytes..][..bytes], &after[..bytes])
+        }
+    };
+    let sum: &mut [T] = cast_slice_mut(sum);
+    sum.iter_mut().zip(cast_slice::<_, T>(more)).for_each(|(sum, &more)| *sum = sum.plus(more));
 }

@@ -1,88 +1,32 @@
-//! The threads that serve a shard, one for each rank. The shard lives until every rank has closed the table.
+//! How one shard answers the ranks. It lives until every rank has closed the table.
 
-use std::convert::Infallible;
+use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Mode;
+use super::attendance::Presence;
+use super::ledger::Ledger;
 use super::options::Spec;
-use super::protocol::{Fault, Reply, Request, VALUES};
+use super::protocol::{AGAIN, Answer, Asker, Request, VALUES};
 use super::rows::{Add, Rows};
 use super::shard::Shard;
 use super::solver::Rule;
+use crate::control::jobs::JobState;
 use crate::train::buffer::Buffer;
-use crate::train::message::{Inbox, Outbox};
-use crate::train::threads::{FOR_EVER, Monitor, patiently, spawn};
-use crate::{Config, Deadline, Error, Job, Node, Peer, Result};
+use crate::{Error, Result};
 
 /// How many of a worker's adds may wait for their steps. Its next add waits for room.
 const AHEAD: u64 = 4;
+/// How often parked requests are looked at when nothing has happened, since turns run out and ranks go.
+const REVIEW: Duration = Duration::from_millis(20);
 
-/// How many ranks this rank's shard still serves, and one more while this rank may still make calls.
-#[derive(Clone)]
-pub(crate) struct Attendance {
-    ranks: Arc<Monitor<usize>>,
-    table: String,
-    /// `None` at a rank that only serves, which waits for as long as training takes.
-    timeout: Option<Duration>,
-}
-
-impl Attendance {
-    pub(super) fn new(job: &Job, spec: &Spec) -> Self {
-        let timeout = job.node().config().timeout.unwrap_or(Config::DEFAULT_TIMEOUT);
-        Self {
-            ranks: Arc::default(),
-            table: spec.name.clone(),
-            timeout: spec.workers.contains(&job.rank()).then_some(timeout),
-        }
-    }
-
-    pub(super) fn enter(&self) -> Presence {
-        *self.ranks.lock() += 1;
-        Presence(self.ranks.clone())
-    }
-
-    /// Closing the node ends its threads, and so this.
-    pub fn wait(&self) -> Result<()> {
-        let what = format!("every rank to close table {:?}", self.table);
-        let deadline = Deadline::after(self.timeout.unwrap_or(FOR_EVER));
-        self.ranks.wait_past_close(deadline, &what, |ranks| (*ranks == 0).then_some(()))
-    }
-}
-
-/// Counts in an [`Attendance`] until it is dropped.
-pub(super) struct Presence(Arc<Monitor<usize>>);
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.0.change(|ranks| *ranks -= 1);
-    }
-}
-
-pub(super) fn start(job: &Job, shard: Shard, tag: u64, attendance: &Attendance) -> Result<()> {
-    let (spec, shard) = (shard.spec.clone(), Arc::new(Monitor::new(shard)));
-    for rank in 0..job.size() {
-        let peer = job.peer(rank)?;
-        let (inbox, presence) = (Inbox::open(&peer, tag)?, attendance.enter());
-        let session = Session {
-            node: job.node().clone(),
-            worker: spec.workers.binary_search(&rank).ok(),
-            spec: spec.clone(),
-            shard: shard.clone(),
-            inbox,
-            reply: Buffer::default(),
-            places: Vec::new(),
-            adds: 0,
-            held: Held::Nothing,
-            made: None,
-        };
-        spawn("fw-table", move || {
-            session.run(&peer, tag);
-            drop(presence);
-        })?;
-    }
-    Ok(())
+pub(super) struct Call {
+    pub asker: Asker,
+    pub request: Request,
+    /// An error if there was no memory for it.
+    pub body: Result<Buffer>,
 }
 
 /// What a rank's earlier request left for a later one.
@@ -96,156 +40,293 @@ enum Held {
     Prepared(Rows),
 }
 
+/// One rank's dealings with the shard.
+#[derive(Default)]
 struct Session {
-    node: Node,
-    spec: Arc<Spec>,
-    shard: Arc<Monitor<Shard>>,
-    /// This rank's place among the workers.
+    /// The table's id at that rank, while it is open there.
+    client: Option<u64>,
+    /// Its place among the workers.
     worker: Option<usize>,
-    inbox: Inbox,
-    reply: Buffer,
-    places: Vec<usize>,
     /// How many adds it has made in sync mode.
     adds: u64,
     held: Held,
-    /// The shard's clock after the last request, and how many rows it had before.
+    /// The shard's clock after its last request, and how many rows the shard had before.
     made: Option<(u64, usize)>,
 }
 
-fn out_of_turn(request: Request) -> Error {
+struct Turn {
+    rank: usize,
+    patience: Duration,
+    last_heard: Instant,
+    /// The bytes of a gradient that have come.
+    received: usize,
+}
+
+pub(super) struct Server {
+    spec: Arc<Spec>,
+    shard: Shard,
+    /// By rank. There are none until the ranks have agreed on the table.
+    sessions: Vec<Session>,
+    present: usize,
+    /// The calls that cannot be answered yet, oldest first.
+    parked: VecDeque<Call>,
+    /// When they were last looked at, unless something has happened since that may let one go on.
+    reviewed: Option<Instant>,
+    turn: Option<Turn>,
+    /// The loss of a shard of this table, without which no worker can add any more.
+    lost_server: Option<Error>,
+    _counted: Arc<()>,
+    /// Last, so that a close returns once all else has been let go of.
+    presence: Presence,
+}
+
+fn unexpected(request: &Request) -> Error {
     Error::Protocol(format!("a table's server did not expect {request:?}"))
 }
 
-impl Session {
-    fn run(mut self, peer: &Peer, tag: u64) {
-        let Err(error) = patiently(|| self.serve(peer, tag));
-        let reason = match error {
-            Error::PeerLost { reason, .. } => reason,
-            Error::Closed(_) => "it has closed the table".into(),
-            other => other.to_string(),
+impl Server {
+    pub fn new(shard: Shard, counted: Arc<()>, presence: Presence) -> Self {
+        let (sessions, present, parked, reviewed, turn, lost_server) = Default::default();
+        let spec = shard.spec.clone();
+        Self { spec, shard, sessions, present, parked, reviewed, turn, lost_server, _counted: counted, presence }
+    }
+
+    pub fn has_started(&self) -> bool {
+        !self.sessions.is_empty()
+    }
+
+    /// `ids` are the table's at each rank. One that has closed it already is not present.
+    pub fn start(
+        &mut self,
+        ids: Vec<u64>,
+        ledger: Option<Ledger>,
+        job: &JobState,
+        is_present: impl Fn(usize, u64) -> bool,
+    ) {
+        let worker = |rank| self.spec.workers.binary_search(&rank).ok();
+        let session = |(rank, &id)| Session { client: Some(id), worker: worker(rank), ..Session::default() };
+        self.sessions = ids.iter().enumerate().map(session).collect();
+        (self.shard.ledger, self.present, self.reviewed) = (ledger, ids.len(), None);
+        for (rank, id) in ids.into_iter().enumerate().filter(|&(rank, id)| !is_present(rank, id)) {
+            self.see_off(rank, id, &job.error(job.loss(rank, "it has closed the table, or gone")), false);
+        }
+    }
+
+    pub fn into_askers(self) -> impl Iterator<Item = Asker> {
+        self.parked.into_iter().map(|call| call.asker)
+    }
+
+    pub fn note_abort(&self) {
+        self.presence.note_abort();
+    }
+
+    /// A rank's table has ended, which may be this one.
+    pub fn see_off(&mut self, rank: usize, client: u64, error: &Error, is_lost: bool) {
+        self.parked.retain(|call| (call.asker.rank, call.asker.client) != (rank, client));
+        let Some(session) = self.sessions.get_mut(rank).filter(|session| session.client == Some(client)) else {
+            return;
         };
-        // No worker is to blame for this node's own end.
-        if let Some(worker) = self.worker.filter(|_| self.node.check().is_ok()) {
-            self.shard.change(|shard| shard.lose(worker, peer.to_string(), reason));
+        if let Some(worker) = take(session).worker {
+            self.shard.lose(worker, error.clone());
         }
+        if is_lost && self.spec.servers.contains(&rank) {
+            self.lost_server.get_or_insert_with(|| error.clone());
+        }
+        self.turn.take_if(|turn| turn.rank == rank);
+        (self.present, self.reviewed) = (self.present - 1, None);
     }
 
-    fn serve(&mut self, peer: &Peer, tag: u64) -> Result<Infallible> {
-        let mut outbox = Outbox::open(peer, tag + 1)?;
-        loop {
-            let request = self.inbox.receive()?;
-            self.reply.truncate(0);
-            let reply: Reply = match self.answer(request) {
-                // The rank learns more from the loss of this node than from these.
-                Err(error @ (Error::Aborted | Error::Closed(_))) => return Err(error),
-                outcome => outcome.map_err(Fault::from),
-            };
-            outbox.send(&reply, &[&self.reply])?;
-            if matches!(request, Request::Fetch { .. }) {
-                self.reply = Buffer::default();
+    /// Answers a call, or parks it.
+    pub fn take(&mut self, call: Call, answers: &mut Vec<Answer>) {
+        let rank = call.asker.rank;
+        self.parked.retain(|parked| parked.asker.rank != rank);
+        if !matches!(call.request, Request::Apply { .. }) && self.turn.take_if(|turn| turn.rank == rank).is_some() {
+            self.reviewed = None;
+        }
+        // Those that have waited come first.
+        if self.reviewed.is_none() {
+            self.review(answers);
+        }
+        self.attempt(call, answers);
+    }
+
+    /// Answers the parked calls that can go on now, and says whether any rank still has the table open.
+    pub fn resume(&mut self, job: &JobState, answers: &mut Vec<Answer>) -> bool {
+        if !self.parked.is_empty() && self.reviewed.is_none_or(|reviewed| reviewed.elapsed() >= REVIEW) {
+            if self.lost_server.is_none() {
+                let departed = job.departed(|rank| self.spec.servers.binary_search(&rank).is_ok());
+                self.lost_server = departed.map(|loss| job.error(loss));
             }
+            self.review(answers);
+        }
+        self.present > 0 || !self.has_started()
+    }
+
+    fn review(&mut self, answers: &mut Vec<Answer>) {
+        if !self.parked.is_empty() {
+            self.reviewed = Some(Instant::now());
+            take(&mut self.parked).into_iter().for_each(|call| self.attempt(call, answers));
         }
     }
 
-    fn await_step(&self, step: u64) -> Result<()> {
-        if step == 0 { Ok(()) } else { self.shard.wait(&self.node, "a step", |shard| shard.poll_step(step))? }
+    fn attempt(&mut self, call: Call, answers: &mut Vec<Answer>) {
+        let Some(readiness) = self.readiness(&call) else { return self.parked.push_back(call) };
+        let Call { asker, request, body } = call;
+        let outcome = readiness.and(body).and_then(|body| self.answer(asker.rank, request, body));
+        answers.push(Answer::new(asker, outcome.map_err(|error| self.explain(error))));
     }
 
-    fn answer(&mut self, request: Request) -> Result<u64> {
-        let made = self.made.take();
-        match (request, take(&mut self.held)) {
-            (Request::Settle, _) => self.await_step(self.adds)?,
-            (Request::Get, _) => self.get()?,
-            (Request::Stage { keys, rule }, _) => self.held = Held::Add(self.stage(keys, rule)?),
-            (Request::Commit, Held::Add(add)) => self.commit(add)?,
-            (Request::Forget, _) => {}
+    fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Exhausted(reason) if reason.contains("out of memory") => {
+                let (name, rank) = (&self.spec.name, self.spec.servers[self.shard.number]);
+                let error = Error::Exhausted(format!("at rank {rank}, a server of table {name:?}: {reason}"));
+                tracing::warn!(%error, "refused a call to a table");
+                error
+            }
+            other => other,
+        }
+    }
+
+    /// Whether a call can be answered, or never will be. `None` means not yet.
+    fn readiness(&self, call: &Call) -> Option<Result<()>> {
+        let session = self.sessions.get(call.asker.rank)?;
+        if session.client != Some(call.asker.client) {
+            return Some(Err(unexpected(&call.request)));
+        }
+        let step = match call.request {
+            // The caller's earlier adds belong before each of these.
+            Request::Settle | Request::Get | Request::Snapshot | Request::Prepare { .. } => session.adds,
+            Request::Stage { .. } => (session.adds + 1).saturating_sub(AHEAD),
+            Request::Turn { .. } => {
+                let is_taken = self.turn.as_ref().is_some_and(|turn| turn.last_heard.elapsed() < turn.patience);
+                return (!is_taken).then_some(Ok(()));
+            }
+            _ => 0,
+        };
+        if self.shard.steps >= step { Some(Ok(())) } else { self.check_reachable(step).err().map(Err) }
+    }
+
+    fn check_reachable(&self, step: u64) -> Result<()> {
+        let holds_add = |worker: usize| matches!(self.sessions[self.spec.workers[worker]].held, Held::Add(_));
+        self.shard.check_reachable(step, self.lost_server.as_ref(), holds_add)
+    }
+
+    /// A part of the gradient that a rank sends in its turn. One whose turn has run out is asked for it again.
+    pub fn take_gradient(&mut self, rank: usize, start: usize, bytes: &[u8]) -> Result<()> {
+        let Some(turn) = self.turn.as_mut().filter(|turn| (turn.rank, turn.received) == (rank, start)) else {
+            return Ok(());
+        };
+        (turn.received, turn.last_heard) = (start + bytes.len(), Instant::now());
+        self.shard.stage_gradient(start, bytes)
+    }
+
+    /// Gives the number and the body of the reply.
+    fn answer(&mut self, rank: usize, request: Request, body: Buffer) -> Result<(u64, Buffer)> {
+        let session = &mut self.sessions[rank];
+        let (made, worker, mut number) = (session.made.take(), session.worker, 0);
+        match (request, take(&mut session.held)) {
+            (Request::Settle | Request::Forget, _) => {}
+            (Request::Get, _) => return self.get(rank, &body).map(|rows| (0, rows)),
+            (Request::Stage { keys, rule }, _) => {
+                self.sessions[rank].held = Held::Add(self.stage(rank, keys, rule, body)?)
+            }
+            (Request::Commit, Held::Add(add)) => self.commit(rank, add)?,
+            (Request::Turn { patience }, _) => {
+                self.turn = Some(Turn { rank, patience, last_heard: Instant::now(), received: 0 });
+            }
+            (Request::Apply { rule }, _) if worker.is_some() => {
+                self.reviewed = None;
+                match self.turn.take_if(|turn| turn.rank == rank) {
+                    Some(turn) if turn.received == self.shard.rows.row_bytes => self.shard.apply_staged(&rule)?,
+                    _ => number = AGAIN,
+                }
+            }
+            (Request::Resign(fault), _) => {
+                worker.inspect(|&worker| self.shard.lose(worker, fault.into()));
+                self.reviewed = None;
+            }
             (Request::Cancel, _) => {
-                let mut shard = self.shard.lock();
+                let shard = &mut self.shard;
                 if let Some((_, len)) = made.filter(|&(clock, len)| clock == shard.clock && len < shard.rows.len()) {
                     shard.truncate(len);
                 }
             }
-            (Request::Count, _) => return Ok(self.shard.lock().rows.len() as u64),
-            (Request::Snapshot, _) => return self.snapshot(),
+            (Request::Count, _) => number = self.shard.rows.len() as u64,
+            (Request::Snapshot, _) => return self.snapshot(rank),
             (Request::Fetch { column }, Held::Snapshot(mut columns)) if column < columns.len() => {
-                self.reply = take(&mut columns[column]);
-                self.held = Held::Snapshot(columns);
+                let reply = take(&mut columns[column]);
+                session.held = Held::Snapshot(columns);
+                return Ok((0, reply));
             }
             (Request::Offer { column }, held) if column <= VALUES + self.spec.solver.state().len() => {
                 let mut columns = if let Held::Offered(columns) = held { columns } else { Vec::new() };
                 columns.resize_with(columns.len().max(column + 1), Buffer::default);
-                columns[column].append(&self.inbox.body)?;
-                self.held = Held::Offered(columns);
+                columns[column].append(&body)?;
+                session.held = Held::Offered(columns);
             }
             (Request::Prepare { init, seed }, held) => {
                 let columns = if let Held::Offered(columns) = held { columns } else { Vec::new() };
-                // The caller's earlier adds belong before the load.
-                self.await_step(self.adds)?;
-                let number = self.shard.lock().number;
-                self.held = Held::Prepared(Rows::restore(&self.spec, number, columns, init, seed)?);
+                session.held = Held::Prepared(Rows::restore(&self.spec, self.shard.number, columns, init, seed)?);
             }
-            (Request::Install, Held::Prepared(rows)) => self.shard.lock().install(rows)?,
-            _ => return Err(out_of_turn(request)),
+            (Request::Install, Held::Prepared(rows)) => {
+                // It writes over the gradient of whoever has the turn.
+                (self.turn, self.reviewed) = (None, None);
+                self.shard.install(rows)?;
+            }
+            (request, _) => return Err(unexpected(&request)),
         }
-        Ok(0)
+        Ok((number, Buffer::default()))
     }
 
-    fn get(&mut self) -> Result<()> {
-        self.await_step(self.adds)?;
-        let mut shard = self.shard.lock();
+    fn get(&mut self, rank: usize, keys: &[u8]) -> Result<Buffer> {
+        let shard = &mut self.shard;
         if self.spec.is_array() {
-            return self.reply.append(&shard.rows.columns[VALUES]);
+            return Buffer::copy_of(&shard.rows.columns[VALUES]);
         }
-        let keys = bytemuck::try_cast_slice(&self.inbox.body).map_err(|_| out_of_turn(Request::Get))?;
-        let before = shard.rows.len();
-        shard.find(keys, &mut self.places)?;
-        self.made = Some((shard.clock, before));
-        shard.rows.gather(&self.places, &mut self.reply)
+        let keys = bytemuck::try_cast_slice(keys).map_err(|_| unexpected(&Request::Get))?;
+        let (before, places) = (shard.rows.len(), shard.find(keys)?);
+        self.sessions[rank].made = Some((shard.clock, before));
+        shard.rows.gather(&places)
     }
 
-    fn stage(&mut self, key_count: usize, rule: Rule) -> Result<Add> {
-        self.await_step((self.adds + 1).saturating_sub(AHEAD))?;
-        let mut shard = self.shard.lock();
+    /// Takes all the memory that the add will need, so that making it cannot fail.
+    fn stage(&mut self, rank: usize, key_count: usize, rule: Rule, body: Buffer) -> Result<Add> {
         if self.spec.mode == Mode::Sync {
-            shard.check_reachable(self.adds + 1)?;
+            self.check_reachable(self.sessions[rank].adds + 1)?;
         }
+        let (shard, session) = (&mut self.shard, &mut self.sessions[rank]);
         let bytes = shard.rows.row_bytes;
         let expected =
             if self.spec.is_array() { (key_count == 0).then_some(bytes) } else { key_count.checked_mul(8 + bytes) };
-        if self.worker.is_none() || expected != Some(self.inbox.body.len()) {
-            return Err(out_of_turn(Request::Stage { keys: key_count, rule }));
+        if session.worker.is_none() || expected != Some(body.len()) {
+            return Err(unexpected(&Request::Stage { keys: key_count, rule }));
         }
-        let mut add = Add { body: take(&mut self.inbox.body), key_count, places: Vec::new(), loads: shard.loads, rule };
-        let (before, mut places) = (shard.rows.len(), take(&mut self.places));
-        shard.find(add.split().0, &mut places)?;
-        (add.places, self.made) = (places, Some((shard.clock, before)));
+        let (before, claim) = (shard.rows.len(), shard.make_room(key_count)?);
+        let mut add = Add { body, key_count, places: Vec::new(), loads: shard.loads, rule, _claim: claim };
+        add.places = shard.find(add.split().0)?;
+        session.made = Some((shard.clock, before));
         Ok(add)
     }
 
-    fn commit(&mut self, add: Add) -> Result<()> {
-        if let (Mode::Sync, Some(worker)) = (self.spec.mode, self.worker) {
-            self.adds += 1;
-            return self.shard.change(|shard| shard.contribute(worker, add));
+    fn commit(&mut self, rank: usize, add: Add) -> Result<()> {
+        let session = &mut self.sessions[rank];
+        let (Mode::Sync, Some(worker)) = (self.spec.mode, session.worker) else { return self.shard.apply(vec![add]) };
+        session.adds += 1;
+        let steps = self.shard.steps;
+        let outcome = self.shard.contribute(worker, add);
+        if outcome.is_err() || self.shard.steps > steps {
+            self.reviewed = None;
         }
-        let mut adds = [add];
-        let outcome = self.shard.lock().apply(&mut adds);
-        let [add] = adds;
-        (self.inbox.body, self.places) = (add.body, add.places);
         outcome
     }
 
     /// The reply's body is the shard's count of sync steps and its initialiser, which a load may have changed.
-    fn snapshot(&mut self) -> Result<u64> {
-        self.await_step(self.adds)?;
-        let shard = self.shard.lock();
-        let copy = |column: &Buffer| {
-            let mut copy = Buffer::default();
-            copy.append(column).map(|()| copy)
-        };
-        self.held = Held::Snapshot(shard.rows.columns.iter().map(copy).collect::<Result<_>>()?);
-        self.reply.append(
-            &postcard::to_stdvec(&(shard.steps, shard.rows.init, shard.rows.seed)).expect("it is plain data"),
-        )?;
-        Ok(shard.rows.len() as u64)
+    fn snapshot(&mut self, rank: usize) -> Result<(u64, Buffer)> {
+        let Shard { rows, steps, .. } = &self.shard;
+        let columns = rows.columns.iter().map(|column| Buffer::copy_of(column)).collect::<Result<_>>()?;
+        self.sessions[rank].held = Held::Snapshot(columns);
+        let state = postcard::to_stdvec(&(steps, rows.init, rows.seed)).expect("it is plain data");
+        Ok((rows.len() as u64, Buffer::copy_of(&state)?))
     }
 }

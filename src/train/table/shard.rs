@@ -3,57 +3,26 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::options::{Kind, Spec};
+use super::Mode;
+use super::ledger::Ledger;
+use super::options::Spec;
 use super::protocol::{VALUES, segment_name};
-use super::rows::{Add, Rows};
+use super::rows::{Add, Repeats, Rows};
+use super::solver::Rule;
 use super::window::{Owned, Window};
-use crate::train::message::blame;
-use crate::{Error, Job, Node, Peer, Pool, Queue, RemoteSegment, Result};
+use crate::train::buffer::Buffer;
+use crate::{Error, Pool, Result};
 
-/// The count of a key-value table's rows on all shards, in a word at the first. Keys never spread evenly, so a share
-/// of the capacity for each shard would refuse some that fit.
-struct Ledger {
-    node: Node,
-    peer: Peer,
-    queue: Queue,
-    count: RemoteSegment<u64>,
-    capacity: u64,
-}
-
-impl Ledger {
-    fn take(&mut self, table: &str, rows: u64) -> Result<()> {
-        let mut held = 0u64;
-        while held.saturating_add(rows) <= self.capacity {
-            match self.queue.compare_swap(&self.count, 0, held, held + rows).map_err(|error| self.blame(error))? {
-                old if old == held => return Ok(()),
-                old => held = old,
-            }
-        }
-        let capacity = self.capacity;
-        Err(Error::Exhausted(format!(
-            "table {table:?} is full: the new keys do not fit its capacity of {capacity} rows"
-        )))
-    }
-
-    /// Counts a change that cannot be refused. If the first server is lost, no key is admitted any more in any case.
-    fn adjust(&mut self, from: usize, to: usize) {
-        if from != to {
-            let _ = self.queue.fetch_add(&self.count, 0, (to as u64).wrapping_sub(from as u64));
-        }
-    }
-
-    fn blame(&self, error: Error) -> Error {
-        blame(error, &self.node, &self.peer, "it has closed the table")
-    }
-}
+/// How much of a staged gradient is applied at a time. It stays in the cache until its result is published.
+const PIECE: usize = 64 << 10;
 
 /// A worker's progress in sync mode.
 #[derive(Default)]
 struct Worker {
     /// Its adds to the steps that have not been taken.
     adds: VecDeque<Add>,
-    /// How many went before it, who it was and why it went.
-    gone: Option<(usize, String, String)>,
+    /// If it will add no more, how many stopped before it, and the loss that is to blame.
+    gone: Option<(usize, Error)>,
 }
 
 pub(super) struct Shard {
@@ -62,7 +31,8 @@ pub(super) struct Shard {
     pub rows: Rows,
     window: Option<Window>,
     _count: Option<Owned<u64>>,
-    ledger: Option<Ledger>,
+    pub ledger: Option<Ledger>,
+    repeats: Repeats,
     workers: Vec<Worker>,
     /// The steps taken in sync mode.
     pub steps: u64,
@@ -85,6 +55,7 @@ impl Shard {
             window,
             _count: has_count.then(|| Owned::new(pool, &segment_name(&spec.name, id, "count"), 1)).transpose()?,
             ledger: None,
+            repeats: Repeats::default(),
             workers: spec.workers.iter().map(|_| Worker::default()).collect(),
             steps: 0,
             loads: 0,
@@ -94,35 +65,25 @@ impl Shard {
         shard.publish().map(|()| shard)
     }
 
-    /// Connects to the first shard, given each rank's number for its own.
-    pub fn link(&mut self, job: &Job, ids: &[u64]) -> Result<()> {
-        if let Kind::Kv { capacity, .. } = self.spec.kind {
-            let first = self.spec.servers[0];
-            let peer = job.peer(first)?;
-            let (queue, count) = (peer.queue()?, peer.segment(&segment_name(&self.spec.name, ids[first], "count"))?);
-            self.ledger = Some(Ledger { node: job.node().clone(), peer, queue, count, capacity: capacity as u64 });
-        }
-        Ok(())
-    }
-
     fn publish(&mut self) -> Result<()> {
         self.window.as_mut().map_or(Ok(()), |window| window.publish(&self.rows.columns[VALUES]))
     }
 
     /// Finds or makes the rows of `keys`. An array has just the one row.
-    pub fn find(&mut self, keys: &[u64], places: &mut Vec<usize>) -> Result<()> {
+    pub fn find(&mut self, keys: &[u64]) -> Result<Vec<usize>> {
         self.clock += 1;
-        let Some(ledger) = &mut self.ledger else {
-            *places = vec![0];
-            return Ok(());
-        };
-        self.rows.find(keys, places, |rows| ledger.take(&self.spec.name, rows as u64))
+        let Some(ledger) = &self.ledger else { return Ok(vec![0]) };
+        self.rows.find(keys, |rows| ledger.take(&self.spec.name, rows as u64))
+    }
+
+    /// Takes the memory with which an add of this many keys is summed. It is kept while the claim is.
+    pub fn make_room(&mut self, keys: usize) -> Result<Arc<()>> {
+        let adds_in_a_step = if self.spec.mode == Mode::Sync { self.workers.len() } else { 1 };
+        self.repeats.make_room(keys.max(1), adds_in_a_step)
     }
 
     fn recount(&mut self, before: usize) {
-        if let Some(ledger) = &mut self.ledger {
-            ledger.adjust(before, self.rows.len());
-        }
+        self.ledger.as_ref().inspect(|ledger| ledger.adjust(before, self.rows.len()));
     }
 
     /// Forgets the newest rows, so that `len` are left.
@@ -140,18 +101,37 @@ impl Shard {
         self.publish()
     }
 
-    pub fn apply(&mut self, adds: &mut [Add]) -> Result<()> {
-        for add in adds.iter_mut().filter(|add| add.loads != self.loads && add.key_count > 0) {
+    pub fn apply(&mut self, mut adds: Vec<Add>) -> Result<()> {
+        let loads = self.loads;
+        for add in adds.iter_mut().filter(|add| add.loads != loads && add.key_count > 0) {
             // The add was accepted before a load took its rows away, and it is too late to refuse it.
-            let (before, mut places) = (self.rows.len(), Vec::new());
-            self.rows.find(add.split().0, &mut places, |_| Ok(()))?;
-            (add.places, self.clock) = (places, self.clock + 1);
-            if let Some(ledger) = &mut self.ledger {
-                ledger.adjust(before, self.rows.len());
-            }
+            let before = self.rows.len();
+            (add.places, self.clock) = (self.rows.find(add.split().0, |_| Ok(()))?, self.clock + 1);
+            self.recount(before);
         }
-        self.rows.step(adds)?;
+        self.rows.step(&mut adds, &mut self.repeats);
+        drop(adds);
+        self.repeats.trim();
         self.publish()
+    }
+
+    /// Puts a part of an array's gradient where the next version will be, so that it takes no memory of its own.
+    pub fn stage_gradient(&mut self, start: usize, bytes: &[u8]) -> Result<()> {
+        self.window.as_mut().map_or(Ok(()), |window| window.write_next(start, bytes))
+    }
+
+    /// Takes a step with the whole gradient that has been staged.
+    pub fn apply_staged(&mut self, rule: &Rule) -> Result<()> {
+        let (Some(window), rows) = (&mut self.window, &mut self.rows) else { return Ok(()) };
+        let (mut gradient, len) = (Buffer::zeroed(PIECE)?, rows.row_bytes);
+        let step = rows.count_step(0);
+        for start in (0..len).step_by(PIECE) {
+            gradient.truncate(len - start);
+            window.read_next(start, &mut gradient)?;
+            rows.update(rule, step, start, &gradient);
+            window.write_next(start, &rows.columns[VALUES][start..][..gradient.len()])?;
+        }
+        window.publish_next()
     }
 
     /// Takes a worker's next add in sync mode, and the step that it completes. The sum is in rank order, so that the
@@ -159,34 +139,42 @@ impl Shard {
     pub fn contribute(&mut self, worker: usize, add: Add) -> Result<()> {
         self.workers[worker].adds.push_back(add);
         if self.workers.iter().all(|worker| !worker.adds.is_empty()) {
-            let mut adds: Vec<_> = self.workers.iter_mut().filter_map(|worker| worker.adds.pop_front()).collect();
-            self.apply(&mut adds).inspect_err(|error| self.failure = Some(error.clone()))?;
+            let adds = self.workers.iter_mut().filter_map(|worker| worker.adds.pop_front()).collect();
+            self.apply(adds).inspect_err(|error| self.failure = Some(error.clone()))?;
             self.steps += 1;
         }
         Ok(())
     }
 
-    pub fn lose(&mut self, worker: usize, peer: String, reason: String) {
+    /// A worker will add no more, because of `loss`: its own, or one that has failed its adds.
+    pub fn lose(&mut self, worker: usize, loss: Error) {
         let earlier = self.workers.iter().filter(|worker| worker.gone.is_some()).count();
-        self.workers[worker].gone = Some((earlier, peer, reason));
+        self.workers[worker].gone.get_or_insert((earlier, loss));
     }
 
-    /// Fails if step number `step`, from 1, can never be taken.
-    pub fn check_reachable(&self, step: u64) -> Result<()> {
+    /// Fails if step number `step`, from 1, can never be taken. After the loss of a server the only adds that may still
+    /// come are those that this shard holds.
+    pub fn check_reachable(
+        &self,
+        step: u64,
+        lost_server: Option<&Error>,
+        holds_add: impl Fn(usize) -> bool,
+    ) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let short = |worker: &&Worker| self.steps + (worker.adds.len() as u64) < step;
+        let lacking = |worker: &Worker| step.saturating_sub(self.steps + worker.adds.len() as u64);
+        let name = &self.spec.name;
         // The later ones may have gone because of the first.
-        match self.workers.iter().filter(short).filter_map(|worker| worker.gone.clone()).min() {
-            Some((_, peer, reason)) => {
-                let reason = format!("{reason}; step {step} of table {:?} needs its add", self.spec.name);
-                Err(Error::PeerLost { peer, reason })
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// Whether that step has been taken, or never will be.
-    pub fn poll_step(&self, step: u64) -> Option<Result<()>> {
-        if self.steps >= step { Some(Ok(())) } else { self.check_reachable(step).err().map(Err) }
+        let gone = self.workers.iter().filter(|worker| lacking(worker) > 0).filter_map(|worker| worker.gone.as_ref());
+        let is_stuck = |(number, worker)| lacking(worker) > u64::from(holds_add(number));
+        let (loss, need) = match (lost_server, gone.min_by_key(|(earlier, _)| *earlier)) {
+            (Some(loss), _) if self.workers.iter().enumerate().any(is_stuck) => (loss, "shard"),
+            (_, Some((_, loss))) => (loss, "add"),
+            _ => return Ok(()),
+        };
+        // A worker that has resigned passes on a reason that says this already.
+        let cause = |reason: &str| reason.split_once("; step ").map_or(reason, |(cause, _)| cause).to_owned();
+        Err(loss
+            .clone()
+            .map_reason(|reason| format!("{}; step {step} of table {name:?} needs its {need}", cause(reason))))
     }
 }

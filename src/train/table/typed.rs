@@ -6,9 +6,10 @@ use std::path::Path;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::handle::{Handle, zeroed};
+use super::handle::Handle;
 use super::options::Kind;
 use super::{Key, Step, TableOptions, Value};
+use crate::memory::heap::{self, zeroed};
 use crate::train::Pending;
 use crate::{Job, Result};
 
@@ -110,7 +111,7 @@ impl<T: Value> ArrayTable<T> {
     }
 
     /// Starts an [`add`](Self::add) of a copy of `gradient`. If it fails and the handle is dropped, a later call
-    /// returns the error instead of running.
+    /// returns the error instead of running. The end of the job, or of the process, waits for it.
     pub fn add_async(&mut self, gradient: &[T], step: Step) -> Result<Pending<()>> {
         self.handle.add_async(Vec::new(), cast_slice(gradient), &step)
     }
@@ -125,8 +126,8 @@ pub struct KvTable<K, T> {
     types: PhantomData<(K, T)>,
 }
 
-fn widen<K: Key>(keys: &[K]) -> Vec<u64> {
-    keys.iter().map(|&key| key.into()).collect()
+fn widen<K: Key>(keys: &[K]) -> Result<Vec<u64>> {
+    heap::collect(keys.iter().map(|&key| key.into()))
 }
 
 impl<K: Key, T: Value> KvTable<K, T> {
@@ -150,23 +151,23 @@ impl<K: Key, T: Value> KvTable<K, T> {
 
     /// As [`get`](Self::get), into memory that the caller keeps.
     pub fn get_into(&mut self, keys: &[K], rows: &mut [T]) -> Result<()> {
-        self.handle.get(&widen(keys), cast_slice_mut(rows))
+        self.handle.get(&widen(keys)?, cast_slice_mut(rows))
     }
 
     /// Starts a [`get`](Self::get).
     pub fn get_async(&mut self, keys: &[K]) -> Result<Pending<Vec<T>>> {
-        self.handle.get_async(widen(keys))
+        self.handle.get_async(widen(keys)?)
     }
 
     /// Gives the solver a row of gradients for each key. Those of a repeated key are summed first, and rows that are
     /// not named take no step. It returns as [`ArrayTable::add`] does.
     pub fn add(&mut self, keys: &[K], gradients: &[T], step: Step) -> Result<()> {
-        self.handle.add(&widen(keys), cast_slice(gradients), &step)
+        self.handle.add(&widen(keys)?, cast_slice(gradients), &step)
     }
 
     /// Starts an [`add`](Self::add). See [`ArrayTable::add_async`].
     pub fn add_async(&mut self, keys: &[K], gradients: &[T], step: Step) -> Result<Pending<()>> {
-        self.handle.add_async(widen(keys), cast_slice(gradients), &step)
+        self.handle.add_async(widen(keys)?, cast_slice(gradients), &step)
     }
 }
 

@@ -27,6 +27,8 @@ pub(crate) enum Command {
         atomic: Atomic,
     },
     Flush,
+    /// Keeps an idle connection in use, and is answered by [`Reply::Alive`].
+    Ping,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,6 +39,8 @@ pub(crate) enum Reply {
     Value(u64),
     /// A channel's reader has consumed that many more messages.
     Credit(u64),
+    /// Commands are still arriving.
+    Alive,
 }
 
 impl Command {
@@ -51,6 +55,7 @@ impl Command {
                 [5, segment, offset, expected, new]
             }
             Self::Flush => [6, 0, 0, 0, 0],
+            Self::Ping => [7, 0, 0, 0, 0],
         };
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -65,6 +70,7 @@ impl Command {
             4 => Self::Atomic { segment, offset, atomic: Atomic::FetchAdd(first) },
             5 => Self::Atomic { segment, offset, atomic: Atomic::CompareSwap { expected: first, new: second } },
             6 => Self::Flush,
+            7 => Self::Ping,
             _ => return None,
         })
     }
@@ -76,6 +82,7 @@ impl Reply {
             Self::Data(len) => [1, len],
             Self::Value(value) => [2, value],
             Self::Credit(amount) => [3, amount],
+            Self::Alive => [4, 0],
         };
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -85,6 +92,7 @@ impl Reply {
             [1, len] => Some(Self::Data(len)),
             [2, value] => Some(Self::Value(value)),
             [3, amount] => Some(Self::Credit(amount)),
+            [4, _] => Some(Self::Alive),
             _ => None,
         }
     }

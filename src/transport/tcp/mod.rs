@@ -3,10 +3,12 @@
 //! The owner does them in stream order, straight into and out of the segment, and acknowledges no write.
 
 pub(crate) mod frame;
+mod heartbeat;
 mod poster;
 mod responder;
 mod wire;
 
+pub(crate) use heartbeat::{Liveness, Outage};
 pub(crate) use poster::Poster;
 pub(crate) use responder::Responder;
 pub(crate) use wire::SMALL;

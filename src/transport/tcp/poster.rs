@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::frame::{COMMAND, Command, Reply};
+use super::heartbeat::{Liveness, Outage, Silence, Timer};
 use super::wire::{SMALL, Wire};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::ring::SLOTS;
 use crate::memory::{Held, Socket, Span, lock};
 use crate::registry::Entry;
@@ -24,13 +25,31 @@ const MAX_UNANSWERED: usize = 1024;
 pub(crate) struct Poster(Arc<Shared>);
 
 struct Shared {
-    state: Mutex<Result<State, String>>,
+    state: Mutex<Result<State, End>>,
     pump: Arc<Pump>,
+    liveness: Liveness,
+}
+
+/// Why a stream has no state any more.
+enum End {
+    /// It was cut short, and all that came before the cut has landed. Or its poster has been dropped.
+    Drained,
+    Broken(String),
+}
+
+/// How far a stream that was [cut short](Poster::cut) has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cut {
+    No,
+    Sending,
+    /// The responder closes its end once it has done all that was sent.
+    Sent,
 }
 
 enum Expected {
     Data { into: Held, len: usize },
     Value,
+    Flush,
 }
 
 struct State {
@@ -49,11 +68,14 @@ struct State {
     deferred: bool,
     last_send: Instant,
     queued_at_last_send: u64,
+    cut: Cut,
+    ping: Timer,
+    silence: Silence,
 }
 
 impl Poster {
     /// `credit` is the entry whose counter takes a channel's credits.
-    pub fn new(socket: Socket, pump: &Arc<Pump>, credit: Option<Arc<Entry>>) -> Result<Self> {
+    pub fn new(socket: Socket, pump: &Arc<Pump>, credit: Option<Arc<Entry>>, liveness: Liveness) -> Result<Self> {
         let state = State {
             wire: Wire::new(socket, pump.clone()),
             expected: VecDeque::new(),
@@ -67,8 +89,11 @@ impl Poster {
             deferred: false,
             last_send: Instant::now(),
             queued_at_last_send: 0,
+            cut: Cut::No,
+            ping: Timer::default(),
+            silence: Silence::default(),
         };
-        let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), pump: pump.clone() });
+        let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), pump: pump.clone(), liveness });
         if let Ok(state) = &*lock(&shared.state) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
         }
@@ -102,18 +127,35 @@ impl Poster {
     }
 
     pub fn is_done(&self, mark: Mark) -> Step<()> {
-        self.0.with(|state| Ok(state.is_done(mark)?.then_some(())))
+        self.0.with(|state| Ok(state.is_done(mark)?.then_some(()))).or_else(|fault| self.0.if_drained(Some(()), fault))
+    }
+
+    /// Gives up the operation in hand, and sends nothing after it. What was posted earlier still lands, and a flush
+    /// says when. `unsent` is that operation's mark. If it is a write that has left after all, nothing is cut.
+    pub fn cut(&self, unsent: Option<Mark>) -> bool {
+        let cut = self.0.with(|state| {
+            match unsent {
+                Some(Mark::Sent(position)) if state.wire.sent >= position => return Ok(false),
+                Some(Mark::Sent(_)) => state.wire.withdraw_last_piece(),
+                _ => {}
+            }
+            state.cut = Cut::Sending;
+            state.send_now().map(|()| true)
+        });
+        cut.unwrap_or(true)
     }
 
     pub fn post_flush(&self) -> Result<Mark, Fault> {
-        self.0.with(|state| match state.last_flush {
+        let mark = self.0.with(|state| match state.last_flush {
+            _ if state.cut != Cut::No => Ok(Mark::Answered(u64::MAX)),
             Some((mark, position)) if position == state.wire.queued => Ok(mark),
             _ => {
-                let mark = state.ask(Command::Flush, Expected::Value);
+                let mark = state.ask(Command::Flush, Expected::Flush);
                 state.last_flush = Some((mark, state.wire.queued));
                 state.send_now().map(|()| mark)
             }
-        })
+        });
+        mark.or_else(|fault| self.0.if_drained(Mark::Done, fault))
     }
 
     pub fn hold(&self, holding: bool) {
@@ -128,7 +170,7 @@ impl Poster {
 impl Drop for Poster {
     fn drop(&mut self) {
         // The pump may hold this stream for a moment longer, but must not touch memory for it.
-        *lock(&self.0.state) = Err(String::new());
+        *lock(&self.0.state) = Err(End::Drained);
     }
 }
 
@@ -136,15 +178,38 @@ impl Shared {
     #[inline]
     fn with<R>(&self, body: impl FnOnce(&mut State) -> io::Result<R>) -> Result<R, Fault> {
         let mut guard = lock(&self.state);
-        let state = guard.as_mut().map_err(|reason| Fault::Broken(reason.clone()))?;
-        body(state).map_err(|cause| {
-            let reason = match cause.kind() {
-                io::ErrorKind::UnexpectedEof => "its data connection closed".into(),
-                _ => format!("its data connection failed: {cause}"),
+        let state = guard.as_mut().map_err(|end| end.fault())?;
+        let outcome = body(state);
+        let was_cut = state.cut != Cut::No;
+        outcome.map_err(|cause| {
+            let broken = |reason: String| {
+                self.liveness.outage.get_or_init(|| Outage::Broken(reason.clone()));
+                End::Broken(reason)
             };
-            *guard = Err(reason.clone());
-            Fault::Broken(reason)
+            let end = match cause.kind() {
+                io::ErrorKind::UnexpectedEof if was_cut => End::Drained,
+                io::ErrorKind::UnexpectedEof => broken("its data connection closed".into()),
+                _ => broken(format!("its data connection failed: {cause}")),
+            };
+            let fault = end.fault();
+            *guard = Err(end);
+            fault
         })
+    }
+
+    #[cold]
+    fn if_drained<T>(&self, value: T, otherwise: Fault) -> Result<T, Fault> {
+        if matches!(*lock(&self.state), Err(End::Drained)) { Ok(value) } else { Err(otherwise) }
+    }
+}
+
+impl End {
+    #[cold]
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Drained => Error::Closed("the queue is closed".into()).into(),
+            Self::Broken(reason) => Fault::Broken(reason.clone()),
+        }
     }
 }
 
@@ -153,6 +218,16 @@ impl Stream for Shared {
         let moved = self.with(State::serve).unwrap_or(true);
         self.pump.completions.ring();
         moved
+    }
+
+    fn tick(&self, elapsed: Duration, period: Duration) {
+        let Liveness { interval, limit, outage } = &self.liveness;
+        let _ = self.with(|state| {
+            if state.silence.after(elapsed, state.wire.received()) + period > *limit {
+                outage.get_or_init(|| Outage::Silent);
+            }
+            if state.ping.is_due(elapsed, *interval) { state.ping() } else { Ok(()) }
+        });
     }
 }
 
@@ -265,8 +340,24 @@ impl State {
     fn send_now(&mut self) -> io::Result<()> {
         self.wire.send()?;
         self.wire.watch(true);
+        if self.cut == Cut::Sending && self.wire.is_idle() {
+            self.cut = Cut::Sent;
+            self.wire.finish_sending()?;
+        }
         (self.last_send, self.queued_at_last_send) = (Instant::now(), self.wire.queued);
         Ok(())
+    }
+
+    /// Also sends what a batch holds back, which a ping would have to wait for.
+    fn ping(&mut self) -> io::Result<()> {
+        if self.cut == Cut::No && self.wire.is_idle() {
+            let before = self.wire.queued;
+            self.wire.push(&Command::Ping.encode(), Span::EMPTY);
+            if let Some((_, position)) = self.last_flush.as_mut().filter(|(_, position)| *position == before) {
+                *position = self.wire.queued;
+            }
+        }
+        self.send_now()
     }
 
     fn serve(&mut self) -> io::Result<bool> {
@@ -279,7 +370,8 @@ impl State {
         loop {
             if let (Some(done), Some(Expected::Data { into, len })) = (&mut self.receiving, self.expected.front()) {
                 let count = into.write(|span| self.wire.payload(span.after(*done)));
-                let count = count.ok_or_else(|| io::Error::other("a read was abandoned"))??;
+                // Only the last read can have been given up, so all before it have been done.
+                let count = count.ok_or(io::ErrorKind::UnexpectedEof)??;
                 *done += count;
                 moved |= count > 0;
                 if *done < *len {
@@ -295,12 +387,11 @@ impl State {
                     self.receiving = Some(0);
                 }
                 (Some(Reply::Value(value)), Some(Expected::Value), _) => {
-                    // A visitor's flush may be answered between an atomic and its poster's next look.
-                    if self.last_flush.is_none_or(|(mark, _)| mark != Mark::Answered(self.answered + 1)) {
-                        self.last_value = value;
-                    }
+                    self.last_value = value;
                     self.answer();
                 }
+                (Some(Reply::Value(_)), Some(Expected::Flush), _) => self.answer(),
+                (Some(Reply::Alive), ..) => {}
                 (Some(Reply::Credit(amount @ ..=SLOTS)), _, Some(credit)) => credit.counters.add(0, amount),
                 _ => return Err(io::Error::other("it sent a reply that was not asked for")),
             }

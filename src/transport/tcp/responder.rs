@@ -2,8 +2,10 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::frame::{Command, Reply};
+use super::heartbeat::Timer;
 use super::wire::{SMALL, Wire};
 use crate::error::Result;
 use crate::memory::{Held, Socket, Span, lock};
@@ -23,6 +25,10 @@ struct State {
     /// The last segment used. Kept within a turn, and between turns only for the write that is arriving.
     entry: Option<Arc<Entry>>,
     arriving: Option<Arriving>,
+    /// How often the poster must hear from us, and how much had been received when it last did.
+    interval: Duration,
+    timer: Timer,
+    acknowledged: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -33,8 +39,9 @@ struct Arriving {
 }
 
 impl Responder {
-    pub fn new(socket: Socket, pump: &Arc<Pump>, registry: Arc<Registry>) -> Result<Self> {
-        let state = State { wire: Wire::new(socket, pump.clone()), registry, entry: None, arriving: None };
+    pub fn new(socket: Socket, pump: &Arc<Pump>, registry: Arc<Registry>, interval: Duration) -> Result<Self> {
+        let (wire, timer) = (Wire::new(socket, pump.clone()), Timer::default());
+        let state = State { wire, registry, entry: None, arriving: None, interval, timer, acknowledged: 0 };
         let shared = Arc::new(Shared(Mutex::new(Some(state))));
         if let Some(state) = &*lock(&shared.0) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
@@ -44,17 +51,7 @@ impl Responder {
 
     /// False means no room yet.
     pub fn send_credit(&self, amount: u64) -> bool {
-        let sent = self.0.with(|state| {
-            let has_room = state.wire.has_room();
-            if has_room {
-                state.wire.push(&Reply::Credit(amount).encode(), Span::EMPTY);
-                // If the sender has gone, what it sent is still to be read, so a failure must not end the stream.
-                let _ = state.wire.send();
-                state.wire.watch(!state.is_backed_up());
-            }
-            Ok(has_room)
-        });
-        sent.unwrap_or(true)
+        self.0.with(|state| Ok(state.volunteer(Reply::Credit(amount)))).unwrap_or(true)
     }
 }
 
@@ -83,6 +80,17 @@ impl Stream for Shared {
     fn serve(&self) -> bool {
         self.with(State::serve).unwrap_or(false)
     }
+
+    fn tick(&self, elapsed: Duration, _: Duration) {
+        self.with(|state| {
+            let received = state.wire.received();
+            if state.timer.is_due(elapsed, state.interval) && received > state.acknowledged {
+                state.acknowledged = received;
+                state.volunteer(Reply::Alive);
+            }
+            Ok(())
+        });
+    }
 }
 
 fn invalid(reason: impl ToString) -> io::Error {
@@ -93,6 +101,18 @@ impl State {
     /// A later command may change what a read is still sending, so it waits for that read.
     fn is_backed_up(&self) -> bool {
         self.wire.has_pieces() || !self.wire.has_room()
+    }
+
+    /// Sends a reply that no command asked for, and says whether there was room.
+    fn volunteer(&mut self, reply: Reply) -> bool {
+        let has_room = self.wire.has_room();
+        if has_room {
+            self.wire.push(&reply.encode(), Span::EMPTY);
+            // If the sender has gone, what it sent is still to be read, so a failure must not end the stream.
+            let _ = self.wire.send();
+            self.wire.watch(!self.is_backed_up());
+        }
+        has_room
     }
 
     fn serve(&mut self) -> io::Result<bool> {
@@ -163,6 +183,10 @@ impl State {
                 self.wire.push(&Reply::Value(old).encode(), Span::EMPTY);
             }
             Command::Flush => self.wire.push(&Reply::Value(0).encode(), Span::EMPTY),
+            Command::Ping => {
+                self.acknowledged = self.wire.received();
+                self.wire.push(&Reply::Alive.encode(), Span::EMPTY);
+            }
         }
         Ok(())
     }

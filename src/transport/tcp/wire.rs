@@ -56,6 +56,8 @@ struct Intake {
     trickles: bool,
     /// Bytes that we have used but left in the socket.
     peeked: usize,
+    /// Bytes ever received.
+    total: u64,
 }
 
 impl Wire {
@@ -112,6 +114,10 @@ impl Wire {
         self.sent == self.queued
     }
 
+    pub fn received(&self) -> u64 {
+        self.intake.total
+    }
+
     pub fn has_pieces(&self) -> bool {
         !self.pieces.is_empty()
     }
@@ -136,6 +142,19 @@ impl Wire {
         self.push(header, Span::EMPTY);
         self.pieces.push_back(Piece { after: self.output.len(), memory, len, sent: 0 });
         self.queued += len as u64;
+    }
+
+    /// Takes back what has not been sent of the last large payload, and all that was queued after it.
+    pub fn withdraw_last_piece(&mut self) {
+        if let Some(piece) = self.pieces.pop_back() {
+            self.queued -= (self.output.len() - piece.after + piece.len - piece.sent) as u64;
+            self.output.truncate(piece.after);
+        }
+    }
+
+    /// Tells the other end that nothing more will come.
+    pub fn finish_sending(&self) -> io::Result<()> {
+        self.socket.shutdown(std::net::Shutdown::Write)
     }
 
     /// Sends what the socket takes, and says whether that was anything.
@@ -232,6 +251,7 @@ impl Intake {
             (self.peeked, self.trickles) = (if peeks { count } else { 0 }, count < into.len().min(TRICKLE));
         }
         self.allowance = if count < into.len() { 0 } else { self.allowance.saturating_sub(count) };
+        self.total += count as u64;
         Ok(count)
     }
 }

@@ -52,7 +52,7 @@ unsafe impl Send for Ibv {}
 unsafe impl Sync for Ibv {}
 
 /// Opens the devices whose names are `wanted`, and says of each other one why not. Fails if there is none to list.
-pub(super) fn open_all(wanted: &dyn Fn(&str) -> bool) -> Result<Vec<super::Opened>, String> {
+pub(super) fn open_all(wanted: &dyn Fn(&str) -> bool, left_out: &str) -> Result<Vec<super::Opened>, String> {
     static FORK: Once = Once::new();
     // SAFETY: neither call takes an argument. If another library has registered memory first, the second fails
     // and changes nothing.
@@ -77,7 +77,7 @@ pub(super) fn open_all(wanted: &dyn Fn(&str) -> bool) -> Result<Vec<super::Opene
         let open = |&device: &*mut ibv_device| {
             let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
             let opened = match (*device).transport_type {
-                _ if !wanted(&name) => Err(super::NOT_SELECTED.into()),
+                _ if !wanted(&name) => Err(left_out.into()),
                 ibv_transport_type::IBV_TRANSPORT_IB => {
                     Ibv::open(device, &name).map_err(|cause| format!("cannot open it: {cause}; check /dev/infiniband"))
                 }

@@ -35,8 +35,6 @@ use crate::registry::{AtomicUnit, Registry};
 /// A device's name, and the device or why it was not opened.
 type Opened = (String, Result<Arc<dyn Device>, String>);
 
-const NOT_SELECTED: &str = "FARWRITE_DEVICE or NCCL_IB_HCA leaves it out";
-
 const SYSFS: &str = "/sys/class/infiniband";
 /// Querying a port takes hundreds of system calls, too many for each of a thousand peers.
 const PORTS_STAY_FRESH: Duration = Duration::from_secs(1);
@@ -45,32 +43,36 @@ fn filter(config: &Config) -> Result<Filter, String> {
     Filter::devices(config.device.as_deref().unwrap_or_default())
 }
 
+fn not_selected(config: &Config) -> String {
+    format!("{} leaves it out", config.device_variable())
+}
+
 /// All devices in the order of their names, or why there is none.
 fn open_all(config: &Config) -> Result<Vec<Opened>, String> {
     #[cfg(feature = "testing")]
     if let Some(simulated) = config.device.as_deref().and_then(sim::open_all) {
         return Ok(simulated);
     }
-    let mut devices = open_real(&filter(config)?)?;
+    let mut devices = open_real(&filter(config)?, &not_selected(config))?;
     devices.sort_by_key(|(name, _)| (name.len(), name.clone()));
     Ok(devices)
 }
 
 #[cfg(feature = "verbs")]
-fn open_real(filter: &Filter) -> Result<Vec<Opened>, String> {
-    ibv::open_all(&|name| (1..=u8::MAX).any(|port| filter.admits(name, Some(port))))
+fn open_real(filter: &Filter, left_out: &str) -> Result<Vec<Opened>, String> {
+    ibv::open_all(&|name| (1..=u8::MAX).any(|port| filter.admits(name, Some(port))), left_out)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn open_real(_: &Filter) -> Result<Vec<Opened>, String> {
+fn open_real(_: &Filter, _: &str) -> Result<Vec<Opened>, String> {
     Err("farwrite was built without the verbs feature".into())
 }
 
 /// Each port's number, and its state now or why that is not known.
-fn ports(device: &dyn Device, filter: &Filter) -> Vec<(u8, Result<Port, String>)> {
+fn ports(device: &dyn Device, filter: &Filter, config: &Config) -> Vec<(u8, Result<Port, String>)> {
     let query = |number| match filter.admits(&device.info().name, Some(number)) {
         true => device.port(number).map_err(|cause| format!("cannot query it: {cause}")),
-        false => Err(NOT_SELECTED.into()),
+        false => Err(not_selected(config)),
     };
     (1..=device.info().ports).map(|number| (number, query(number))).collect()
 }
@@ -115,7 +117,7 @@ impl Nics {
                     problems.push(format!("{name}: the device has failed"));
                 }
                 Ok(device) => {
-                    for (number, port) in ports(&**device, &filter) {
+                    for (number, port) in ports(&**device, &filter, config) {
                         match port.and_then(|port| route::ends(index, name, number, &port, config)) {
                             Ok(ends) => usable.push(ends),
                             Err(reason) => problems.push(format!("{name}:{number}: {reason}")),

@@ -348,6 +348,6 @@ pub(super) fn explain(action: &str, cause: io::Error) -> Error {
         (Some(libc::EFAULT), _) => Error::InvalidArgument(format!(
             "cannot {action}: the pages cannot be pinned. They may be read-only, or map a file or a device."
         )),
-        _ => Error::os(action, cause),
+        _ => Error::os(action, "libibverbs", cause),
     }
 }

@@ -152,11 +152,11 @@ pub(crate) fn ends(device: u32, name: &str, number: u8, port: &Port, config: &Co
         }
     })? as u16;
     let mut gids = port.gids.clone();
-    if let Some(index) = config.gid_index {
+    if let Some((index, variable)) = config.gid_index_for(port.ethernet) {
         gids.retain(|gid| gid.index == index);
         if gids.is_empty() {
             let valid: Vec<_> = port.gids.iter().map(Gid::to_string).collect();
-            return Err(format!("FARWRITE_GID_INDEX={index} is not valid; the valid indices are {}", valid.join(", ")));
+            return Err(format!("{variable}={index} is not valid; the valid indices are {}", valid.join(", ")));
         }
     }
     if port.ethernet {

@@ -1,7 +1,7 @@
 //! What the devices are like, for `farwrite doctor`. Not a stable interface.
 
 use super::route::{self, Gid, Port};
-use super::{NOT_SELECTED, SYSFS};
+use super::{SYSFS, not_selected};
 use crate::config::Config;
 
 /// An RDMA device.
@@ -61,7 +61,7 @@ pub struct PortChoice {
 /// Every device as a node with these settings would see it, or why there is none.
 pub fn survey_devices(config: &Config) -> Result<Vec<DeviceSurvey>, String> {
     let filter = super::filter(config)?;
-    let unusable = |reason: String| Unusable { on_purpose: reason == NOT_SELECTED, reason };
+    let unusable = |reason: String| Unusable { on_purpose: reason == not_selected(config), reason };
     let devices = super::open_all(config)?.into_iter().map(|(name, device)| {
         let port = |(number, port): (u8, Result<Port, String>)| {
             port.map(|port| survey_port(&name, number, &port, config)).map_err(unusable)
@@ -70,7 +70,7 @@ pub fn survey_devices(config: &Config) -> Result<Vec<DeviceSurvey>, String> {
             firmware: attribute(&name, "fw_ver"),
             numa_node: attribute(&name, "device/numa_node").and_then(|node| node.parse().ok()),
             ports: device
-                .map(|device| super::ports(&*device, &filter).into_iter().map(port).collect())
+                .map(|device| super::ports(&*device, &filter, config).into_iter().map(port).collect())
                 .map_err(unusable),
             name,
         }

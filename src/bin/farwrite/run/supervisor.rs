@@ -45,16 +45,16 @@ struct Supervisor {
 }
 
 pub fn main(args: &Args, front: i32) -> io::Result<u8> {
-    rustix::thread::set_name(NAME)?;
-    let (read, write) = UnixStream::pair()?;
+    let _ = rustix::thread::set_name(NAME);
+    let (read, write) = UnixStream::pair().map_err(failed("socketpair"))?;
     let mut signals =
         SignalDelivery::with_pipe(read, write, SignalOnly, watched_signals().chain([FROM_TERMINAL.as_raw()]))?;
-    // Any signal that wakes the loop will do.
-    set_parent_process_death_signal(Some(Signal::CHILD))?;
+    // Any signal that wakes the loop will do. Where a sandbox refuses this, the loop looks for itself.
+    let polls = set_parent_process_death_signal(Some(Signal::CHILD)).is_err();
 
     let port = reserve_port().map_err(|cause| io::Error::other(format!("cannot get a port on 127.0.0.1: {cause}")))?;
     let mut command = rank_command(args, &port)?;
-    let losses = Losses::new()?;
+    let losses = Losses::new();
     command.env(Losses::VARIABLE, losses.path());
     let mut running = HashMap::new();
     for rank in 0..args.ranks {
@@ -69,7 +69,7 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
     }
     // The ranks stay in the front's group, where the terminal reaches them. We leave it, to outlive its killing,
     // and the session too, or a terminal with `stty tostop` would stop us at our first message.
-    setsid()?;
+    setsid().map_err(failed("setsid"))?;
 
     let mut job =
         Supervisor { running, failures: Vec::new(), code: None, stage: Stage::Running, grace: args.grace, losses };
@@ -79,7 +79,7 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
             return Ok(code);
         }
         let patience = match job.stage {
-            Stage::Running => None,
+            Stage::Running => polls.then_some(SETTLE),
             Stage::Settling(_) => Some(SETTLE / 10),
             Stage::Ending(end) => Some(end.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))),
         };
@@ -88,6 +88,10 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
         let _ = signals.get_read_mut().read(&mut [0]);
     }
     Ok(1)
+}
+
+fn failed<E: std::fmt::Display>(call: &str) -> impl FnOnce(E) -> io::Error {
+    move |cause| io::Error::other(format!("cannot supervise the ranks: {call}: {cause}"))
 }
 
 /// Binds a port without listening. Rank 0 can still listen there, and nothing else is given it by chance.

@@ -265,9 +265,13 @@ impl Pass<'_> {
     /// The next record, without a copy, or `None` at the end of the pass.
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<&[u8]>> {
-        let client = &mut *self.client;
-        let is_ready = client.records.left() > 0 && client.pass == Some(self.number);
-        Ok(if is_ready || client.refill(self.number)? { client.records.take() } else { None })
+        Ok(if self.has_record()? { self.client.records.take() } else { None })
+    }
+
+    #[inline]
+    fn has_record(&mut self) -> Result<bool> {
+        let is_ready = self.client.records.left() > 0 && self.client.pass == Some(self.number);
+        Ok(is_ready || self.client.refill(self.number)?)
     }
 }
 
@@ -278,7 +282,8 @@ impl Iterator for Pass<'_> {
         if self.has_ended {
             return None;
         }
-        let item = self.next_record().map(|record| record.map(<[u8]>::to_vec)).transpose();
+        let item =
+            self.has_record().and_then(|has| if has { self.client.records.take_copy() } else { Ok(None) }).transpose();
         self.has_ended = !matches!(item, Some(Ok(_)));
         item
     }

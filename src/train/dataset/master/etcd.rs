@@ -9,6 +9,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::address::EtcdAddress;
 use crate::train::threads::{SLICE, lock, spawn};
 use crate::{Config, Deadline, Error, Result};
 
@@ -75,43 +76,14 @@ pub(super) struct Etcd {
     _life: Running,
 }
 
-/// Splits `host:port,host:port/prefix`, where each part may start with `http://`, and the first with `etcd://`.
-fn parse(text: &str) -> Result<(Vec<String>, String), String> {
-    let without = |text: &'_ str, scheme: &str| -> String {
-        let text = text.trim();
-        let has_it = text.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme));
-        text[if has_it { scheme.len() } else { 0 }..].into()
-    };
-    let (mut addresses, mut prefix) = (Vec::new(), String::new());
-    for part in without(text, "etcd://").split(',').map(|part| without(part, "http://")) {
-        if part.contains("://") {
-            return Err("only plain http is supported".into());
-        }
-        let (address, path) = part.split_once('/').unwrap_or((&part, ""));
-        let is_host =
-            |host: &str| !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || ".-_[:]".contains(c));
-        if !address
-            .rsplit_once(':')
-            .is_some_and(|(host, port)| is_host(host) && port.parse().is_ok_and(|port: u16| port > 0))
-        {
-            return Err(format!("{address:?} is not host:port"));
-        }
-        if !prefix.is_empty() {
-            return Err("the prefix comes after the last server".into());
-        }
-        prefix = path.split('/').filter(|step| !step.is_empty()).flat_map(|step| ["/", step]).collect();
-        addresses.push(address.into());
-    }
-    Ok((addresses, prefix))
-}
-
 impl Etcd {
     /// Returns once a server has answered.
     pub fn connect(text: &str, config: &Config, stopping: Arc<AtomicBool>) -> Result<Self> {
-        let (addresses, prefix) = parse(text)
+        let EtcdAddress { servers, prefix } = EtcdAddress::parse(text)
             .map_err(|reason| Error::InvalidArgument(format!("{text:?} is not a list of etcd servers: {reason}")))?;
+        let addresses = servers.iter().map(ToString::to_string).collect();
         let runtime = Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| Error::System(format!("cannot start the etcd client: {cause}")))?;
+        let runtime = runtime.map_err(|cause| Error::os("start the etcd client", "epoll_create1", cause))?;
         let life = runtime.spawn(std::future::pending::<()>());
         let etcd = Self {
             servers: Arc::new(Servers { addresses, current: Mutex::default() }),
@@ -205,21 +177,5 @@ impl Etcd {
                 sleep(PAUSE).await;
             }
         });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse;
-
-    #[test]
-    fn lists_are_read_as_paddle_and_etcdctl_write_them() {
-        let both = |prefix: &str| Ok((vec!["a:1".to_owned(), "[::1]:2".to_owned()], prefix.to_owned()));
-        assert_eq!(parse("a:1,[::1]:2"), both(""));
-        assert_eq!(parse(" http://a:1/ , HTTP://[::1]:2/ "), both(""));
-        assert_eq!(parse("etcd://a:1,[::1]:2/jobs/7/"), both("/jobs/7"));
-        for bad in ["", "a", "a:0", "a:1,", "https://a:1", "a b:1", "a:1/x,b:2"] {
-            assert!(parse(bad).is_err(), "{bad}");
-        }
     }
 }

@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::protocol::{self, Link, Reply, Report, Request, VERSION};
+use crate::address::after_scheme;
+use crate::memory::finally;
 use crate::train::threads::{SLICE, lock};
 use crate::{Config, Deadline, Error, ErrorKind, Node, Peer, Result, within};
 
@@ -57,7 +59,7 @@ impl Line {
     /// Does not wait for the master. With an address that starts with `etcd://`, it waits for etcd.
     pub fn new(address: &str, config: &Config) -> Result<Self> {
         let name = address.trim().to_owned();
-        let is_etcd = name.get(..7).is_some_and(|scheme| scheme.eq_ignore_ascii_case("etcd://"));
+        let is_etcd = after_scheme(&name, "etcd://").is_some();
         let address = if is_etcd { Err("etcd has not answered".into()) } else { Ok(name.clone()) };
         let (config, target) = (config.with_env()?, Arc::new(Mutex::new(Target { address, node: None })));
         #[cfg(not(feature = "etcd"))]
@@ -182,7 +184,8 @@ impl Line {
             if self.unanswered.is_some() {
                 self.link()?.receive::<Reply>()?;
             }
-            self.link()?.send(request).inspect_err(|_| self.hang_up())?;
+            // The master would take the next request for the rest of one that was cut short.
+            finally(self, |line| line.link()?.send(request), |line, sent| sent.inspect_err(|_| line.hang_up()))?;
             (self.unanswered, self.asked_at) = (Some(request.clone()), Instant::now());
         }
         let reply = self.link()?.receive()?;

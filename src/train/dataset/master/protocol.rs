@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::plan::{FileName, MAX_PATH_BYTES, Task};
 use super::state::DroppedTask;
 use super::tasks::{Lease, Outcome};
+use crate::memory::heap;
 use crate::{Config, Error, Node, Peer, Receiver, Result, Sender, Transport};
 
 pub(super) const VERSION: u32 = 1;
@@ -175,6 +176,10 @@ impl Link {
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         while self.arrived.len() <= MAX_MESSAGE {
             let part = self.rx.peek()?;
+            if let Err(error) = heap::reserve(&mut self.arrived, part.len()) {
+                part.keep();
+                return Err(error);
+            }
             self.arrived.extend_from_slice(&part);
             if part.len() < PART {
                 drop(part);

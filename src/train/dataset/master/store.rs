@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::state::State;
+use crate::address::expand_home;
 use crate::train::dataset::files::failed;
 use crate::train::disk::sync_directory;
 use crate::{Error, Result};
@@ -60,6 +61,11 @@ impl Directory {
         if directory.as_os_str().is_empty() {
             return Err(Error::InvalidArgument("the path of the state directory is empty".into()));
         }
+        // State that is in a directory named `~` stays there.
+        let directory =
+            &if directory.exists() { Ok(directory.into()) } else { expand_home(directory) }.map_err(|reason| {
+                Error::InvalidArgument(format!("cannot keep state in {}: {reason}", directory.display()))
+            })?;
         let unusable = |cause| failed("keep the master's state in", directory.display(), cause);
         fs::create_dir_all(directory).map_err(unusable)?;
         let lock = File::options().append(true).create(true).open(directory.join("lock")).map_err(unusable)?;

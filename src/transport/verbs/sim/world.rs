@@ -67,7 +67,7 @@ impl World {
     /// Sees to it that `qp` goes on with no further call.
     pub fn wake(&mut self, qp: Handle) {
         static THREAD: Once = Once::new();
-        THREAD.call_once(|| drop(std::thread::spawn(keep_moving)));
+        THREAD.call_once(|| drop(crate::memory::thread::spawn("farwrite-sim", keep_moving)));
         if !self.busy.contains(&qp) {
             self.busy.push(qp);
         }

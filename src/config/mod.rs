@@ -1,9 +1,13 @@
 //! Settings, and the variables that stand in for those left unset.
 
+mod filter;
+mod nccl;
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub(crate) use filter::Filter;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
@@ -94,7 +98,7 @@ pub struct Config {
     /// `FARWRITE_DEVICE`, else `NCCL_IB_HCA`: the RDMA devices to use, as in `mlx5_0:1,mlx5_1`. Ours names whole
     /// devices, and NCCL's prefixes. A leading `^` excludes them.
     pub device: Option<String>,
-    /// `FARWRITE_GID_INDEX`, else `NCCL_IB_GID_INDEX`. Default: chosen by type and address.
+    /// `FARWRITE_GID_INDEX`, else on RoCE ports `NCCL_IB_GID_INDEX`. Default: chosen by type and address.
     pub gid_index: Option<u8>,
     /// `FARWRITE_TRAFFIC_CLASS`, else `NCCL_IB_TC`. Default: 0.
     pub traffic_class: Option<u8>,
@@ -112,6 +116,7 @@ pub struct Config {
     /// How many peers that came and left are kept, with their unread messages, for a late
     /// [`accept`](crate::Node::accept). Default: 64, or the size of the job if that is more.
     pub backlog: Option<usize>,
+    pub(crate) inherited: nccl::Inherited,
 }
 
 impl fmt::Debug for Config {
@@ -155,28 +160,30 @@ impl Config {
         env.fill(&mut config.timeout, "FARWRITE_TIMEOUT", seconds)?;
         env.fill(&mut config.liveness, "FARWRITE_LIVENESS", seconds)?;
         env.fill(&mut config.interface, "FARWRITE_INTERFACE", text)?;
-        env.fill(&mut config.interface, "NCCL_SOCKET_IFNAME", text)?;
         env.fill(&mut config.advertise, "FARWRITE_ADVERTISE", text)?;
         env.fill(&mut config.device, "FARWRITE_DEVICE", |value| Filter::devices(value).and(text(value)))?;
-        env.fill(&mut config.device, "NCCL_IB_HCA", |value| Filter::parse(value).map(|filter| filter.as_devices()))?;
         env.fill(&mut config.gid_index, "FARWRITE_GID_INDEX", |value| number(value, 255))?;
-        // NCCL's -1 means "choose for me".
-        if env.get("NCCL_IB_GID_INDEX").as_deref() != Some("-1") {
-            env.fill(&mut config.gid_index, "NCCL_IB_GID_INDEX", |value| number(value, 255))?;
-        }
         env.fill(&mut config.traffic_class, "FARWRITE_TRAFFIC_CLASS", |value| number(value, 255))?;
-        env.fill(&mut config.traffic_class, "NCCL_IB_TC", |value| number(value, 255))?;
         env.fill(&mut config.service_level, "FARWRITE_SERVICE_LEVEL", |value| number(value, 15))?;
-        env.fill(&mut config.service_level, "NCCL_IB_SL", |value| number(value, 15))?;
         env.fill(&mut config.pkey, "FARWRITE_PKEY", |value| number(value, 0xffff))?;
         env.fill(&mut config.log, "FARWRITE_LOG", text)?;
+        config.inherit_from_nccl(&env);
         Ok(config)
     }
 }
 
 /// A variable's value without stray spaces, or `None` if it is unset or empty.
 pub(crate) fn variable(name: &str) -> Option<String> {
-    Variables(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned())).get(name)
+    Variables(&|name| Some(as_text(std::env::var_os(name)?.as_encoded_bytes()))).get(name)
+}
+
+/// Bytes as a setting's text, without the spaces around them. Different bytes never give the same text: those that
+/// are not UTF-8, or hold a NUL, are spelled in hexadecimal after a NUL.
+pub(crate) fn as_text(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => text.trim().into(),
+        _ => bytes.trim_ascii().iter().fold("\0".into(), |text, byte| text + &format!("{byte:02x}")),
+    }
 }
 
 pub(crate) fn bad_setting(variable: &str, value: impl fmt::Display, reason: impl Into<String>) -> Error {
@@ -221,64 +228,6 @@ fn seconds(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// A list of interfaces or devices, each with an optional `:port`, that is either wanted or excluded.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Filter {
-    exclude: bool,
-    patterns: Vec<Pattern>,
-}
-
-#[derive(Debug, Clone)]
-struct Pattern {
-    name: String,
-    prefix: bool,
-    port: Option<u8>,
-}
-
-impl Filter {
-    /// NCCL's syntax, in which names are prefixes unless the list starts with `=`.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        Self::with_default(text, true)
-    }
-
-    /// Our syntax for devices, in which names are whole unless they end with `*`: `mlx5_1` is not `mlx5_10`.
-    pub fn devices(text: &str) -> Result<Self, String> {
-        Self::with_default(text, false)
-    }
-
-    fn with_default(text: &str, prefixes: bool) -> Result<Self, String> {
-        let text = text.trim();
-        let (exclude, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest.trim_start()));
-        let (prefixes, text) = text.strip_prefix('=').map_or((prefixes, text), |rest| (false, rest));
-        let pattern = |item: &str| {
-            let mut fields = item.split(':').map(str::trim);
-            let name = fields.next().unwrap_or_default();
-            let port = fields.next().filter(|port| !port.is_empty()).map(|port| number(port, 255)).transpose();
-            let port = port.map_err(|_| format!("the port in {item:?} is not a number from 0 to 255"))?;
-            Ok(Pattern { name: name.trim_end_matches('*').into(), prefix: prefixes || name.ends_with('*'), port })
-        };
-        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
-        Ok(Self { exclude, patterns: items.map(pattern).collect::<Result<_, String>>()? })
-    }
-
-    fn as_devices(&self) -> String {
-        let item = |pattern: &Pattern| {
-            let port = pattern.port.map(|port| format!(":{port}")).unwrap_or_default();
-            format!("{}{}{port}", pattern.name, if pattern.prefix { "*" } else { "" })
-        };
-        let list = self.patterns.iter().map(item).collect::<Vec<_>>().join(",");
-        if self.exclude { format!("^{list}") } else { list }
-    }
-
-    pub fn admits(&self, name: &str, port: Option<u8>) -> bool {
-        let matches = |pattern: &Pattern| {
-            (name == pattern.name || pattern.prefix && name.starts_with(&pattern.name))
-                && pattern.port.zip(port).is_none_or(|(wanted, port)| wanted == port)
-        };
-        self.patterns.is_empty() || self.patterns.iter().any(matches) != self.exclude
-    }
-}
-
 /// A node's settings once the variables are read, the values checked and the defaults filled in.
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
@@ -294,11 +243,8 @@ pub(crate) struct Settings {
 impl Settings {
     pub fn new(config: &Config) -> Result<Self> {
         let config = config.with_env()?;
-        let filter = |name, text: &Option<String>| {
-            let text = text.as_deref().unwrap_or_default();
-            Filter::parse(text).map_err(|reason| bad_setting(name, text, reason))
-        };
-        filter("FARWRITE_DEVICE", &config.device)?;
+        let devices = config.device.as_deref().unwrap_or_default();
+        Filter::devices(devices).map_err(|reason| bad_setting("FARWRITE_DEVICE", devices, reason))?;
         if let Some(level) = config.service_level.filter(|&level| level > 15) {
             return Err(bad_setting("FARWRITE_SERVICE_LEVEL", level, "expected a whole number from 0 to 15"));
         }
@@ -320,7 +266,7 @@ impl Settings {
             transport: config.transport.unwrap_or(Transport::Auto),
             timeout: config.timeout.unwrap_or(Config::DEFAULT_TIMEOUT),
             liveness,
-            interfaces: filter("FARWRITE_INTERFACE", &config.interface)?,
+            interfaces: Filter::nccl(config.interface.as_deref().unwrap_or_default()),
             channel_budget: config.channel_budget.unwrap_or(4 << 30),
             backlog: config.backlog.unwrap_or(config.size.unwrap_or(0).max(64)),
             config,
@@ -342,7 +288,7 @@ fn log_to_stderr(level: &str) -> Result<()> {
 mod tests {
     use super::*;
 
-    fn read(config: Config, variables: &[(&str, &str)]) -> Result<Config> {
+    pub(super) fn read(config: Config, variables: &[(&str, &str)]) -> Result<Config> {
         config.with_variables(&|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).into()))
     }
 
@@ -383,8 +329,7 @@ mod tests {
             ("FARWRITE_LIVENESS", "0"),
             ("FARWRITE_DEVICE", "mlx5_0:one"),
             ("FARWRITE_PKEY", "0x10000"),
-            ("NCCL_IB_HCA", "mlx5:x"),
-            ("NCCL_IB_SL", "16"),
+            ("FARWRITE_SERVICE_LEVEL", "16"),
         ] {
             let message = read(Config::default(), &[(name, value)]).unwrap_err().to_string();
             assert!(message.contains(name) && message.contains(value), "{message}");

@@ -1,0 +1,76 @@
+"""Keeping memory where it is while peers can write it, whatever its framework is asked to do."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ._dtypes import is_torch
+from ._errors import InvalidArgument
+
+_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+"""The methods of a torch storage that copy it to shared memory and free its buffer."""
+
+
+class _Refusal:
+    """Stands in for a storage's moves. They are back when no anchor holds it any more."""
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+
+    def __del__(self) -> None:
+        if vars(self._storage).get("_farwrite", lambda: self)() is None:
+            for name in (*_MOVES, "_farwrite"):
+                vars(self._storage).pop(name, None)
+
+
+def _refuse_move(*arguments: object, **options: object) -> NoReturn:
+    raise InvalidArgument(
+        "this tensor's memory is a farwrite segment, so torch may not move it to shared memory: peers' writes would "
+        "miss it. Hand over a clone(), or call share_memory_() before pool.register()."
+    )
+
+
+def fix_in_place(storage: Any) -> None:
+    """Has a torch storage refuse to move to shared memory, unless it is there already."""
+    if not storage.is_shared():
+        vars(storage).update(dict.fromkeys(_MOVES, _refuse_move))
+
+
+def _anchor_tensor(tensor: Any) -> list[object]:
+    torch, storage = sys.modules["torch"], tensor.untyped_storage()
+    # numpy() marks a storage, for good, as one that cannot be resized.
+    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    refusal = vars(storage).get("_farwrite", lambda: None)() or _Refusal(storage)
+    storage._farwrite = weakref.ref(refusal)
+    fix_in_place(storage)
+    return [whole, refusal]
+
+
+def _owners(owner: Any) -> Iterator[Any]:
+    """`owner`, the object whose memory it shows, and so on."""
+    while owner is not None:
+        yield owner
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj if isinstance(owner, memoryview) else None
+
+
+def anchor(owner: object) -> object:
+    """Something that keeps the memory of `owner` alive, and makes whatever would free or move it raise."""
+    anchors: list[object] = []
+    for link in _owners(owner):
+        anchors.append(link)
+        if is_torch(link):
+            anchors += _anchor_tensor(link)
+        elif isinstance(link, np.ndarray):
+            # numpy does not resize an array that has a weak reference, even with refcheck=False.
+            anchors.append(weakref.ref(link))
+        else:
+            # numpy gives a buffer's export back at once, after which an mmap could be closed under its array.
+            with contextlib.suppress(TypeError, ValueError, BufferError):
+                anchors.append(memoryview(link))
+    return anchors

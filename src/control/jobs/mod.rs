@@ -1,0 +1,171 @@
+//! The jobs that a node is in. The node's own threads keep this table, so it works while the program is busy elsewhere.
+//!
+//! **Which job is which.** Nodes make their jobs without talking, and may make many. Two nodes number the jobs that
+//! they share, on their connection, in the order in which each made them: that is a job's *generation* between those
+//! two. A node that leaves a job tells the other, which skips that number if it has not got that far. Rings are marked
+//! with their job, so no later job reads them, and those that nobody has taken go when their job does.
+//!
+//! **Who has gone.** A node that loses a rank tells every rank that it is in contact with, and each of those passes it
+//! on once. So a rank hears of a loss that it depends on only through others, however late those are.
+
+mod news;
+mod parts;
+mod state;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use news::{Label, Loss, News, PartId, Scope};
+pub(crate) use state::{Ending, JobState};
+
+use super::Session;
+use crate::memory::lock;
+
+/// How much is kept of what one peer says about jobs that are not made yet.
+const MAX_EARLY: usize = 1024;
+
+/// What a connection knows of the jobs that its two nodes share.
+#[derive(Default)]
+pub(super) struct Generations {
+    /// By key, the generation of the next job.
+    next: HashMap<u64, u64>,
+    early: VecDeque<(Label, News)>,
+}
+
+/// The jobs that have not ended, oldest first. Its lock comes before a job's, and that before a session's.
+#[derive(Default)]
+pub(crate) struct Jobs(Mutex<Vec<Arc<JobState>>>);
+
+impl Jobs {
+    /// Adds a job, which hears at once from the ranks that have been waiting for it.
+    pub fn add(&self, job: &Arc<JobState>, sessions: &[Arc<Session>]) {
+        let mut live = lock(&self.0);
+        live.push(job.clone());
+        for session in sessions {
+            let ranks: Vec<_> = lock(&session.generations).early.iter().map(|(label, _)| label.from).collect();
+            for rank in ranks.into_iter().filter(|&rank| job.lists(rank, session)) {
+                number(&live, session, rank, job.key(rank, session), None);
+            }
+        }
+    }
+
+    /// Makes `session` the contact with `rank`, and returns the mark of the job's rings on it.
+    pub fn contact(&self, job: &JobState, rank: usize, session: &Arc<Session>) -> Option<Scope> {
+        number(&lock(&self.0), session, rank, job.key(rank, session), Some(job));
+        job.scope(rank, session)
+    }
+
+    /// Ends a job here, and tells the ranks that it is in contact with. Returns those that never said that they had
+    /// made it.
+    pub fn end(&self, job: &JobState, ending: Ending) -> Vec<Arc<Session>> {
+        let mut live = lock(&self.0);
+        live.retain(|other| !std::ptr::eq(&**other, job));
+        let contacts = job.end();
+        for contact in &contacts {
+            let floor = if job.may_be_missed(ending) { floor(&live, &contact.session, contact.label.key) } else { 0 };
+            contact.tell(News::Left { floor, is_explicit: ending == Ending::Left });
+        }
+        let is_in_another = |session: &Session| live.iter().any(|other| other.is_in_contact(session));
+        let strangers: Vec<_> = contacts.iter().filter(|contact| !is_in_another(&contact.session)).collect();
+        drop(live);
+        if ending != Ending::NodeClosed {
+            strangers.iter().for_each(|contact| contact.session.set_rank(None));
+            for contact in &contacts {
+                contact.session.discard_rings(|scope, _| contact.label.marks(scope));
+            }
+        }
+        contacts.into_iter().filter(|contact| !contact.has_joined).map(|contact| contact.session).collect()
+    }
+
+    pub(super) fn end_all(&self) {
+        let jobs = lock(&self.0).clone();
+        jobs.iter().for_each(|job| drop(self.end(job, Ending::NodeClosed)));
+    }
+
+    /// Whether the job or the part that a ring is marked with has ended here.
+    pub(super) fn is_over(&self, session: &Session, scope: Scope) -> bool {
+        let live = lock(&self.0);
+        match live.iter().find(|job| job.rank_of(session, scope.key, scope.generation).is_some()) {
+            Some(job) => scope.part.is_some_and(|part| job.has_ended_part(part)),
+            None => scope.generation < next_generation(session, scope.key),
+        }
+    }
+
+    pub(super) fn receive(&self, session: &Arc<Session>, label: Label, news: News) {
+        let live = lock(&self.0);
+        number(&live, session, label.from, label.key, None);
+        let job = live.iter().find(|job| job.rank_of(session, label.key, label.generation) == Some(label.from));
+        if let News::Left { floor, .. } = news {
+            let mut generations = lock(&session.generations);
+            let next = generations.next.entry(label.key).or_default();
+            *next = floor.max(*next);
+            let next = *next;
+            generations.early.retain(|(early, _)| early.key != label.key || early.generation >= next);
+        }
+        let is_past = job.is_none() && label.generation < next_generation(session, label.key);
+        let mut is_unmade = job.is_none();
+        match (job, &news) {
+            (Some(job), _) => is_unmade = !job.hear(label.from, news.clone()),
+            (None, News::Joined { to }) if is_past => {
+                let left = News::Left { floor: floor(&live, session, label.key), is_explicit: false };
+                session.tell(Label { from: *to, ..label }, left);
+            }
+            (None, _) if !is_past && news.is_worth_keeping() => {
+                let early = &mut lock(&session.generations).early;
+                early.drain(..early.len().saturating_sub(MAX_EARLY - 1));
+                early.push_back((label, news.clone()));
+            }
+            _ => {}
+        }
+        drop(live);
+        // Nothing here will read what was sent for a job or a part that ended before this node made it.
+        match news {
+            News::Ended(part, _) if is_unmade => {
+                session.discard_rings(|scope, _| label.marks(scope) && scope.part == Some(part));
+            }
+            News::Left { is_explicit, .. } if is_past => {
+                session.discard_rings(|scope, is_reserved| label.marks(scope) && (is_explicit || is_reserved));
+                // A job that was only dropped may have been a short one, whose reader is late.
+                session.unmark_rings(|scope| label.marks(scope));
+            }
+            _ => {}
+        }
+    }
+
+    /// A session has ended. Unless that was in good order or at this node's wish, its rank is lost.
+    pub(super) fn lose_session(&self, session: &Session) {
+        lock(&self.0).iter().for_each(|job| job.check_contact(session));
+    }
+}
+
+fn next_generation(session: &Session, key: u64) -> u64 {
+    lock(&session.generations).next.get(&key).copied().unwrap_or(0)
+}
+
+/// The generation below which every job of this key has ended here.
+fn floor(live: &[Arc<JobState>], session: &Session, key: u64) -> u64 {
+    let oldest = live.iter().filter_map(|job| job.generation(session, key)).min();
+    oldest.unwrap_or_else(|| next_generation(session, key))
+}
+
+/// Gives a generation to each job that has `session` as `rank` under `key` and has none yet, oldest first. The job that
+/// `dialled` it needs no look at its addresses.
+fn number(live: &[Arc<JobState>], session: &Arc<Session>, rank: usize, key: u64, dialled: Option<&JobState>) {
+    for job in live {
+        let is_meant = job.lists(rank, session) || dialled.is_some_and(|dialled| std::ptr::eq(dialled, &**job));
+        if !is_meant || job.has_contact(rank) || job.key(rank, session) != key {
+            continue;
+        }
+        let mut generations = lock(&session.generations);
+        let generation = *generations.next.entry(key).and_modify(|next| *next += 1).or_insert(1) - 1;
+        let is_own = |(label, _): &(Label, News)| (label.key, label.generation) == (key, generation);
+        let (early, others): (VecDeque<_>, _) = std::mem::take(&mut generations.early).into_iter().partition(is_own);
+        generations.early = others;
+        drop(generations);
+        job.add_contact(rank, session, Label { key, generation, from: job.rank });
+        for (_, news) in early {
+            job.hear(rank, news);
+        }
+        job.check_contact(session);
+    }
+}

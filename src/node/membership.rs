@@ -1,0 +1,213 @@
+//! A node's membership of a job, and the parts of that job: what jobs, groups and tables need of the core beyond its
+//! public interface. [`crate::control::jobs`] says how it works.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Life, Node, Peer};
+pub(crate) use crate::control::jobs::Loss;
+use crate::control::jobs::{Ending, JobState, PartId, Scope};
+pub(crate) use crate::control::message::Role;
+use crate::control::{self, Core, Session};
+use crate::error::{Error, Result};
+use crate::memory::{Deadline, detached, lock, thread};
+
+/// How long a job that ends may take to tell the ranks that may never have made it, and how many it tells at once.
+const TELLING: Duration = Duration::from_secs(2);
+const COURIERS: usize = 8;
+
+/// A peer's place in a job.
+#[derive(Clone)]
+pub(super) struct Seat {
+    pub job: Arc<JobState>,
+    rank: usize,
+    pub scope: Scope,
+}
+
+impl Seat {
+    /// Fails if no sender will open a channel any more. A rank that only dropped its job may yet open one of the
+    /// program's own through its node.
+    pub fn check_sender_may_come(&self) -> Result<()> {
+        self.check_open()?;
+        match self.job.has_left(self.rank, self.scope.part.is_none()) {
+            true => Err(self.job.error(self.job.loss(self.rank, "it has left the job"))),
+            false => Ok(()),
+        }
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        if self.job.has_ended() { Err(job_closed()) } else { Ok(()) }
+    }
+}
+
+pub(crate) fn job_closed() -> Error {
+    Error::Closed("the job is closed".into())
+}
+
+/// The job lasts until it is left, or until this and every peer, queue and channel got through it are dropped.
+#[derive(Clone)]
+pub(crate) struct Membership {
+    life: Arc<Life>,
+}
+
+impl Membership {
+    /// A job `is_agreed` if every rank is known to make it.
+    pub fn new(node: &Node, rank: usize, addresses: Arc<[String]>, is_agreed: bool) -> Self {
+        let (core, job) = (node.core().clone(), Arc::new(JobState::new(rank, addresses, node.id(), is_agreed)));
+        if core.check_running().is_ok() {
+            core.jobs.add(&job, &core.sessions());
+        }
+        Self { life: Arc::new(Life { core, job: Some((job, node.pool.life.clone())) }) }
+    }
+
+    #[inline]
+    pub fn state(&self) -> &Arc<JobState> {
+        &self.life.job.as_ref().expect("it is a job's life").0
+    }
+
+    /// Fails once the job has been left, or its node has stopped.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.life.core.check_running()?;
+        if self.state().has_ended() { Err(job_closed()) } else { Ok(()) }
+    }
+
+    /// Makes `peer` this job's `rank`.
+    pub fn seat(&self, rank: usize, peer: &Peer) -> Peer {
+        self.peer(rank, peer.session.clone())
+    }
+
+    fn peer(&self, rank: usize, session: Arc<Session>) -> Peer {
+        let job = self.state().clone();
+        let seat = self.life.core.jobs.contact(&job, rank, &session).map(|scope| Seat { job, rank, scope });
+        Peer { session, life: self.life.clone(), seat, role: Role::Plain }
+    }
+
+    /// The ranks that have been in touch and are `wanted`, as peers.
+    #[cfg(feature = "train")]
+    pub fn contacts(&self, wanted: impl Fn(usize) -> bool) -> Vec<(usize, Peer)> {
+        let contacts = self.state().contacts().into_iter().filter(|(rank, _)| wanted(*rank));
+        contacts.map(|(rank, session)| (rank, self.peer(rank, session))).collect()
+    }
+
+    /// Makes the next part of `family`. Its `members` are sorted, or `None` for every rank.
+    pub fn part(&self, family: u64, members: Option<Box<[usize]>>) -> Part {
+        let (job, calls) = (self.state().clone(), Arc::<AtomicU64>::default());
+        let is_whole = members.as_ref().is_none_or(|members| members.len() == job.addresses.len());
+        Part { id: job.add_part(family, members, calls.clone()), job, core: self.life.core.clone(), calls, is_whole }
+    }
+
+    pub fn leave(&self) {
+        end(&self.life.core, self.state(), Ending::Left);
+    }
+}
+
+/// Ends a job on a node that stays open.
+pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
+    if core.check_running().is_err() || job.has_ended() {
+        return;
+    }
+    // A rank's next job must not be taken for this one. So each that may have missed it is told, and has heard when
+    // this returns.
+    let may_be_missed = job.may_be_missed(ending);
+    let deadline = detached(TELLING, || Deadline::after(TELLING));
+    if may_be_missed {
+        let strangers = (0..job.addresses.len()).filter(|&rank| rank != job.rank && !job.has_contact(rank));
+        in_parallel(strangers.collect(), deadline, |rank| {
+            let session = control::connect(core, &job.addresses[rank], true);
+            session.map(|session| _ = core.jobs.contact(job, rank, &session))
+        });
+    }
+    let unheard = core.jobs.end(job, ending);
+    if may_be_missed {
+        in_parallel(unheard, deadline, |session| session.look_up(&[], false).map(drop));
+    }
+}
+
+/// A rank that cannot be told in time has died or fallen silent, which the next job finds out when it needs that rank.
+fn in_parallel<T: Send>(items: Vec<T>, deadline: Deadline, tell: impl Fn(T) -> Result<()> + Sync) {
+    let (couriers, items) = (items.len().min(COURIERS), Mutex::new(items));
+    let next = || lock(&items).pop().filter(|_| !deadline.remaining().is_zero());
+    let deliver = || {
+        while let Some(item) = next() {
+            let _ = detached(deadline.remaining(), || tell(item));
+        }
+    };
+    std::thread::scope(|scope| {
+        // If a thread cannot be had, the others do its share.
+        (1..couriers).for_each(|_| drop(thread::spawn_scoped(scope, "farwrite-leave", deliver)));
+        deliver();
+    });
+}
+
+/// One rank's share in some ranks that make calls together. Dropping it tells the others how far this rank came.
+pub(crate) struct Part {
+    core: Arc<Core>,
+    job: Arc<JobState>,
+    id: PartId,
+    calls: Arc<AtomicU64>,
+    is_whole: bool,
+}
+
+impl Part {
+    /// A member as a peer whose channels belong to this part. From now on that member tells us when it leaves.
+    pub fn peer(&self, peer: &Peer) -> Result<Peer> {
+        let mut peer = peer.clone();
+        let seat = peer.seat.as_mut().ok_or_else(job_closed)?;
+        seat.scope.part = Some(self.id);
+        self.job.watch_part(self.id, seat.rank);
+        Ok(peer)
+    }
+
+    /// How many calls have heard from every member.
+    #[inline]
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn count_call(&self) {
+        self.calls.store(self.calls() + 1, Relaxed);
+        if self.is_whole {
+            self.job.establish();
+        }
+    }
+
+    /// The rank for which the next call can never hear from every member, if there is one.
+    pub fn obstacle(&self) -> Option<Loss> {
+        self.job.obstacle(self.id)
+    }
+
+    /// A member that has been known for a while to have gone, whichever call it got to.
+    #[cfg(feature = "train")]
+    pub fn absentee(&self) -> Option<Loss> {
+        self.job.absentee(self.id)
+    }
+
+    /// Who is to blame for the going of `rank`, which gave `reason`: an earlier loss, or else that rank.
+    pub fn blame(&self, rank: usize, reason: String) -> Loss {
+        self.job.first_cause(self.id).unwrap_or_else(|| self.job.loss(rank, reason))
+    }
+
+    /// Ends the part, and tells the members who is to blame.
+    pub fn fail(&self, loss: Loss) {
+        if self.core.pump.epoch.is_current() {
+            self.job.end_part(self.id, Some(loss));
+        }
+    }
+
+    /// As [`fail`](Self::fail), with this rank to blame.
+    pub fn give_up(&self, reason: String) {
+        self.fail(Loss { rank: self.job.rank, peer_id: Some(self.core.identity.id), reason });
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        if self.core.pump.epoch.is_current() {
+            self.job.end_part(self.id, None);
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! The one thread that serves all of a job's shards at this rank, and takes the proposals for new tables.
+//!
+//! It runs while this rank is making a table, has a shard, or has another rank's connection. A request that must wait,
+//! as for a step, is parked at its server.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use super::ledger::Ledger;
+use super::link::Link;
+use super::protocol::{Answer, Asker, Head, IN_TURN, Request};
+use super::server::{Call, Server};
+use super::strand::Strand;
+use crate::memory::finally;
+use crate::node::membership::{Membership, Role};
+use crate::train::buffer::Buffer;
+use crate::train::message::{CAPACITY, Chunk};
+use crate::train::threads::{Monitor, lock, patiently, spawn};
+use crate::{Error, Job, Node, Result, Sender};
+
+/// How many chunks are read from one rank before the next has its turn.
+const CHUNKS_IN_A_ROW: usize = 4;
+
+/// What other threads ask of the host.
+pub(super) enum Order {
+    /// Parks the requests for this shard until it is started.
+    Add(u64, Box<Server>),
+    /// Gives a shard the table's id at each rank.
+    Start(u64, Vec<u64>, Option<Ledger>),
+    /// Removes a shard that was never started.
+    Withdraw(u64),
+    Answer(Answer),
+    /// The outcome of opening the channel of this tag for a rank's replies.
+    Opened(usize, u64, Result<Box<Sender<u8>>>),
+}
+
+#[derive(Default)]
+struct Door {
+    orders: Vec<Order>,
+    is_running: bool,
+    thread: Option<JoinHandle<()>>,
+    /// How many tables this rank is making now.
+    makers: usize,
+    /// The job has been dropped, so it makes no more.
+    is_dismissed: bool,
+}
+
+/// The handle on the thread.
+#[derive(Default)]
+pub(super) struct Host {
+    door: Mutex<Door>,
+    /// The door has changed since the thread last looked.
+    has_news: AtomicBool,
+    /// Has a clone for each shard.
+    pub shards: Arc<()>,
+    /// At rank 0, the proposals that await a verdict, oldest first.
+    pub proposals: Monitor<Vec<(Asker, Buffer)>>,
+}
+
+/// Keeps the host running while a table is being made. Its shard is withdrawn unless it has been started by then.
+pub(super) struct Making<'a> {
+    host: &'a Host,
+    node: &'a Node,
+    id: u64,
+}
+
+impl Making<'_> {
+    pub fn order(&self, order: Order) {
+        self.host.knock(self.node, |door| door.orders.push(order));
+    }
+}
+
+impl Drop for Making<'_> {
+    fn drop(&mut self) {
+        self.order(Order::Withdraw(self.id));
+        self.host.knock(self.node, |door| door.makers -= 1);
+    }
+}
+
+impl Host {
+    pub fn begin_making<'a>(self: &'a Arc<Self>, job: &'a Job, id: u64) -> Result<Making<'a>> {
+        let mut door = lock(&self.door);
+        if !door.is_running {
+            let serving = Serving::new(self, job);
+            door.thread = Some(spawn("fw-table", move || serving.run())?);
+            door.is_running = true;
+        }
+        door.makers += 1;
+        Ok(Making { host: self, node: job.node(), id })
+    }
+
+    fn knock(&self, node: &Node, change: impl FnOnce(&mut Door)) {
+        let mut door = lock(&self.door);
+        change(&mut door);
+        // An order may hold a shard or a channel, which nothing else would drop.
+        let unwanted = if door.is_running { Vec::new() } else { std::mem::take(&mut door.orders) };
+        drop(door);
+        drop(unwanted);
+        self.has_news.store(true, SeqCst);
+        node.wake(Role::Requests);
+    }
+
+    /// The job has been dropped. Unless a shard is still in use, the thread has let go of the node when this returns.
+    pub fn dismiss(&self, node: &Node) {
+        let mut thread = None;
+        self.knock(node, |door| (door.is_dismissed, thread) = (true, door.thread.take()));
+        if let Some(thread) = thread.filter(|_| Arc::strong_count(&self.shards) == 1) {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The thread's own state.
+struct Serving {
+    servers: HashMap<u64, Server>,
+    /// By rank. One that has gone for good has none.
+    links: BTreeMap<usize, Option<Link>>,
+    answers: Vec<Answer>,
+    /// Opens channels, which waits for the peer.
+    opener: Strand,
+    /// The job's count of changes when its contacts were last looked at.
+    changes: Option<u64>,
+    host: Arc<Host>,
+    node: Node,
+    membership: Membership,
+}
+
+impl Serving {
+    fn new(host: &Arc<Host>, job: &Job) -> Self {
+        let (servers, links, answers, changes) = Default::default();
+        // Its thread never lingers.
+        let opener = Strand::new(&Arc::new(AtomicBool::new(true)));
+        let (host, node, membership) = (host.clone(), job.node().clone(), job.membership().clone());
+        Self { servers, links, answers, opener, changes, host, node, membership }
+    }
+
+    fn run(mut self) {
+        let node = self.node.clone();
+        let outcome = finally(
+            &mut self,
+            |serving| {
+                let mut turn = || serving.turn();
+                while patiently(|| node.wait_on(Role::Requests, &|| "a request".into(), &mut turn))? {}
+                Ok(())
+            },
+            |serving, outcome: Result<()>| outcome.inspect_err(|_| serving.stop()),
+        );
+        if let Err(error) = outcome {
+            tracing::debug!(%error, "stopped serving tables");
+        }
+    }
+
+    fn stop(&mut self) {
+        self.host.knock(&self.node, |door| door.is_running = false);
+        if self.node.check() == Err(Error::Aborted) {
+            self.servers.values().for_each(Server::note_abort);
+        }
+    }
+
+    /// Does what there is to do. It gives true if there was anything, and false once the thread is not needed.
+    fn turn(&mut self) -> Result<Option<bool>> {
+        self.membership.check()?;
+        let mut moved = self.take_orders();
+        let changes = Some(self.membership.state().changes());
+        if std::mem::replace(&mut self.changes, changes) != changes {
+            for (rank, peer) in self.membership.contacts(|rank| !self.links.contains_key(&rank)) {
+                self.links.insert(rank, Link::new(peer).ok());
+            }
+        }
+        let mut next = self.links.keys().next().copied();
+        while let Some(rank) = next {
+            moved |= self.serve(rank).unwrap_or_else(|error| self.end_link(rank, error));
+            next = self.links.range(rank + 1..).next().map(|(&rank, _)| rank);
+        }
+        self.membership.check()?;
+        self.servers.retain(|_, server| server.resume(self.membership.state(), &mut self.answers));
+        moved |= self.post_answers();
+        Ok(if moved { Some(true) } else { self.may_stop().then_some(false) })
+    }
+
+    fn may_stop(&self) -> bool {
+        if !self.servers.is_empty() {
+            return false;
+        }
+        let has_callers = self.links.values().flatten().any(|link| link.requests.is_connected());
+        let mut door = lock(&self.host.door);
+        door.is_running = !door.orders.is_empty() || door.makers > 0 || has_callers && !door.is_dismissed;
+        !door.is_running
+    }
+
+    fn take_orders(&mut self) -> bool {
+        if !self.host.has_news.load(SeqCst) {
+            return false;
+        }
+        self.host.has_news.store(false, SeqCst);
+        let orders = std::mem::take(&mut lock(&self.host.door).orders);
+        orders.into_iter().for_each(|order| self.obey(order));
+        true
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Add(id, server) => drop(self.servers.insert(id, *server)),
+            Order::Start(id, ids, ledger) => {
+                let is_present = |rank, client| {
+                    self.links.get(&rank).into_iter().flatten().any(|link| link.guests.contains_key(&client))
+                };
+                if let Some(server) = self.servers.get_mut(&id) {
+                    server.start(ids, ledger, self.membership.state(), is_present);
+                }
+            }
+            Order::Withdraw(id) => {
+                if self.servers.get(&id).is_some_and(|server| !server.has_started()) {
+                    let error = self.gave_up();
+                    let askers = self.servers.remove(&id).into_iter().flat_map(Server::into_askers);
+                    self.answers.extend(askers.map(|to| Answer::new(to, Err(error.clone()))));
+                }
+            }
+            Order::Answer(answer) => self.answers.push(answer),
+            Order::Opened(rank, tag, sender) => {
+                let link =
+                    self.links.get_mut(&rank).and_then(Option::as_mut).filter(|link| link.reply_tag == Some(tag));
+                match (link, sender) {
+                    (Some(link), Ok(sender)) => link.replies = Some(*sender),
+                    (Some(_), Err(error)) => _ = self.end_link(rank, error),
+                    (None, sender) => sender.into_iter().for_each(|sender| sender.close_in_background()),
+                }
+            }
+        }
+    }
+
+    fn gave_up(&self) -> Error {
+        let job = self.membership.state();
+        job.error(job.loss(job.rank, "it has given up making the table"))
+    }
+
+    /// Reads a rank's requests and sends its replies, and says whether there were any.
+    fn serve(&mut self, rank: usize) -> Result<bool> {
+        let mut moved = false;
+        for _ in 0..CHUNKS_IN_A_ROW {
+            let Some(Some(link)) = self.links.get_mut(&rank) else { return Ok(false) };
+            let Some(bytes) = link.requests.peek_arrived()? else { break };
+            let chunk = Chunk::parse(&bytes)?;
+            let (client, is_in_turn) = (chunk.stream() & !IN_TURN, chunk.stream() & IN_TURN != 0);
+            let guest = link.guests.entry(client).or_default();
+            if let Some(server) = self.servers.get_mut(&guest.shard).filter(|_| is_in_turn) {
+                server.take_gradient(rank, chunk.start(), chunk.body)?;
+            }
+            let head = if is_in_turn { guest.assembly.push_head(&chunk) } else { guest.assembly.push(&chunk) };
+            drop(bytes);
+            moved = true;
+            if let Some(Head { serial, shard, request }) = head? {
+                let body = guest.assembly.take_body(Buffer::default());
+                guest.shard = shard;
+                link.forget_replies(client);
+                self.take(shard, Call { asker: Asker { rank, client, serial }, request, body })?;
+                self.post_answers();
+            }
+        }
+        Ok(self.links.get_mut(&rank).and_then(Option::as_mut).map_or(Ok(false), Link::send)? | moved)
+    }
+
+    fn take(&mut self, shard: u64, call: Call) -> Result<()> {
+        let asker @ Asker { rank, client, .. } = call.asker;
+        let outcome = match call.request {
+            Request::Open { replies } => {
+                self.open_replies(rank, replies)?;
+                if lock(&self.host.door).is_dismissed { Err(self.gave_up()) } else { Ok(Default::default()) }
+            }
+            Request::Close => {
+                self.links.get_mut(&rank).into_iter().flatten().for_each(|link| drop(link.guests.remove(&client)));
+                self.see_off(rank, client, "it has closed the table", false);
+                return Ok(());
+            }
+            Request::Propose => match call.body {
+                Ok(body) => {
+                    self.host.proposals.change(|proposals| proposals.push((asker, body)));
+                    return Ok(());
+                }
+                Err(error) => Err(error),
+            },
+            _ => {
+                // A shard is added before any rank can know its id, but perhaps since this turn began.
+                if !self.servers.contains_key(&shard) {
+                    self.take_orders();
+                }
+                if let Some(server) = self.servers.get_mut(&shard) {
+                    server.take(call, &mut self.answers);
+                    return Ok(());
+                }
+                Err(self.gave_up())
+            }
+        };
+        self.answers.push(Answer::new(asker, outcome));
+        Ok(())
+    }
+
+    fn open_replies(&mut self, rank: usize, tag: u64) -> Result<()> {
+        let Some(Some(link)) =
+            self.links.get_mut(&rank).filter(|link| link.as_ref().is_some_and(|link| link.reply_tag.is_none()))
+        else {
+            return Ok(());
+        };
+        link.reply_tag = Some(tag);
+        let (peer, host, node) = (link.peer.for_role(Role::Replies), self.host.clone(), self.node.clone());
+        self.opener.run(move || {
+            let opened = Order::Opened(rank, tag, patiently(|| peer.connect_tx(tag, CAPACITY)).map(Box::new));
+            host.knock(&node, |door| door.orders.push(opened));
+        })
+    }
+
+    fn post_answers(&mut self) -> bool {
+        let has_any = !self.answers.is_empty();
+        for answer in self.answers.drain(..) {
+            if let Some(Some(link)) = self.links.get_mut(&answer.to.rank) {
+                link.answer(answer);
+            }
+        }
+        has_any
+    }
+
+    /// One of a rank's tables has ended. If the rank `is_lost`, so have its shards.
+    fn see_off(&mut self, rank: usize, client: u64, reason: &str, is_lost: bool) {
+        self.host
+            .proposals
+            .change(|proposals| proposals.retain(|(asker, _)| (asker.rank, asker.client) != (rank, client)));
+        let job = self.membership.state();
+        let error = job.error(job.loss(rank, reason));
+        self.servers.values_mut().for_each(|server| server.see_off(rank, client, &error, is_lost));
+    }
+
+    /// A rank's connection has ended, with all its tables. It may make another, unless it has gone.
+    fn end_link(&mut self, rank: usize, error: Error) -> bool {
+        // No rank is to blame for this one's own end.
+        let Some(link) = self.links.get_mut(&rank).filter(|_| self.membership.check().is_ok()).and_then(Option::take)
+        else {
+            return true;
+        };
+        let reason = match &error {
+            Error::PeerLost { reason, .. } => reason.clone(),
+            Error::Closed(_) => "it has closed the table".into(),
+            other => {
+                tracing::warn!(error = %other, "stopped serving the tables of rank {rank}");
+                other.to_string()
+            }
+        };
+        let is_lost = !link.peer.is_alive();
+        link.guests.keys().for_each(|&client| self.see_off(rank, client, &reason, is_lost));
+        let (peer, was_used) = (link.peer.clone(), link.requests.is_connected());
+        drop(link);
+        self.links.insert(rank, Link::new(peer).ok().filter(|_| was_used));
+        true
+    }
+}

@@ -1,0 +1,69 @@
+//! The host's end of one rank's connection. Nothing here waits, so no rank can hold up the others.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::protocol::{Answer, REQUESTS};
+use crate::node::membership::Role;
+use crate::train::buffer::Buffer;
+use crate::train::message::{Assembly, CAPACITY, Outgoing};
+use crate::{Peer, Receiver, Result, Sender};
+
+/// One of that rank's tables, from its first request to its last.
+#[derive(Default)]
+pub(super) struct Guest {
+    pub assembly: Assembly,
+    /// The shard that it last asked.
+    pub shard: u64,
+}
+
+pub(super) struct Link {
+    pub peer: Peer,
+    pub requests: Receiver<u8>,
+    pub guests: HashMap<u64, Guest>,
+    /// The tag of the replies' channel, once a request has named it, and that channel once it is open.
+    pub reply_tag: Option<u64>,
+    pub replies: Option<Sender<u8>>,
+    unsent: VecDeque<(u64, Outgoing, Buffer)>,
+}
+
+impl Link {
+    /// Takes the rank's next connection, whenever that comes.
+    pub fn new(peer: Peer) -> Result<Self> {
+        let requests = peer.for_role(Role::Requests).connect_rx(REQUESTS, CAPACITY)?;
+        Ok(Self { peer, requests, guests: HashMap::new(), reply_tag: None, replies: None, unsent: VecDeque::new() })
+    }
+
+    pub fn answer(&mut self, Answer { to, reply, body }: Answer) {
+        if self.guests.contains_key(&to.client) {
+            self.forget_replies(to.client);
+            self.unsent.push_back((to.client, Outgoing::new(to.client, &(to.serial, reply), &[&body]), body));
+        }
+    }
+
+    /// A client wants no reply but that to its newest request.
+    pub fn forget_replies(&mut self, client: u64) {
+        self.unsent.retain(|(own, ..)| *own != client);
+    }
+
+    /// Sends what there is room for, and says whether that was anything.
+    pub fn send(&mut self) -> Result<bool> {
+        let mut moved = false;
+        while let (Some(sender), Some((_, message, body))) = (&mut self.replies, self.unsent.front_mut())
+            && message.try_send(sender, &[body])?
+        {
+            moved = true;
+            if message.is_sent() {
+                self.unsent.pop_front();
+            }
+        }
+        Ok(moved)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some(replies) = self.replies.take() {
+            replies.close_in_background();
+        }
+    }
+}
