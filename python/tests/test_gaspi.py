@@ -147,3 +147,23 @@ def test_an_exit_keeps_its_status_while_another_thread_waits(launch, library):
         print("done")
     """
     assert launch(2, program(code), library).count("done") == 2
+
+
+@pytest.mark.parametrize("call", ["read(ring, 1)", "[write(ring, 0) for _ in range(999)]"])
+def test_ctrl_c_ends_a_wait_with_keyboard_interrupt(spawn, library, call):
+    code = f"""
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        ring = GaspiEx_new(join()[0], 1)
+        GaspiEx_connectTo(ring, 0, 0, 1)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            {call}
+        except KeyboardInterrupt:
+            GaspiEx_connectTo(ring, 0, 0, 2), write(ring, 5)
+            print(read(ring, 1))
+    """
+    # Comprex's programs do not import the package.
+    line = "os.execv(sys.executable, [sys.executable, '-c', 'import sys, numpy as np' + sys.argv[1], sys.argv[2]])"
+    process = spawn(line, program(code), library, FARWRITE_TIMEOUT=str(10 * PATIENCE))
+    assert process.communicate(timeout=PATIENCE) == ("[5.0]\n", "")

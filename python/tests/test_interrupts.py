@@ -182,6 +182,35 @@ def test_a_sender_is_tried_and_closed_while_another_thread_waits_on_it(new_node)
     assert b"".join(rx.read_remote().tobytes() for _ in range(256)) == b"x" * 256
 
 
+def test_closing_a_sender_under_another_threads_write_delivers_the_earlier_messages(new_node, spawn, transport):
+    node = new_node()
+    code = """
+        import signal
+        node = fw.Node(transport=sys.argv[1])
+        rx = node.connect(sys.argv[2]).connect_rx(1, 1 << 24, "uint8")
+        rx.read_remote()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        try:
+            while True:
+                print(rx.read_remote()[-1])
+        except fw.Error:
+            pass
+    """
+    process = spawn(code, transport, node.address)
+    tx, written = node.accept().connect_tx(1, 1 << 24, "uint8"), []
+    tx.write_remote(b"go")
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    with ThreadPoolExecutor() as threads:
+        closing = []
+        with pytest.raises(fw.Closed), when_blocked(lambda: closing.append(threads.submit(tx.close))):
+            for number in range(100):
+                tx.write_remote(np.full(1 << (24 if number > 9 else 12), number, np.uint8))
+                written.append(str(number))
+        process.send_signal(signal.SIGCONT)
+        closing[0].exception()
+    assert process.communicate(timeout=PATIENCE)[0].split() == written and len(written) >= 10
+
+
 FORKS = """
     import signal, threading
     node = fw.Node(transport=sys.argv[1])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import farwrite as fw
+from conftest import PATIENCE
 
 FILE = Path(__file__).resolve().parents[2] / "tests/dataset/fixtures/paddle.recordio"
 RECORDS = [b"record %d;" % i * (i % 7) for i in range(1000)]
@@ -109,3 +110,20 @@ def test_the_etcd_client_follows_the_master(etcd):
             assert set_dataset(client, FILE) == 0
             assert [next_record(client) for _ in range(1500)] == (RECORDS * 3)[start : start + 1500]
     paddle.paddle_release_master_client(client)
+
+
+def test_ctrl_c_ends_a_wait_for_the_master(spawn):
+    code = """
+        import ctypes, signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        paddle = ctypes.CDLL(fw.library_path())
+        client = paddle.paddle_new_master_client(sys.argv[1].encode(), 0)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            paddle.paddle_next_record(client, ctypes.pointer(ctypes.c_char_p()))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with reserved_address() as address:
+        process = spawn(code, address, FARWRITE_TIMEOUT=str(10 * PATIENCE))
+        assert process.communicate(timeout=PATIENCE) == ("interrupted\n", "")

@@ -1,10 +1,14 @@
 """CPU torch tensors are used in place."""
 
+import contextlib
+import copy
 import gc
+import multiprocessing
 
 import pytest
 
 import farwrite as fw
+from conftest import comes_true
 
 pytestmark = pytest.mark.torch
 
@@ -79,7 +83,7 @@ def test_tensors_that_cannot_be_used_in_place_are_refused(torch):
             (on_the_gpu, "on cuda"),
             (torch.ones(2, device="meta"), "on meta"),
             (torch.ones(2).to_sparse(), "sparse"),
-            (torch.ones(2, dtype=torch.complex64), "complex64 is not supported"),
+            (torch.ones(2, dtype=torch.complex64).conj(), "conjugated"),
             (torch.ones(1, dtype=torch.complex64).conj().imag, "negated"),
             (torch.ones(2, 2).T, "strided"),
         ]:
@@ -87,3 +91,84 @@ def test_tensors_that_cannot_be_used_in_place_are_refused(torch):
                 node.pool.register("x", tensor)
         with pytest.raises(fw.InvalidArgument, match="numpy has no bfloat16"):
             _ = node.pool.alloc("b", 1, torch.bfloat16).array
+
+
+CHECKPOINT_TYPES = """float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 complex32 complex64 complex128
+    float8_e4m3fn float8_e5m2 bfloat16 uint16 bool""".split()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", CHECKPOINT_TYPES)
+def test_every_type_of_a_checkpoint_is_registered_moved_broadcast_and_shown(torch, name):
+    dtype = getattr(torch, name)
+    bits = torch.arange(6 * dtype.itemsize, dtype=torch.uint8) % (2 if name == "bool" else 255)
+
+    class OnlyDLPack:
+        def __dlpack__(self, **options):
+            return bits.view(dtype).__dlpack__(**options)
+
+    def body(job):
+        own, received = (torch.zeros_like(bits).view(dtype) for _ in range(2))
+        segment = job.pool.register("w", own)
+        job.barrier()
+        job.peer(1 - job.rank).push({"w": OnlyDLPack() if job.rank else bits.view(dtype)})
+        job.broadcast(received if job.rank else bits.view(dtype), 0)
+        job.barrier()
+        for tensor in (own, segment.tensor, torch.from_dlpack(segment), received if job.rank else own):
+            assert tensor.dtype == dtype and torch.equal(tensor.view(torch.uint8), bits)
+
+    fw.Job.local(2, body)
+
+
+def test_a_registered_or_given_tensor_cannot_be_moved_from_under_a_peers_writes(torch, link):
+    import torch.multiprocessing
+
+    owner, peer = link
+    weight = torch.zeros(4096)
+    owner.pool.register("r", weight[8:])
+    given = owner.pool.alloc("a", 4088, torch.float32).tensor
+    near, _far = multiprocessing.Pipe()
+    for tensor in (weight, weight[:8], torch.nn.Parameter(weight), given):
+        for move in (torch.Tensor.share_memory_, near.send):
+            with pytest.raises(fw.InvalidArgument, match="clone"):
+                move(tensor)
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(1 << 20)
+        assert tensor.clone().share_memory_().is_shared() and copy.deepcopy(tensor).share_memory_().is_shared()
+    peer.push(dict.fromkeys("ra", torch.ones(4088)))
+    assert weight[8:].eq(1).all() and given.eq(1).all()
+
+
+def test_a_tensor_may_be_shared_before_it_is_registered_or_after_it_is_let_go(torch, link):
+    owner, peer = link
+    before, after = torch.zeros(8).share_memory_(), torch.zeros(8)
+    owner.pool.register("before", before)
+    peer.push({"before": torch.ones(8)})
+    assert before.share_memory_().eq(1).all()
+    owner.pool.register("after", after)
+    owner.pool.release("after").wait()
+
+    def is_movable():
+        with contextlib.suppress(fw.InvalidArgument):
+            return after.share_memory_().is_shared()
+
+    assert comes_true(is_movable)
+
+
+def test_a_wait_warns_of_a_registered_tensor_that_was_given_other_memory(torch):
+    with fw.Node() as node:
+        layer = torch.nn.Linear(2, 2)
+        segment = node.pool.register("w", layer.weight)
+        layer.double()
+        segment.notify(0)
+        with pytest.warns(RuntimeWarning, match="'w' has been given other memory"):
+            segment.wait(0)
+
+
+def test_a_tensor_whose_storage_has_shrunk_is_refused(torch, link):
+    tensor = torch.ones(1024)
+    link[0].pool.alloc("w", 1024, torch.float32)
+    for size in (8, 0):
+        tensor.untyped_storage().resize_(size)
+        with pytest.raises(fw.InvalidArgument, match=r"'w'.*freed or shrunk"):
+            link[1].push({"w": tensor})
