@@ -48,7 +48,7 @@ typedef int32_t fw_status;
 // Names an object until it is given to `fw_free`. It is never 0, and any thread may use it.
 typedef uint64_t fw_handle;
 
-// An element type, from `FW_BYTES` to `FW_FLOAT8_E5M2`.
+// An element type, from `FW_BYTES` to `FW_COMPLEX128`.
 typedef uint32_t fw_dtype;
 
 // Contiguous local memory: `count` elements of `dtype`, at `data` or, if `segment` is not 0, in it from `offset` on.
@@ -185,6 +185,21 @@ typedef uint64_t fw_ticket;
 
 #define FW_FLOAT8_E5M2 15
 
+#define FW_FLOAT8_E4M3FNUZ 16
+
+#define FW_FLOAT8_E5M2FNUZ 17
+
+#define FW_FLOAT8_E8M0FNU 18
+
+// Two 4-bit floats in a byte.
+#define FW_FLOAT4_E2M1FN_X2 19
+
+#define FW_COMPLEX32 20
+
+#define FW_COMPLEX64 21
+
+#define FW_COMPLEX128 22
+
 // Success.
 #define FW_OK 0
 
@@ -254,6 +269,12 @@ extern "C" {
 
 // The message of this thread's last call that failed. It is valid until the next one fails.
 const char *fw_last_error(void);
+
+// Tells more of this thread's last call that failed. Any of the three may be NULL.
+//
+// After `FW_PEER_LOST`, `peer_id` is the lost node's id, or 0 if that was never learnt, and `rank` is its rank, or -1
+// outside a job. `os_error` is the `errno` of a system call that failed, or 0.
+void fw_last_error_details(uint64_t *peer_id, int64_t *rank, int32_t *os_error);
 
 // The library's version, as in "1.2.3".
 const char *fw_version(void);
@@ -325,13 +346,13 @@ fw_status fw_group_broadcast(fw_handle group, const struct fw_buffer *values, si
 // The type is a float of 16, 32 or 64 bits, `FW_INT32` or `FW_INT64`. The 16-bit floats accumulate in 32 bits.
 fw_status fw_group_allreduce(fw_handle group, const struct fw_buffer *values, fw_reduce op, double timeout);
 
-// Fills `output` with every rank's `input`, in the group's order. `input` may be this rank's own part of `output`.
+// Fills `output` with every rank's `input`, in the group's order. The two may overlap.
 fw_status fw_group_allgather(fw_handle group,
                              const struct fw_buffer *input,
                              const struct fw_buffer *output,
                              double timeout);
 
-// Reduces `input` over all ranks, and fills `output`, which may not overlap it, with this rank's share of the result.
+// Reduces `input` over all ranks, and fills `output`, which may overlap it, with this rank's share of the result.
 fw_status fw_group_reduce_scatter(fw_handle group,
                                   const struct fw_buffer *input,
                                   const struct fw_buffer *output,
@@ -386,7 +407,7 @@ fw_status fw_record_writer_create(fw_string path, fw_string compressor, size_t c
 // Adds a record of `size` bytes.
 fw_status fw_record_writer_write(fw_handle writer, const void *data, size_t size);
 
-// Writes the records so far. Freeing the writer does so too, but cannot report an error.
+// Writes the records so far. Freeing the writer and `exit` do so too, but cannot report an error.
 fw_status fw_record_writer_flush(fw_handle writer);
 
 // Opens a RecordIO file. Chunks of more than `chunk_limit` bytes, or than 256 MiB, are refused.
@@ -410,7 +431,7 @@ fw_status fw_sample_writer_write_sample(fw_handle writer,
                                         const struct fw_sample_tensor *tensors,
                                         size_t count);
 
-// Writes the samples so far. Freeing the writer does so too, but cannot report an error.
+// Writes the samples so far. Freeing the writer and `exit` do so too, but cannot report an error.
 fw_status fw_sample_writer_flush(fw_handle writer);
 
 // Gives one record of a sample file as a batch of one.
@@ -440,7 +461,7 @@ fw_status fw_batch_ragged(fw_handle batch, fw_string name, struct fw_sample_tens
 
 // Frees a handle of any kind. Calls that are waiting on it in other threads end with `FW_CLOSED`.
 //
-// A queue or a sender first delivers what was posted, for no longer than the liveness limit. A node closes when its
+// A queue or a sender first delivers what was posted, for as long as the peer is taking it. A node closes when its
 // last job, node, pool, peer, queue and channel handle is freed. Freeing a segment's handle does not release its name.
 fw_status fw_free(fw_handle handle);
 
@@ -470,7 +491,14 @@ fw_status fw_job_peer(fw_handle job, size_t rank, double timeout, fw_handle *pee
 // Waits until every rank has called this as often as this one has. After a time-out, the next call goes on waiting.
 fw_status fw_job_barrier(fw_handle job, double timeout);
 
-// Leaves the job once what this rank sent has been delivered. It does not wait for the others to finish.
+// Ends the job at this rank and keeps its node, which may be in another job afterwards.
+//
+// Adds to tables that are in flight are finished first. It does not wait for the others to finish.
+fw_status fw_job_leave(fw_handle job);
+
+// Leaves the job, and closes its node once what this rank sent has been delivered.
+//
+// It does not wait for the others to finish.
 fw_status fw_job_close(fw_handle job);
 
 // Sends the events up to `level` to `handler`. Call it once, before the first node starts.

@@ -22,6 +22,9 @@ def at_end(finish: Callable[[], None]) -> None:
     enlist(finish)
     # A worker forgets its finalisers just before its work begins, which is after it has imported the main module.
     util.register_after_fork(finish, enlist)
+    # One of its threads may come here after the finalisers have run.
+    if util.is_exiting():
+        _end(finish)
 
 
 def _end(finish: Callable[[], None]) -> None:
@@ -30,17 +33,17 @@ def _end(finish: Callable[[], None]) -> None:
     if multiprocessing.parent_process() is None or multiprocessing.get_start_method(allow_none=True) == "spawn":
         return
 
-    def others() -> list[threading.Thread]:
+    def at_work() -> list[threading.Thread]:
         running = (thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon)
-        return [thread for thread in running if thread is not threading.current_thread()]
+        return [thread for thread in running if thread.name != "farwrite-exit"]
 
     def finish_last() -> None:
-        while threads := [thread for thread in others() if thread.name != "farwrite-exit"]:
+        while threads := at_work():
             threads[0].join()
         finish()
 
     # The worker joins its threads only after its finalisers, and they may still be writing.
-    if others():
-        threading.Thread(target=finish_last, name="farwrite-exit", daemon=False).start()
-    else:
+    if at_work() == [threading.current_thread()] == [threading.main_thread()]:
         finish()
+    else:
+        threading.Thread(target=finish_last, name="farwrite-exit", daemon=False).start()

@@ -59,7 +59,7 @@ MISTAKES = {
     "peer.push({7: ones()})": "key must be a name",
     "peer.push([ones()])": "mapping",
     "peer.push({'w': np.ones(4, 'f4,u1')['f0']})": "not whole elements",
-    "pool.alloc('x', 1, complex)": "complex128 is not supported",
+    "pool.alloc('x', 1, 'datetime64[s]')": "datetime64.* is not supported",
     "pool.alloc('x', 1, None)": "None is not supported",
     "pool.alloc('w', 5, 'float32')": "already published",
     "pool.register('x', np.array([None]))": "object is not supported",

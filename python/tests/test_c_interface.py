@@ -7,6 +7,7 @@ from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p
 import pytest
 
 import farwrite as fw
+from farwrite._dtypes import DTYPES
 from conftest import ROOT
 
 HEADER = re.sub(r"//.*", "", (ROOT / "include" / "farwrite.h").read_text())
@@ -88,9 +89,8 @@ def test_a_message_is_filled_and_read_in_place(ranks):
     ranks(1, body)
 
 
-@pytest.mark.parametrize("kind", ["BFLOAT16", "FLOAT32", "UINT64", "BOOL", "FLOAT8_E5M2"])
-def test_the_package_and_the_header_number_the_types_alike(kind):
-    assert fw._arrays.dtype_of(kind).code == CODES[kind]
+def test_the_package_and_the_header_number_the_types_alike():
+    assert {kind.name: CODES[kind.name.upper()] for kind in DTYPES} == {kind.name: kind.code for kind in DTYPES}
 
 
 def test_a_c_program_gets_the_log(spawn):

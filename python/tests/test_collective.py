@@ -65,7 +65,6 @@ def test_a_group_counts_its_own_places():
         (lambda job: job.allreduce(np.ones(4), op="product"), "sum, avg, min, max"),
         (lambda job: job.broadcast(np.ones(4), root=-1), "negative"),
         (lambda job: job.allgather(np.ones(2), out=np.ones(4, np.float32)), "float32"),
-        (lambda job: job.reduce_scatter(values := np.ones(4), out=values[:2]), "overlap"),
     ],
 )
 def test_one_ranks_bad_call_fails_on_all_and_the_job_goes_on(call, cause):

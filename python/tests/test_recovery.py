@@ -36,7 +36,10 @@ def test_survivors_leave_and_go_on_with_their_pools_in_a_new_job(new_node):
             ready.wait(PATIENCE)
             if rank == 1:
                 return job.abort()
-            for call in (lambda: job.allreduce(np.full(1, 1000.0)), lambda: (table.add([1] * 3), table.get_async().wait())):
+            for call in (
+                lambda: job.allreduce(np.full(1, 1000.0)),
+                lambda: (table.add([1] * 3), table.get_async().wait()),
+            ):
                 with pytest.raises(fw.PeerLost) as caught:
                     call()
                 assert (caught.value.rank, caught.value.peer_id) == (1, identities[1])
@@ -50,4 +53,5 @@ def test_survivors_leave_and_go_on_with_their_pools_in_a_new_job(new_node):
             return weights.array[0]
 
     with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(run, range(3))) == [2, None, 2]
+        ranks = [threads.submit(run, rank) for rank in range(3)]
+    assert [rank.exception() or rank.result() for rank in ranks] == [2, None, 2]

@@ -317,6 +317,19 @@ impl JobState {
         failure.or_else(|| state.departed(is_lost_member, Duration::ZERO))
     }
 
+    /// The first rank that was lost, unless `rank` is lost itself. One that only left may have done so because of it.
+    #[cfg(feature = "train")]
+    pub fn loss_behind(&self, rank: usize) -> Option<Loss> {
+        let state = lock(&self.state);
+        let is_cut_off = |contact: &Contact| contact.session.has_ended() && !contact.session.left_in_order();
+        let is_lost = match state.departures.get(&rank) {
+            Some(departure) => departure.way == Way::Lost,
+            None => state.contacts.get(&rank).is_some_and(is_cut_off),
+        };
+        let losses = state.departures.values().filter(|departure| departure.way == Way::Lost && !is_lost);
+        losses.min_by_key(|departure| departure.heard_at).map(|departure| departure.loss.clone())
+    }
+
     /// Ends a part and tells its members, with the rank to blame if a call has failed.
     pub fn end_part(&self, id: PartId, failure: Option<Loss>) {
         let mut state = lock(&self.state);

@@ -92,6 +92,15 @@ impl Client {
         }
     }
 
+    /// Survivors rebuild without the rank that an error names, so that must not be one that left because of a loss.
+    pub fn name_first_loss(&self, error: Error) -> Error {
+        let job = self.membership.state();
+        match error.rank().and_then(|rank| job.loss_behind(rank)) {
+            Some(loss) => job.error(loss).map_reason(|reason| format!("{reason}; and then {error}")),
+            None => error,
+        }
+    }
+
     /// Has `send` make a request of each of `shards`, and waits for all the replies or the first failure.
     pub fn round(
         &mut self,

@@ -86,6 +86,11 @@ fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -
     Ok(Client::new(job, spec, lines, views, attendance.enter()))
 }
 
+fn call_on<R>(client: &Monitor<Client>, call: impl FnOnce(&mut Client) -> Result<R>) -> Result<R> {
+    let mut client = client.lock();
+    call(&mut client).map_err(|error| client.name_first_loss(error))
+}
+
 impl Handle {
     pub fn new(job: &Job, name: &str, kind: Kind, dtype: DType, options: TableOptions) -> Result<Self> {
         let spec = Arc::new(Spec::new(name, kind, dtype, options, job.size())?);
@@ -123,7 +128,7 @@ impl Handle {
 
     fn run<R>(&mut self, call: impl FnOnce(&mut Client) -> Result<R>) -> Result<R> {
         let client = self.turn(1)?;
-        finally(self, |_| call(&mut client.lock()), |handle, outcome| handle.after_call(&client).and(outcome))
+        finally(self, |_| call_on(&client, call), |handle, outcome| handle.after_call(&client).and(outcome))
     }
 
     /// Hands a change that its caller stopped waiting for to the strand.
@@ -150,7 +155,7 @@ impl Handle {
         let counted = (InFlight(self.in_flight.clone()), is_change.then(|| self.adds.take()));
         self.strand.run(move || {
             // The deadline is that of whoever waits for the result.
-            let outcome = patiently(|| call(&mut client.lock()));
+            let outcome = patiently(|| call_on(&client, call));
             client.lock().trim();
             drop(client);
             promise.keep(outcome);
