@@ -13,20 +13,27 @@ import numpy as np
 from ._dtypes import is_torch
 from ._errors import InvalidArgument
 
-_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
-"""The methods of a torch storage that copy it to shared memory and free its buffer."""
+_TO_DESCRIPTOR, _TO_FILE = _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+"""The methods of a torch storage that copy it to shared memory and free its buffer, unless it is shared that way."""
 
 
-class _Refusal:
-    """Stands in for a storage's moves. They are back when no anchor holds it any more."""
+class _Hold:
+    """Keeps a storage's moves refused. They are back when no anchor has this any more."""
 
     def __init__(self, storage: Any) -> None:
         self._storage = storage
+        storage._farwrite = weakref.ref(self)
+        _refuse_moves(storage)
 
     def __del__(self) -> None:
-        if vars(self._storage).get("_farwrite", lambda: self)() is None:
+        # Another thread may have made a new one meanwhile.
+        if _hold_on(self._storage) in (None, self):
             for name in (*_MOVES, "_farwrite"):
                 vars(self._storage).pop(name, None)
+
+
+def _hold_on(storage: Any) -> object:
+    return vars(storage).get("_farwrite", lambda: None)()
 
 
 def _refuse_move(*arguments: object, **options: object) -> NoReturn:
@@ -36,20 +43,27 @@ def _refuse_move(*arguments: object, **options: object) -> NoReturn:
     )
 
 
+def _refuse_moves(storage: Any) -> None:
+    harmless = None
+    if storage.is_shared():
+        harmless = _TO_FILE
+        with contextlib.suppress(RuntimeError):
+            storage._get_shared_fd()
+            harmless = _TO_DESCRIPTOR
+    vars(storage).update({move: _refuse_move for move in _MOVES if move != harmless})
+
+
 def fix_in_place(storage: Any) -> None:
-    """Has a torch storage refuse to move to shared memory, unless it is there already."""
-    if not storage.is_shared():
-        vars(storage).update(dict.fromkeys(_MOVES, _refuse_move))
+    """Has a torch storage that shows a segment refuse, for good, to move to shared memory."""
+    storage._farwrite = object
+    _refuse_moves(storage)
 
 
 def _anchor_tensor(tensor: Any) -> list[object]:
     torch, storage = sys.modules["torch"], tensor.untyped_storage()
     # numpy() marks a storage, for good, as one that cannot be resized.
     whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-    refusal = vars(storage).get("_farwrite", lambda: None)() or _Refusal(storage)
-    storage._farwrite = weakref.ref(refusal)
-    fix_in_place(storage)
-    return [whole, refusal]
+    return [whole, _hold_on(storage) or _Hold(storage)]
 
 
 def _owners(owner: Any) -> Iterator[Any]:

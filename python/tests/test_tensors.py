@@ -8,7 +8,7 @@ import multiprocessing
 import pytest
 
 import farwrite as fw
-from conftest import comes_true
+from conftest import PATIENCE, comes_true
 
 pytestmark = pytest.mark.torch
 
@@ -153,6 +153,22 @@ def test_a_tensor_may_be_shared_before_it_is_registered_or_after_it_is_let_go(to
             return after.share_memory_().is_shared()
 
     assert comes_true(is_movable)
+
+
+@pytest.mark.parametrize("strategies", [("file_descriptor", "file_system"), ("file_system", "file_descriptor")])
+def test_a_shared_tensor_cannot_be_moved_to_another_kind_of_sharing(spawn, strategies):
+    code = """
+        import pytest, torch, torch.multiprocessing as mp
+        mp.set_sharing_strategy(sys.argv[1])
+        node, tensor = fw.Node(), torch.zeros(8).share_memory_()
+        segment = node.pool.register("w", tensor)
+        tensor.share_memory_()
+        mp.set_sharing_strategy(sys.argv[2])
+        pytest.raises(fw.InvalidArgument, tensor.share_memory_)
+        print(tensor.data_ptr() == segment.array.ctypes.data)
+    """
+    out, err = spawn(code, *strategies).communicate(timeout=PATIENCE)
+    assert out == "True\n", err
 
 
 def test_a_wait_warns_of_a_registered_tensor_that_was_given_other_memory(torch):

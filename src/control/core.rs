@@ -67,6 +67,7 @@ impl Core {
             pid: std::process::id(),
             transport: settings.transport,
             liveness: settings.liveness,
+            age: std::time::Duration::ZERO.into(),
         };
         let mut listeners = vec![listener];
         if settings.transport.allows(Transport::Shm) {

@@ -54,12 +54,23 @@ struct Answered {
     index: usize,
 }
 
-/// Connects to the node at `text`. If it is `known` to have been up, a refusal means that it has gone.
-pub(crate) fn connect(core: &Arc<Core>, text: &str, known: bool) -> Result<Arc<Session>> {
-    dial(core, text, known).inspect_err(|error| tracing::info!(%error, "could not connect"))
+/// What the caller knows of the node that it connects to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Callee {
+    /// It may not be up yet.
+    Awaited,
+    /// It has been up, so a refusal means that it has gone. If it called this node first, that session is the answer.
+    Known,
+    /// It has been up, and a session that has ended will not do.
+    Present,
 }
 
-fn dial(core: &Arc<Core>, text: &str, known: bool) -> Result<Arc<Session>> {
+pub(crate) fn connect(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<Session>> {
+    dial(core, text, callee).inspect_err(|error| tracing::info!(%error, "could not connect"))
+}
+
+fn dial(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<Session>> {
+    let known = callee == Callee::Known;
     let address = Address::parse(text)?;
     if address.endpoints.iter().any(|endpoint| endpoint.port == 0) {
         return Err(Error::InvalidArgument(format!("cannot connect to {text:?}: port 0 is for listening")));
@@ -87,10 +98,12 @@ fn dial(core: &Arc<Core>, text: &str, known: bool) -> Result<Arc<Session>> {
             }
         };
         // Its own call may have won over ours, and it may even have left since.
-        if let Some(session) = dialler.existing(node, known || is_gone && node.is_some())? {
+        if let Some(session) =
+            dialler.existing(node, known || callee == Callee::Awaited && is_gone && node.is_some())?
+        {
             return Ok(session);
         }
-        if is_gone && known {
+        if is_gone && callee != Callee::Awaited {
             return Err(Error::PeerLost {
                 peer: format!("the node at {}", dialler.text),
                 reason: problem,
@@ -189,7 +202,8 @@ impl<'a> Dialler<'a> {
             None => (self.authenticate(&remote.socket, &remote.challenge)?, remote.socket, false),
         };
         self.as_only_dialler(id, || match self.introduce(&socket, &Message::Hello(own.clone()))? {
-            Message::Welcome(peer) if peer.id == id => {
+            Message::Welcome(mut peer) if peer.id == id => {
+                peer.age.at = self.started;
                 Ok(Session::new(self.core, peer, Connection { socket, far_end: None, key, dialled, is_local }))
             }
             _ => Err(Miss::Retry("it is still busy with another connection to this node".into())),

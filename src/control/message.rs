@@ -1,7 +1,7 @@
 //! What nodes say to each other on a control socket. A frame is a 4-byte header and a postcard message.
 
 use std::marker::PhantomData;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::de::{self, SeqAccess};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -29,6 +29,28 @@ pub(crate) struct Identity {
     pub pid: u32,
     pub transport: Transport,
     pub liveness: Duration,
+    pub age: Age,
+}
+
+/// For how long a node has run. It travels as a duration, since hosts' clocks need not agree.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(from = "Duration", into = "Duration")]
+pub(crate) struct Age {
+    then: Duration,
+    /// When it was that old. A peer's is set back to the start of the handshake, so that no delay makes it younger.
+    pub at: Instant,
+}
+
+impl From<Duration> for Age {
+    fn from(then: Duration) -> Self {
+        Self { then, at: Instant::now() }
+    }
+}
+
+impl From<Age> for Duration {
+    fn from(age: Age) -> Self {
+        age.then.saturating_add(age.at.elapsed())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

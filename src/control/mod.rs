@@ -31,7 +31,7 @@ mod shutdown;
 mod wire;
 mod worker;
 
-pub(crate) use dial::connect;
+pub(crate) use dial::{Callee, connect};
 pub(crate) use lane::{Lane, OpenedRing};
 pub(crate) use mailbox::Claim;
 pub(crate) use quarantine::release;

@@ -163,7 +163,10 @@ impl Progress {
         };
         self.core.pump.unwatch(socket.as_fd());
         match introduction {
-            Some((key, Message::Hello(peer))) => self.welcome(stranger.socket, key, peer),
+            Some((key, Message::Hello(mut peer))) => {
+                peer.age.at = stranger.since;
+                self.welcome(stranger.socket, key, peer);
+            }
             Some((key, Message::Attach { node, socket: id, binding })) => {
                 let session = lock(&self.core.peers).live.get(&node).cloned();
                 if let Some(session) = session.filter(|session| handshake::is_binding(&session.key, &key, &binding))

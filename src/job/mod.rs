@@ -206,10 +206,7 @@ impl Job {
         if let Some(peer) = known.get() {
             return Ok(peer.clone());
         }
-        // Another thread may have connected meanwhile, to a rank that has left messages and gone.
-        let connected =
-            self.0.node.connect_known(&job.addresses[rank]).or_else(|error| known.get().cloned().ok_or(error));
-        let peer = connected.map_err(|error| match error {
+        let peer = membership.connect(rank).map_err(|error| match error {
             Error::PeerLost { reason, .. } => {
                 let loss = job.loss(rank, reason);
                 job.report(loss.clone());
@@ -218,7 +215,7 @@ impl Job {
             Error::Timeout { what, after } => Error::Timeout { what: format!("rank {rank}: {what}"), after },
             other => other,
         })?;
-        Ok(known.get_or_init(|| membership.seat(rank, &peer)).clone())
+        Ok(known.get_or_init(|| peer).clone())
     }
 
     /// The sending end of a channel to `rank`, for messages of up to `capacity` elements. See [`Peer::connect_tx`].

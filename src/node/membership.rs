@@ -10,7 +10,7 @@ use super::{Life, Node, Peer};
 pub(crate) use crate::control::jobs::Loss;
 use crate::control::jobs::{Ending, JobState, PartId, Scope};
 pub(crate) use crate::control::message::Role;
-use crate::control::{self, Core, Session};
+use crate::control::{self, Callee, Core, Session};
 use crate::error::{Error, Result};
 use crate::memory::{Deadline, detached, lock, thread};
 
@@ -74,9 +74,8 @@ impl Membership {
         if self.state().has_ended() { Err(job_closed()) } else { Ok(()) }
     }
 
-    /// Makes `peer` this job's `rank`.
-    pub fn seat(&self, rank: usize, peer: &Peer) -> Peer {
-        self.peer(rank, peer.session.clone())
+    pub fn connect(&self, rank: usize) -> Result<Peer> {
+        reach(&self.life.core, self.state(), rank).map(|session| self.peer(rank, session))
     }
 
     fn peer(&self, rank: usize, session: Arc<Session>) -> Peer {
@@ -92,6 +91,15 @@ impl Membership {
         contacts.map(|(rank, session)| (rank, self.peer(rank, session))).collect()
     }
 
+    /// Survivors rebuild without the rank that an error names, so that must not be one that gave up because of a loss.
+    #[cfg(feature = "train")]
+    pub fn name_first_loss(&self, error: Error) -> Error {
+        match error.rank().and_then(|rank| self.state().loss_behind(rank)) {
+            Some(loss) => self.state().error(loss).map_reason(|reason| format!("{reason}; and then {error}")),
+            None => error,
+        }
+    }
+
     /// Makes the next part of `family`. Its `members` are sorted, or `None` for every rank.
     pub fn part(&self, family: u64, members: Option<Box<[usize]>>) -> Part {
         let (job, calls) = (self.state().clone(), Arc::<AtomicU64>::default());
@@ -101,6 +109,25 @@ impl Membership {
 
     pub fn leave(&self) {
         end(&self.life.core, self.state(), Ending::Left);
+    }
+}
+
+/// A job keeps to its first session with a rank. One that ended before they had anything to do with each other is no
+/// loss to this job: the path may be back, or a replacement may have the address.
+fn reach(core: &Arc<Core>, job: &JobState, rank: usize) -> Result<Arc<Session>> {
+    core.check_running()?;
+    let connected = match job.session(rank) {
+        Some(session) if !session.is_open() => return Ok(session),
+        _ => control::connect(core, &job.addresses[rank], Callee::Known),
+    };
+    match (connected, job.session(rank)) {
+        (Ok(_) | Err(Error::PeerLost { .. }), Some(session)) if !session.is_open() => Ok(session),
+        (Ok(ended), None) if !ended.is_open() => match control::connect(core, &job.addresses[rank], Callee::Present) {
+            // Its messages can still be read.
+            Err(Error::PeerLost { .. }) => Ok(ended),
+            anew => anew,
+        },
+        (connected, _) => connected,
     }
 }
 
@@ -116,8 +143,7 @@ pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
     if may_be_missed {
         let strangers = (0..job.addresses.len()).filter(|&rank| rank != job.rank && !job.has_contact(rank));
         in_parallel(strangers.collect(), deadline, |rank| {
-            let session = control::connect(core, &job.addresses[rank], true);
-            session.map(|session| _ = core.jobs.contact(job, rank, &session))
+            reach(core, job, rank).map(|session| _ = core.jobs.contact(job, rank, &session))
         });
     }
     let unheard = core.jobs.end(job, ending);

@@ -30,7 +30,7 @@ pub use tensor::Tensor;
 use crate::config::Config;
 use crate::control::jobs::{Ending, JobState};
 use crate::control::message::Role;
-use crate::control::{self, Core, Session};
+use crate::control::{self, Callee, Core, Session};
 use crate::error::Result;
 use crate::memory::Deadline;
 
@@ -130,7 +130,7 @@ impl Node {
     ///
     /// Two nodes share one connection, whichever of them dials and however often.
     pub fn connect(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, false).map(|session| self.peer(session))
+        control::connect(self.core(), address, Callee::Awaited).map(|session| self.peer(session))
     }
 
     /// Connects to a node that is known to have been up, so a refusal is [`PeerLost`](crate::Error::PeerLost) at once.
@@ -138,7 +138,7 @@ impl Node {
     /// If that node dialled this one and has left since, it is returned all the same, so that its messages can be
     /// read. `address` is its [`address`](Self::address), and may end in `#` and its [`id`](Self::id) in hexadecimal.
     pub fn connect_known(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, true).map(|session| self.peer(session))
+        control::connect(self.core(), address, Callee::Known).map(|session| self.peer(session))
     }
 
     /// Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.

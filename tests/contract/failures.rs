@@ -16,6 +16,7 @@ crate::contracts![
     memory_mapped_again_at_one_address_is_new_memory,
     @processes a_read_that_timed_out_leaves_its_reused_buffer_alone(patient),
     @processes a_time_out_before_an_operation_is_accepted_has_no_effect(patient),
+    @processes a_release_waits_for_no_unrelated_peer_among_many(patient),
     @processes a_stopped_peer_keeps_a_quarantine_open(patient),
     @processes a_killed_peer_ends_every_wait_that_depends_on_it(patient),
     @processes no_part_of_a_killed_senders_message_is_delivered(patient),
@@ -43,6 +44,28 @@ fn signal(r: &mut Rank, signal: Signal) {
         process.may_die = true;
         process.child.wait().unwrap();
     }
+}
+
+fn a_release_waits_for_no_unrelated_peer_among_many(r: &mut Rank) -> Outcome {
+    let (_own, far) = r.both_adopted::<u8>("far", 8)?;
+    if r.rank == 1 {
+        return await_death(r);
+    }
+    let (mut stuck, into) = (r.peer.queue()?, r.node.pool().alloc::<u8>("into", 8)?);
+    stuck.read(&far, &mut [0; 8])?;
+    signal(r, Signal::STOP);
+    stuck.read(&far, &into)?;
+    // Over verbs a stopped peer's NIC answers, so more peers would show nothing.
+    let count = if r.peer.transport() == Transport::Verbs { 1 } else { 34 };
+    let others = (0..count).map(|_| r.extra_node()).collect::<farwrite::Result<Vec<_>>>()?;
+    for other in &others {
+        let (_, source) = (other.pool().alloc::<u8>("target", 8)?, r.node.pool().alloc::<u8>("source", 8)?);
+        let peer = r.node.connect(other.address())?;
+        peer.queue()?.write(&source, &peer.segment("target")?)?;
+        r.node.pool().release("source")?.wait()?;
+    }
+    signal(r, Signal::KILL);
+    Ok(())
 }
 
 /// For rank 1, which rank 0 is about to kill. It also ends if rank 0 does.

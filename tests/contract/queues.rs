@@ -18,6 +18,7 @@ crate::contracts![
     a_full_queue_waits_for_room(|config: &mut farwrite::Config| config.queue_depth = Some(4)),
     a_wait_that_timed_out_can_be_tried_again,
     wait_any_finds_the_counter_that_moved,
+    wait_any_starves_no_counter,
     atomics_lose_no_update,
     an_atomic_follows_earlier_writes,
     both_ranks_write_at_each_other_at_once,
@@ -228,6 +229,15 @@ fn a_wait_that_timed_out_can_be_tried_again(r: &mut Rank) -> Outcome {
     r.sync();
     r.peer.queue()?.notify(&theirs, 0)?;
     assert_eq!((ours.wait_from(&r.peer, 0, 1)?, ours.wait(0, 1)?, ours.wait(1, 0)?), (1, 1, 0));
+    Ok(())
+}
+
+fn wait_any_starves_no_counter(r: &mut Rank) -> Outcome {
+    let ((ours, theirs), mut queue) = (r.both::<u8>("flags", 0)?, r.peer.queue()?);
+    [1, 3, 4].into_iter().try_for_each(|id| queue.notify(&theirs, id).map(drop))?;
+    ours.wait(4, 1)?;
+    let served: Vec<_> = (0..7).map(|_| ours.wait_any(0..5, &[1; 5])).collect::<Result<_, _>>()?;
+    assert_eq!(served, [1, 3, 4, 1, 3, 4, 1]);
     Ok(())
 }
 

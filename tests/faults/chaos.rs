@@ -4,12 +4,15 @@
 //! the length and the seed. The first hang, wrong byte or unexpected error fails the run. Rank 0 keeps one node
 //! throughout, and must end with the descriptors, mappings, threads and device objects that it had at the start.
 
+#[cfg(feature = "train")]
+mod jobs;
 mod rank;
 mod traffic;
 
 use farwrite::Transport;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::holdings::is_within;
 use crate::support::{Process, depth};
 
 const RANKS: usize = 3;
@@ -172,12 +175,16 @@ impl Run {
     }
 }
 
+fn length_and_seed(default_faults: u64) -> (u64, u64) {
+    let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse::<u64>().expect(name));
+    (setting("CHAOS_FAULTS", default_faults), setting("CHAOS_SEED", 1))
+}
+
 fn chaos(transport: Transport, default_faults: u64) {
     if depth() > 0 {
         return rank::obey(transport);
     }
-    let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse::<u64>().expect(name));
-    let (faults, seed) = (setting("CHAOS_FAULTS", default_faults), setting("CHAOS_SEED", 1));
+    let (faults, seed) = length_and_seed(default_faults);
     let members = (0..RANKS).map(|_| Member::new()).collect();
     let mut run = Run { members, random: Random(seed), nodes: 0, stopped: None, operations: 0 };
     (0..RANKS).for_each(|rank| run.start(rank));
@@ -194,7 +201,7 @@ fn chaos(transport: Transport, default_faults: u64) {
     }
     let after = run.census(&before);
     println!("rank 0 holds {after}");
-    assert!(rank::is_within(&after, &before), "rank 0 held {before} and now holds {after}");
+    assert!(is_within(&after, &before), "rank 0 held {before} and now holds {after}");
     assert_eq!(run.members[0].ask("finish"), "nothing", "the closed node has left something behind");
     println!("{transport}, seed {seed}: {kinds:?}, at least {} checked operations", run.operations);
 }

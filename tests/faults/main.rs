@@ -3,11 +3,17 @@
 //! Tests that need root, a device or gigabytes are marked as ignored here, and the checks in ci/ run them.
 
 mod chaos;
+#[cfg(feature = "train")]
+mod churn;
 mod events;
+mod holdings;
 mod huge;
 mod isolation;
 #[cfg(feature = "testing")]
 mod limits;
 mod listener;
+mod paths;
+mod relay;
 mod resources;
 mod support;
+mod unwinds;

@@ -40,6 +40,100 @@ fn memory_that_runs_out_is_an_error_at_either_end() {
     });
 }
 
+/// Every large allocation then gets new address space, which is what `ulimit -v` limits.
+#[cfg(feature = "train")]
+const ONE_HEAP: [&str; 3] = ["env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=1048576"];
+
+#[cfg(feature = "train")]
+fn with_room<R>(bytes: u64, body: impl FnOnce() -> R) -> R {
+    with_limit(Resource::As, (status("VmSize") << 10) + bytes, body)
+}
+
+#[test]
+#[cfg(feature = "train")]
+fn files_whose_records_do_not_fit_in_memory_are_an_error() {
+    use farwrite::DType;
+    use farwrite::train::dataset::*;
+
+    alone(&ONE_HEAP, || {
+        let (folder, large) = (tempfile::tempdir().unwrap(), vec![7u8; 48 << 20]);
+        let (records, samples) = (folder.path().join("records"), folder.path().join("samples"));
+        let mut writer = SampleWriter::create(&samples, [("x", DType::U8)], WriterOptions::default())?;
+        let shape = [large.len()];
+        let sample = || [("x", TensorRef::new(&shape, &large))];
+        with_room(24 << 20, || assert_exhausted(writer.write_sample(sample()), &["out of memory"]));
+        writer.write_sample(sample()).and_then(|()| writer.close())?;
+        let mut writer = RecordWriter::create(&records, WriterOptions::default())?;
+        writer.write(b"before")?;
+        with_room(24 << 20, || {
+            assert_exhausted(writer.write(&large), &["48", "out of memory"]);
+            let mut feeder = Feeder::open([&samples], FeederOptions::new(1)).unwrap();
+            assert_exhausted(feeder.next_batch(), &["out of memory"]);
+        });
+        writer.write(b"after").and_then(|()| writer.close())?;
+        let read: Vec<_> = RecordReader::open(&records)?.collect::<Result<_, _>>()?;
+        assert_eq!(read, [&b"before"[..], b"after"]);
+        Ok(())
+    });
+}
+
+#[test]
+#[cfg(feature = "train")]
+fn a_tables_server_that_runs_out_of_memory_says_so_and_goes_on() -> Outcome {
+    use farwrite::Job;
+    use farwrite::train::table::{Step, TableOptions};
+
+    use crate::support::{Line, Process, depth};
+
+    const ROW: usize = 1 << 16;
+    let make = |own: Node, rank: usize, line: &mut Line| {
+        line.say(own.address());
+        let mut addresses = [own.address().to_owned(), line.hear()];
+        addresses.rotate_left(rank);
+        Job::from_addresses(own, rank, addresses)?.kv_table::<u32, f32>(
+            "rows",
+            1000,
+            ROW,
+            TableOptions::new().servers(&[1]),
+        )
+    };
+    if depth() > 0 {
+        let mut line = Line::to_parent();
+        let mut table = make(node(Transport::Shm), 1, &mut line)?;
+        return with_room(40 << 20, || {
+            line.say("limited");
+            table.close().map(|()| line.say("done"))
+        });
+    }
+    let mut server = Process::spawn(&ONE_HEAP);
+    let mut table = make(node(Transport::Shm), 0, &mut server.line)?;
+    server.line.hear();
+    table.add(&[0], &vec![1.0; ROW], Step::new())?;
+    // The first is too large to be received, and the second to be stored.
+    for count in [256, 96] {
+        let keys: Vec<_> = (0..count).collect();
+        let added = table.add(&keys, &vec![1.0; keys.len() * ROW], Step::new());
+        assert_exhausted(added, &["rank 1", "\"rows\"", "out of memory"]);
+    }
+    table.add(&[0], &vec![1.0; ROW], Step::new())?;
+    assert!(table.get(&[0])? == vec![2.0; ROW] && table.rows()? == 1);
+    table.close().map(|()| server.passes())
+}
+
+#[test]
+fn a_failed_system_call_is_named_and_is_the_source() {
+    use std::error::Error;
+
+    alone(&[], || {
+        let error =
+            with_limit(Resource::Nofile, 0, || Node::listen_with("127.0.0.1:0", &config(Transport::Tcp))).unwrap_err();
+        let source = error.source().and_then(|source| source.downcast_ref::<std::io::Error>());
+        assert_eq!(source.and_then(std::io::Error::raw_os_error), Some(libc::EMFILE));
+        assert_mentions(error, &["epoll_create"]);
+        Ok(())
+    });
+}
+
 #[test]
 fn a_file_size_limit_is_an_error_and_no_signal() {
     alone(&[], || {

@@ -7,13 +7,13 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use farwrite::{Config, Deadline, Node, Transport};
+use farwrite::{Config, Deadline, Job, Node, Transport};
 
 pub type Outcome = farwrite::Result<()>;
 
 pub const SECRET: &str = "faults";
 /// A wait that lasts this long is a hang, even in an emulator on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 const DEPTH: &str = "FAULTS_DEPTH";
 
 /// Settings under which no peer is lost for being slow.
@@ -72,6 +72,29 @@ pub fn status(field: &str) -> u64 {
     let text = std::fs::read_to_string("/proc/self/status").unwrap();
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
     value.unwrap().parse().unwrap()
+}
+
+/// Makes a panic on any thread fail this process.
+pub fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+/// Runs `body` for each item on a thread of its own, and gives the results in order.
+pub fn each<T: Send, R: Send>(items: impl IntoIterator<Item = T>, body: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Each node's view of a new job of them all.
+pub fn jobs_of(nodes: &[Node]) -> Vec<Job> {
+    let job = |(rank, node): (usize, &Node)| Job::from_addresses(node.clone(), rank, nodes.iter().map(Node::address));
+    nodes.iter().enumerate().map(job).collect::<Result<_, _>>().unwrap()
 }
 
 /// Lines of text between a test and its child.

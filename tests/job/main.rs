@@ -19,3 +19,4 @@ mod namespaces;
 mod ranks;
 mod run;
 mod scale;
+mod successive;

@@ -132,13 +132,16 @@ fn launchers_that_name_a_host_need_nothing_more() {
     hosts.iter().for_each(|host| host.knows("192.0.2.1 n1\n192.0.2.2 n2\n"));
     for variables in [
         "RANK=# WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 MASTER_ADDR=n1 MASTER_PORT=29500",
+        "RANK=# WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 MASTER_ADDR=@ MASTER_PORT=29500",
         "PADDLE_TRAINER_ID=# PADDLE_TRAINERS_NUM=2 PADDLE_MASTER=192.0.2.1:6170",
         "GASPI_RANK=# GASPI_NRANKS=2 GASPI_MASTER=n1",
         "SLURM_PROCID=# SLURM_NTASKS=2 SLURM_JOB_ID=5 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=n[1-2]",
     ] {
         let said = together(hosts.iter().zip(["0", "1"]).map(|(host, rank)| {
             let mut command = host.ring();
-            command.envs(variables.replace('#', rank).split(' ').filter_map(|pair| pair.split_once('=')));
+            // Kubernetes' operators tell rank 0 that the master is localhost.
+            let variables = variables.replace('#', rank).replace('@', if rank == "0" { "localhost" } else { "n1" });
+            command.envs(variables.split(' ').filter_map(|pair| pair.split_once('=')));
             command
         }));
         assert_all_say(&said, 2, &["local 0 tcp open"]);

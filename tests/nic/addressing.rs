@@ -31,6 +31,22 @@ fn odd_gid_tables_connect_on_roce_v2() -> Result<()> {
 }
 
 #[test]
+fn nccls_gid_index_leaves_infiniband_alone_and_is_named_where_it_fails() -> Result<()> {
+    const NAME: &str = "addressing::nccls_gid_index_leaves_infiniband_alone_and_is_named_where_it_fails";
+    if std::env::var("NCCL_IB_GID_INDEX").as_deref() != Ok("3") {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = again.args(["--exact", NAME]).env("NCCL_IB_GID_INDEX", "3").output().unwrap();
+        let said = String::from_utf8_lossy(&output.stdout);
+        assert!(said.contains(" 1 passed"), "{said}");
+        return Ok(());
+    }
+    let infiniband = nic("mlx5-ib", |_| ());
+    Pair::new(&infiniband, &infiniband)?.exchange(100)?;
+    assert_mentions(&node(&[&roce(&[SimGid::v2(7, V4)])], |_| ()).unwrap_err(), &["NCCL_IB_GID_INDEX=3"]);
+    Ok(())
+}
+
+#[test]
 fn a_forced_gid_index_is_used_or_refused_with_the_valid_ones() -> Result<()> {
     let card = roce(&[SimGid::v1(2, V4), SimGid::v2(7, V4)]);
     let forced = |index| node(&[&card], |config| config.gid_index = Some(index));

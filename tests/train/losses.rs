@@ -1,7 +1,9 @@
 //! What happens to a table's calls when a rank goes.
 
+use std::sync::Barrier;
+
 use farwrite::train::table::{Mode, Step, TableOptions};
-use farwrite::{Error, ErrorKind, Job, Result, Transport};
+use farwrite::{Error, ErrorKind, Job, Node, Result, Transport};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::harness::{Fabric, briefly, refused, say};
@@ -12,6 +14,13 @@ crate::over_every_transport![
     a_worker_that_closes_early_fails_the_steps_that_need_it,
     the_first_worker_to_go_is_the_one_named,
     an_abort_ends_a_wait_for_a_step,
+    a_loss_reaches_a_rank_that_waits_for_a_survivor,
+    a_loss_ends_the_making_of_a_table,
+    a_worker_that_leaves_the_job_is_seen_off_though_it_keeps_its_table,
+    adds_in_flight_are_made_before_a_job_ends,
+    a_close_that_an_abort_cuts_short_fails,
+    every_rank_gets_the_verdict_of_a_rank_0_that_goes_at_once,
+    a_rank_that_cannot_be_answered_is_not_left_waiting,
 ];
 
 #[track_caller]
@@ -112,6 +121,117 @@ fn an_abort_ends_a_wait_for_a_step(fabric: &Fabric) -> Result<()> {
     let mut waiting = table.get_async()?;
     job.abort();
     assert_eq!((waiting.wait(), table.get()), (Err(Error::Aborted), Err(Error::Aborted)));
+    Ok(())
+}
+
+/// Runs three ranks, of which the last is aborted once `make` has returned everywhere. The others keep all that they
+/// have until both have returned from `survive`.
+fn lose_rank_2<T: Send>(
+    fabric: &Fabric,
+    make: impl Fn(&Job) -> Result<T> + Sync,
+    survive: impl Fn(&Job, &mut T) -> Result<()> + Sync,
+) -> Result<()> {
+    let made = Barrier::new(3);
+    let ranks = Job::local_with(3, &fabric.config, |job| {
+        let mut kept = make(&job).unwrap();
+        made.wait();
+        let outcome = if job.rank() == 2 { Ok(job.abort()) } else { survive(&job, &mut kept) };
+        (outcome.err().map(|error| (error.rank(), error.peer_id())), kept, job)
+    })?;
+    let expected = Some((Some(2), Some(ranks[2].2.node().id())));
+    assert_eq!([ranks[0].0, ranks[1].0], [expected; 2]);
+    Ok(())
+}
+
+fn a_loss_reaches_a_rank_that_waits_for_a_survivor(fabric: &Fabric) -> Result<()> {
+    let make = |job: &Job| job.array_table::<f32>("dense", 6, TableOptions::new().mode(Mode::Sync).workers(&[0, 1]));
+    lose_rank_2(fabric, make, |job, table| match job.rank() {
+        0 => job.barrier(),
+        _ => table.add(&[1.0; 6], Step::new()).and_then(|()| table.get()).map(drop),
+    })
+}
+
+fn a_loss_ends_the_making_of_a_table(fabric: &Fabric) -> Result<()> {
+    lose_rank_2(fabric, Job::barrier, |job, ()| match job.rank() {
+        0 => job.barrier(),
+        _ => job.array_table::<f32>("dense", 6, TableOptions::new().servers(&[0])).map(drop),
+    })
+}
+
+fn a_worker_that_leaves_the_job_is_seen_off_though_it_keeps_its_table(fabric: &Fabric) -> Result<()> {
+    let ranks = Job::local_with(2, &fabric.config, |job| {
+        let mut table = job.array_table::<f32>("dense", 1, TableOptions::new().mode(Mode::Sync).servers(&[0]))?;
+        if job.rank() == 0 {
+            assert_lost(table.add(&[1.0], Step::new()).and_then(|()| table.get()));
+            table.close()?;
+        }
+        job.leave();
+        Ok((table, job))
+    });
+    ranks?.into_iter().try_for_each(|kept| kept.map(drop))
+}
+
+fn adds_in_flight_are_made_before_a_job_ends(fabric: &Fabric) -> Result<()> {
+    let make = |job: &Job| job.array_table::<i32>("dense", 2000, TableOptions::new().servers(&[0]));
+    for ending in ["exit", "close", "leave"] {
+        let (job, mut worker) = fabric.pair(ending, |job, ending| {
+            let mut table = make(&job)?;
+            (0..40).try_for_each(|_| table.add_async(&[1; 2000], Step::new()).map(drop))?;
+            match ending {
+                "exit" => std::process::exit(0),
+                "close" => job.close(),
+                _ => job.leave(),
+            }
+            say("ended");
+            Ok(table)
+        })?;
+        let mut table = make(&job)?;
+        if ending == "exit" {
+            assert!(worker.child.wait().unwrap().success());
+        } else {
+            worker.hear();
+        }
+        assert_eq!(table.get()?, [40; 2000], "{ending}");
+    }
+    Ok(())
+}
+
+fn a_close_that_an_abort_cuts_short_fails(fabric: &Fabric) -> Result<()> {
+    let make = |job: &Job| job.array_table::<f32>("dense", 2, TableOptions::new());
+    let (job, _other) = fabric.pair("", |job, _| make(&job))?;
+    let mut table = make(&job)?;
+    refused(briefly(|| table.close()), &["timed out"]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| job.abort());
+        assert_eq!(table.close(), Err(Error::Aborted));
+    });
+    assert_eq!(table.close(), Err(Error::Aborted));
+    Ok(())
+}
+
+fn every_rank_gets_the_verdict_of_a_rank_0_that_goes_at_once(fabric: &Fabric) -> Result<()> {
+    for _ in 0..if fabric.config.transport == Some(Transport::Verbs) { 1 } else { 30 } {
+        Job::local_with(2, &fabric.config, |job| {
+            let made = job.array_table::<f32>("dense", 1 + job.rank(), TableOptions::new().servers(&[1]));
+            job.leave();
+            refused(made.map(drop), &["rank 0 gave", "but rank 1 gave"]);
+        })?;
+    }
+    Ok(())
+}
+
+fn a_rank_that_cannot_be_answered_is_not_left_waiting(fabric: &Fabric) -> Result<()> {
+    let mut tight = fabric.config.clone();
+    tight.channel_budget = Some(4096);
+    let nodes = [Node::listen_with("127.0.0.1:0", &fabric.config)?, Node::listen_with("127.0.0.1:0", &tight)?];
+    let make = |rank: usize| {
+        let job = Job::from_addresses(nodes[rank].clone(), rank, nodes.iter().map(Node::address))?;
+        job.array_table::<f32>("dense", 1, TableOptions::new().servers(&[0])).map(drop)
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_lost(make(0)));
+        refused(make(1), &["rank 0", "its log has the cause"]);
+    });
     Ok(())
 }
 

@@ -54,7 +54,15 @@ impl RawPeer {
         let (mut control, key) = authenticate(address, secret)?;
         let id = u64::from_ne_bytes(random().map_err(io::Error::other)?);
         let (host, transport, liveness) = ("raw".into(), Transport::Tcp, Duration::MAX);
-        let identity = Identity { id, address: "127.0.0.1:0".into(), host, pid: 0, transport, liveness };
+        let identity = Identity {
+            id,
+            address: "127.0.0.1:0".into(),
+            host,
+            pid: 0,
+            transport,
+            liveness,
+            age: Duration::ZERO.into(),
+        };
         send(&mut control, &Message::Hello(identity))?;
         receive(&mut control)?;
         send(&mut control, &Message::Ready(Choice::Tcp { fallback: None }))?;

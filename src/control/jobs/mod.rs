@@ -10,12 +10,14 @@
 
 mod news;
 mod parts;
+mod past;
 mod state;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use news::{Label, Loss, News, PartId, Scope};
+use past::Past;
 pub(crate) use state::{Ending, JobState};
 
 use super::Session;
@@ -32,42 +34,53 @@ pub(super) struct Generations {
     early: VecDeque<(Label, News)>,
 }
 
-/// The jobs that have not ended, oldest first. Its lock comes before a job's, and that before a session's.
+/// Its lock comes before a job's, and that before a session's.
 #[derive(Default)]
-pub(crate) struct Jobs(Mutex<Vec<Arc<JobState>>>);
+pub(crate) struct Jobs(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// The jobs that have not ended, oldest first.
+    live: Vec<Arc<JobState>>,
+    past: Past,
+}
 
 impl Jobs {
     /// Adds a job, which hears at once from the ranks that have been waiting for it.
     pub fn add(&self, job: &Arc<JobState>, sessions: &[Arc<Session>]) {
-        let mut live = lock(&self.0);
-        live.push(job.clone());
+        let mut table = lock(&self.0);
+        table.live.push(job.clone());
         for session in sessions {
             let ranks: Vec<_> = lock(&session.generations).early.iter().map(|(label, _)| label.from).collect();
             for rank in ranks.into_iter().filter(|&rank| job.lists(rank, session)) {
-                number(&live, session, rank, job.key(rank, session), None);
+                table.number(session, rank, job.key(rank, session), None);
             }
         }
     }
 
     /// Makes `session` the contact with `rank`, and returns the mark of the job's rings on it.
     pub fn contact(&self, job: &JobState, rank: usize, session: &Arc<Session>) -> Option<Scope> {
-        number(&lock(&self.0), session, rank, job.key(rank, session), Some(job));
+        lock(&self.0).number(session, rank, job.key(rank, session), Some(job));
         job.scope(rank, session)
     }
 
     /// Ends a job here, and tells the ranks that it is in contact with. Returns those that never said that they had
     /// made it.
     pub fn end(&self, job: &JobState, ending: Ending) -> Vec<Arc<Session>> {
-        let mut live = lock(&self.0);
-        live.retain(|other| !std::ptr::eq(&**other, job));
+        let mut table = lock(&self.0);
+        let Table { live, past } = &mut *table;
         let contacts = job.end();
+        for ended in live.extract_if(.., |other| std::ptr::eq(&**other, job)) {
+            past.add(ended, contacts.keys().copied());
+        }
+        let contacts: Vec<_> = contacts.into_values().collect();
         for contact in &contacts {
-            let floor = if job.may_be_missed(ending) { floor(&live, &contact.session, contact.label.key) } else { 0 };
+            let floor = if job.may_be_missed(ending) { floor(live, &contact.session, contact.label.key) } else { 0 };
             contact.tell(News::Left { floor, is_explicit: ending == Ending::Left });
         }
         let is_in_another = |session: &Session| live.iter().any(|other| other.is_in_contact(session));
         let strangers: Vec<_> = contacts.iter().filter(|contact| !is_in_another(&contact.session)).collect();
-        drop(live);
+        drop(table);
         if ending != Ending::NodeClosed {
             strangers.iter().for_each(|contact| contact.session.set_rank(None));
             for contact in &contacts {
@@ -78,23 +91,24 @@ impl Jobs {
     }
 
     pub(super) fn end_all(&self) {
-        let jobs = lock(&self.0).clone();
+        let jobs = lock(&self.0).live.clone();
         jobs.iter().for_each(|job| drop(self.end(job, Ending::NodeClosed)));
     }
 
     /// Whether the job or the part that a ring is marked with has ended here.
     pub(super) fn is_over(&self, session: &Session, scope: Scope) -> bool {
-        let live = lock(&self.0);
-        match live.iter().find(|job| job.rank_of(session, scope.key, scope.generation).is_some()) {
+        match lock(&self.0).live.iter().find(|job| job.rank_of(session, scope.key, scope.generation).is_some()) {
             Some(job) => scope.part.is_some_and(|part| job.has_ended_part(part)),
             None => scope.generation < next_generation(session, scope.key),
         }
     }
 
     pub(super) fn receive(&self, session: &Arc<Session>, label: Label, news: News) {
-        let live = lock(&self.0);
-        number(&live, session, label.from, label.key, None);
+        let mut table = lock(&self.0);
+        table.number(session, label.from, label.key, None);
+        let live = &table.live;
         let job = live.iter().find(|job| job.rank_of(session, label.key, label.generation) == Some(label.from));
+        let was_made = label.generation < next_generation(session, label.key);
         if let News::Left { floor, .. } = news {
             let mut generations = lock(&session.generations);
             let next = generations.next.entry(label.key).or_default();
@@ -107,7 +121,7 @@ impl Jobs {
         match (job, &news) {
             (Some(job), _) => is_unmade = !job.hear(label.from, news.clone()),
             (None, News::Joined { to }) if is_past => {
-                let left = News::Left { floor: floor(&live, session, label.key), is_explicit: false };
+                let left = News::Left { floor: floor(live, session, label.key), is_explicit: false };
                 session.tell(Label { from: *to, ..label }, left);
             }
             (None, _) if !is_past && news.is_worth_keeping() => {
@@ -117,13 +131,13 @@ impl Jobs {
             }
             _ => {}
         }
-        drop(live);
+        drop(table);
         // Nothing here will read what was sent for a job or a part that ended before this node made it.
         match news {
             News::Ended(part, _) if is_unmade => {
                 session.discard_rings(|scope, _| label.marks(scope) && scope.part == Some(part));
             }
-            News::Left { is_explicit, .. } if is_past => {
+            News::Left { is_explicit, .. } if is_past && !was_made => {
                 session.discard_rings(|scope, is_reserved| label.marks(scope) && (is_explicit || is_reserved));
                 // A job that was only dropped may have been a short one, whose reader is late.
                 session.unmark_rings(|scope| label.marks(scope));
@@ -134,7 +148,7 @@ impl Jobs {
 
     /// A session has ended. Unless that was in good order or at this node's wish, its rank is lost.
     pub(super) fn lose_session(&self, session: &Session) {
-        lock(&self.0).iter().for_each(|job| job.check_contact(session));
+        lock(&self.0).live.iter().for_each(|job| job.check_contact(session));
     }
 }
 
@@ -148,24 +162,30 @@ fn floor(live: &[Arc<JobState>], session: &Session, key: u64) -> u64 {
     oldest.unwrap_or_else(|| next_generation(session, key))
 }
 
-/// Gives a generation to each job that has `session` as `rank` under `key` and has none yet, oldest first. The job that
-/// `dialled` it needs no look at its addresses.
-fn number(live: &[Arc<JobState>], session: &Arc<Session>, rank: usize, key: u64, dialled: Option<&JobState>) {
-    for job in live {
-        let is_meant = job.lists(rank, session) || dialled.is_some_and(|dialled| std::ptr::eq(dialled, &**job));
-        if !is_meant || job.has_contact(rank) || job.key(rank, session) != key {
-            continue;
+impl Table {
+    /// Gives a generation to each job that has `session` as `rank` under `key` and has none yet, oldest first. The job
+    /// that `dialled` it knows its address, though the peer may call itself something else.
+    fn number(&mut self, session: &Arc<Session>, rank: usize, key: u64, dialled: Option<&JobState>) {
+        let is_dialled = |job: &JobState| dialled.is_some_and(|own| job.addresses.get(rank) == own.addresses.get(rank));
+        let is_meant = |job: &JobState| (job.lists(rank, session) || is_dialled(job)) && job.key(rank, session) == key;
+        let ended = self.past.take(session, rank, is_meant).into_iter().map(|serial| (serial, None));
+        let live = self.live.iter().filter(|job| !job.has_contact(rank) && is_meant(job));
+        let mut jobs: Vec<_> = ended.chain(live.map(|job| (job.serial, Some(job)))).collect();
+        jobs.sort_by_key(|&(serial, _)| serial);
+        for (_, job) in jobs {
+            let mut generations = lock(&session.generations);
+            let generation = *generations.next.entry(key).and_modify(|next| *next += 1).or_insert(1) - 1;
+            let is_own = |(label, _): &(Label, News)| (label.key, label.generation) == (key, generation);
+            let (early, others): (VecDeque<_>, _) =
+                std::mem::take(&mut generations.early).into_iter().partition(is_own);
+            generations.early = others;
+            drop(generations);
+            let Some(job) = job else { continue };
+            job.add_contact(rank, session, Label { key, generation, from: job.rank });
+            for (_, news) in early {
+                job.hear(rank, news);
+            }
+            job.check_contact(session);
         }
-        let mut generations = lock(&session.generations);
-        let generation = *generations.next.entry(key).and_modify(|next| *next += 1).or_insert(1) - 1;
-        let is_own = |(label, _): &(Label, News)| (label.key, label.generation) == (key, generation);
-        let (early, others): (VecDeque<_>, _) = std::mem::take(&mut generations.early).into_iter().partition(is_own);
-        generations.early = others;
-        drop(generations);
-        job.add_contact(rank, session, Label { key, generation, from: job.rank });
-        for (_, news) in early {
-            job.hear(rank, news);
-        }
-        job.check_contact(session);
     }
 }

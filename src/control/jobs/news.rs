@@ -65,7 +65,11 @@ pub(crate) enum News {
         floor: u64,
         is_explicit: bool,
     },
-    Lost(Loss),
+    /// Rank `witness` has lost another.
+    Lost {
+        loss: Loss,
+        witness: usize,
+    },
     /// Asks for a part's note, if it has one already. One that comes later is sent unasked.
     Watching(PartId),
     Ended(PartId, Note),
@@ -75,7 +79,7 @@ impl News {
     /// Whether a job that is made later should hear it, since its sender may be gone by then.
     pub(super) fn is_worth_keeping(&self) -> bool {
         match self {
-            Self::Joined { .. } | Self::Left { .. } | Self::Lost(_) => true,
+            Self::Joined { .. } | Self::Left { .. } | Self::Lost { .. } => true,
             Self::Ended(_, note) => note.is_failure,
             Self::Watching(_) => false,
         }

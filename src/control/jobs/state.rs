@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
@@ -41,7 +41,7 @@ impl Contact {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
-    Lost,
+    Lost { witness: usize },
     Left { is_explicit: bool },
 }
 
@@ -49,6 +49,18 @@ struct Departure {
     loss: Loss,
     way: Way,
     heard_at: Instant,
+}
+
+impl Departure {
+    fn is_loss(&self) -> bool {
+        matches!(self.way, Way::Lost { .. })
+    }
+
+    /// What other ranks are told of it. One that leaves tells them itself.
+    fn news(&self) -> Option<News> {
+        let Way::Lost { witness } = self.way else { return None };
+        Some(News::Lost { loss: self.loss.clone(), witness })
+    }
 }
 
 #[derive(Default)]
@@ -61,6 +73,8 @@ struct State {
 /// A node's membership of one job. The node's [`Jobs`](super::Jobs) and the job's handles share it.
 pub(crate) struct JobState {
     pub rank: usize,
+    /// Rises with each job that this process makes.
+    pub(super) serial: u64,
     /// Each rank's, which may end in `#` and its node's id.
     pub addresses: Arc<[String]>,
     node_id: u64,
@@ -68,8 +82,8 @@ pub(crate) struct JobState {
     sum: u64,
     /// Every rank had made it before any could use it, as after a rendezvous.
     is_agreed: bool,
-    /// Every rank has been heard from in some call.
-    is_established: AtomicBool,
+    /// When every rank had first been heard from in some call.
+    established_at: OnceLock<Instant>,
     has_ended: AtomicBool,
     /// Rises with each new contact and each departure.
     changes: AtomicU64,
@@ -88,8 +102,10 @@ fn split_id(address: &str) -> (&str, Option<u64>) {
 
 impl JobState {
     pub fn new(rank: usize, addresses: Arc<[String]>, node_id: u64, is_agreed: bool) -> Self {
-        let (is_established, has_ended, changes, state) = Default::default();
-        let mut job = Self { rank, addresses, node_id, sum: 0, is_agreed, is_established, has_ended, changes, state };
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let (serial, (established_at, has_ended, changes, state)) = (MADE.fetch_add(1, Relaxed), Default::default());
+        let mut job =
+            Self { rank, serial, addresses, node_id, sum: 0, is_agreed, established_at, has_ended, changes, state };
         job.sum = (0..job.addresses.len()).fold(0, |sum, rank| sum ^ job.entry(rank));
         job
     }
@@ -127,12 +143,16 @@ impl JobState {
 
     #[inline]
     pub fn establish(&self) {
-        self.is_established.store(true, Relaxed);
+        self.established_at.get_or_init(Instant::now);
+    }
+
+    pub(super) fn established_at(&self) -> Option<Instant> {
+        self.established_at.get().copied()
     }
 
     /// Whether some rank may not have made this job, and should skip it when it makes its next.
     pub fn may_be_missed(&self, ending: Ending) -> bool {
-        ending != Ending::NodeClosed && !self.is_agreed && !self.is_established.load(Relaxed)
+        ending != Ending::NodeClosed && !self.is_agreed && self.established_at().is_none()
     }
 
     #[cfg(feature = "train")]
@@ -150,6 +170,10 @@ impl JobState {
         lock(&self.state).contacts.contains_key(&rank)
     }
 
+    pub fn session(&self, rank: usize) -> Option<Arc<Session>> {
+        lock(&self.state).contacts.get(&rank).map(|contact| contact.session.clone())
+    }
+
     /// The ranks that have said that they made this job.
     #[cfg(feature = "train")]
     pub fn contacts(&self) -> Vec<(usize, Arc<Session>)> {
@@ -163,9 +187,7 @@ impl JobState {
         let contact = Contact { session: session.clone(), label, has_joined: false };
         contact.tell(News::Joined { to: rank });
         let mut state = lock(&self.state);
-        for departure in state.departures.values().filter(|departure| departure.way == Way::Lost) {
-            contact.tell(News::Lost(departure.loss.clone()));
-        }
+        state.departures.values().filter_map(Departure::news).for_each(|news| contact.tell(news));
         state.contacts.insert(rank, contact);
     }
 
@@ -207,10 +229,10 @@ impl JobState {
                 let loss = Loss { rank, peer_id: Some(contact.session.peer.id), reason: "it has left the job".into() };
                 state.depart(loss, Way::Left { is_explicit });
             }
-            News::Lost(loss) if loss.rank < self.addresses.len() && loss.rank != self.rank => {
-                state.depart(loss, Way::Lost);
+            News::Lost { loss, witness } if loss.rank < self.addresses.len() && loss.rank != self.rank => {
+                state.depart(loss, Way::Lost { witness });
             }
-            News::Lost(_) => {}
+            News::Lost { .. } => {}
             News::Watching(id) => {
                 state.parts.note(id, || self.own_leaving()).inspect(|note| contact.tell(News::Ended(id, note.clone())));
                 return true;
@@ -239,14 +261,14 @@ impl JobState {
             && let Some(rank) = self.find(session, |rank, _| Some(rank))
             && let Error::PeerLost { reason, peer_id, .. } = session.error()
         {
-            lock(&self.state).depart(Loss { rank, peer_id, reason }, Way::Lost);
+            lock(&self.state).depart(Loss { rank, peer_id, reason }, Way::Lost { witness: self.rank });
             self.note_change(session);
         }
     }
 
     /// Tells the others of a rank that could not be reached.
     pub fn report(&self, loss: Loss) {
-        lock(&self.state).depart(loss, Way::Lost);
+        lock(&self.state).depart(loss, Way::Lost { witness: self.rank });
         self.changes.fetch_add(1, Release);
     }
 
@@ -268,10 +290,11 @@ impl JobState {
         matches!(way, Some(Way::Left { is_explicit }) if is_explicit || !explicitly)
     }
 
-    /// The first to go of the ranks that are `needed`, once it has been gone for too long to have done its share.
+    /// The first to go of the ranks that are `needed`, once it has been gone for too long to have done its share. It
+    /// is enough that one of the `callers` has lost it.
     #[cfg(feature = "train")]
-    pub fn departed(&self, needed: impl Fn(usize) -> bool) -> Option<Loss> {
-        lock(&self.state).departed(|departure| needed(departure.loss.rank), GRACE)
+    pub fn departed(&self, needed: impl Fn(usize) -> bool, callers: impl Fn(usize) -> bool) -> Option<Loss> {
+        lock(&self.state).departed(|departure| needed(departure.loss.rank), callers, GRACE)
     }
 
     fn own_leaving(&self) -> Loss {
@@ -297,7 +320,7 @@ impl JobState {
         let part = state.parts.live.get(&id)?;
         match &part.note {
             Some(note) => (note.calls <= part.calls()).then(|| note.loss.clone()),
-            None => state.departed(|departure| part.includes(departure.loss.rank), GRACE),
+            None => state.departed(|departure| part.includes(departure.loss.rank), |rank| part.includes(rank), GRACE),
         }
     }
 
@@ -305,7 +328,7 @@ impl JobState {
     pub fn absentee(&self, id: PartId) -> Option<Loss> {
         let state = lock(&self.state);
         let noted = state.parts.live.get(&id).filter(|part| part.noted_at.is_some_and(|at| at.elapsed() >= GRACE));
-        state.departed(|_| true, GRACE).or_else(|| Some(noted?.note.as_ref()?.loss.clone()))
+        state.departed(|_| true, |_| true, GRACE).or_else(|| Some(noted?.note.as_ref()?.loss.clone()))
     }
 
     /// The rank whose loss has made another member fail, or would have. It is to blame for that member's going too.
@@ -313,8 +336,8 @@ impl JobState {
         let state = lock(&self.state);
         let part = state.parts.live.get(&id)?;
         let failure = part.note.as_ref().filter(|note| note.is_failure).map(|note| note.loss.clone());
-        let is_lost_member = |departure: &Departure| departure.way == Way::Lost && part.includes(departure.loss.rank);
-        failure.or_else(|| state.departed(is_lost_member, Duration::ZERO))
+        let is_lost_member = |departure: &Departure| departure.is_loss() && part.includes(departure.loss.rank);
+        failure.or_else(|| state.departed(is_lost_member, |rank| part.includes(rank), Duration::ZERO))
     }
 
     /// The first rank that was lost, unless `rank` is lost itself. One that only left may have done so because of it.
@@ -323,10 +346,10 @@ impl JobState {
         let state = lock(&self.state);
         let is_cut_off = |contact: &Contact| contact.session.has_ended() && !contact.session.left_in_order();
         let is_lost = match state.departures.get(&rank) {
-            Some(departure) => departure.way == Way::Lost,
+            Some(departure) => departure.is_loss(),
             None => state.contacts.get(&rank).is_some_and(is_cut_off),
         };
-        let losses = state.departures.values().filter(|departure| departure.way == Way::Lost && !is_lost);
+        let losses = state.departures.values().filter(|departure| departure.is_loss() && !is_lost);
         losses.min_by_key(|departure| departure.heard_at).map(|departure| departure.loss.clone())
     }
 
@@ -346,8 +369,8 @@ impl JobState {
         }
     }
 
-    /// Ends every part, and returns the contacts.
-    pub(super) fn end(&self) -> Vec<Contact> {
+    /// Ends every part, and returns the contacts by rank.
+    pub(super) fn end(&self) -> BTreeMap<usize, Contact> {
         self.has_ended.store(true, Release);
         let mut state = lock(&self.state);
         for id in state.parts.live.keys().copied().collect::<Vec<_>>() {
@@ -355,33 +378,42 @@ impl JobState {
                 state.tell_members(&part, id, &note);
             }
         }
-        let contacts: Vec<_> = std::mem::take(&mut state.contacts).into_values().collect();
+        let contacts = std::mem::take(&mut state.contacts);
         drop(state);
-        contacts.first().inspect(|contact| self.note_change(&contact.session));
+        contacts.values().next().inspect(|contact| self.note_change(&contact.session));
         contacts
     }
 }
 
 impl State {
     fn depart(&mut self, loss: Loss, way: Way) {
+        let departure = Departure { loss, way, heard_at: Instant::now() };
         // One that has left in good order is not lost when it cannot be reached afterwards.
-        match self.departures.get(&loss.rank) {
-            Some(known) if known.way != Way::Lost || way == Way::Lost => return,
-            _ => {}
+        if self.departures.get(&departure.loss.rank).is_some_and(|known| !known.is_loss() || departure.is_loss()) {
+            return;
         }
-        if way == Way::Lost {
-            self.contacts.values().for_each(|contact| contact.tell(News::Lost(loss.clone())));
-        }
-        self.departures.insert(loss.rank, Departure { loss, way, heard_at: Instant::now() });
+        departure.news().inspect(|news| self.contacts.values().for_each(|contact| contact.tell(news.clone())));
+        self.departures.insert(departure.loss.rank, departure);
     }
 
-    fn departed(&self, counts: impl Fn(&Departure) -> bool, grace: Duration) -> Option<Loss> {
-        // Another rank's loss of it may be a fault of the path between those two.
-        let is_in_touch = |rank| self.contacts.get(rank).is_some_and(|contact| contact.session.is_open());
-        let believed =
-            self.departures.iter().filter(|(rank, departure)| departure.way != Way::Lost || !is_in_touch(rank));
-        let departures = believed.map(|(_, departure)| departure).filter(|departure| counts(departure));
-        let first = departures.min_by_key(|departure| departure.heard_at)?;
+    /// The first departure that `counts`, once it is older than `grace`.
+    ///
+    /// A rank that is still in touch with this one was lost to a fault of the path between it and its witness. That
+    /// matters only where the witness is among the `callers`, and any other departure comes before it.
+    fn departed(
+        &self,
+        counts: impl Fn(&Departure) -> bool,
+        callers: impl Fn(usize) -> bool,
+        grace: Duration,
+    ) -> Option<Loss> {
+        let is_in_touch = |rank| self.contacts.get(&rank).is_some_and(|contact| contact.session.is_open());
+        let doubt = |departure: &Departure| match departure.way {
+            Way::Lost { witness } if is_in_touch(departure.loss.rank) => callers(witness).then_some(true),
+            _ => Some(false),
+        };
+        let departures = self.departures.values().filter(|departure| counts(departure));
+        let believed = departures.filter_map(|departure| Some((doubt(departure)?, departure)));
+        let (_, first) = believed.min_by_key(|&(is_doubtful, departure)| (is_doubtful, departure.heard_at))?;
         (first.heard_at.elapsed() >= grace).then(|| first.loss.clone())
     }
 

@@ -134,6 +134,11 @@ impl<T: Element> Sender<T> {
         self.end.lane.close()
     }
 
+    #[cfg(feature = "train")]
+    pub(crate) fn is_reader_gone(&self) -> bool {
+        self.end.lane.is_reader_gone()
+    }
+
     /// Drops it without waiting for the peer. What was written is still delivered.
     pub(crate) fn close_in_background(mut self) {
         self.end.lane.close_in_background();

@@ -126,7 +126,8 @@ impl Agreement<'_> {
         let verdict = complete.and_then(|()| self.compare(own, &heard));
         for (asker, _) in heard {
             let outcome = verdict.clone().and_then(|ids| Ok((0, Buffer::copy_of(&encode(&ids))?)));
-            self.making.order(Order::Answer(Answer::new(asker, outcome)));
+            let _obligation = Some(self.shared.owed.take());
+            self.making.order(Order::Answer(Answer { _obligation, ..Answer::new(asker, outcome) }));
         }
         verdict
     }

@@ -44,7 +44,7 @@ struct Change {
 
 pub(super) struct Client {
     pub node: Node,
-    membership: Membership,
+    pub membership: Membership,
     pub spec: Arc<Spec>,
     /// By shard, as are the shares and an array's views.
     pub lines: Vec<Line>,
@@ -89,15 +89,6 @@ impl Client {
             Error::Timeout { after, .. } => Error::Timeout { what: format!("table {name:?} at {peer}"), after },
             other if self.membership.check().is_err() => other,
             other => blame(other, &self.node, peer, &format!("it has left, and held a shard of table {name:?}")),
-        }
-    }
-
-    /// Survivors rebuild without the rank that an error names, so that must not be one that left because of a loss.
-    pub fn name_first_loss(&self, error: Error) -> Error {
-        let job = self.membership.state();
-        match error.rank().and_then(|rank| job.loss_behind(rank)) {
-            Some(loss) => job.error(loss).map_reason(|reason| format!("{reason}; and then {error}")),
-            None => error,
         }
     }
 

@@ -102,7 +102,12 @@ impl Line {
                 let outcome = reply.map_err(Into::into).and_then(|number| Ok((number, body?)));
                 return Ok(Some(outcome.map(|reply| (self.number, self.body) = reply)));
             }
-            let Some(bytes) = receiver.peek_arrived()? else { return Ok(None) };
+            // A rank that cannot open the channel for its replies closes that of the requests.
+            let is_refused = !receiver.is_connected() && lock(&self.connection.requests).is_reader_gone();
+            let Some(bytes) = receiver.peek_arrived()? else {
+                let reason = "it has stopped serving this rank's tables, and its log has the cause";
+                return if is_refused { Err(self.peer().loss(reason)) } else { Ok(None) };
+            };
             let chunk = Chunk::parse(&bytes)?;
             // A table that has been closed here has no slot.
             if let Some(slot) = slots.get_mut(&chunk.stream()) {

@@ -88,7 +88,7 @@ fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -
 
 fn call_on<R>(client: &Monitor<Client>, call: impl FnOnce(&mut Client) -> Result<R>) -> Result<R> {
     let mut client = client.lock();
-    call(&mut client).map_err(|error| client.name_first_loss(error))
+    call(&mut client).map_err(|error| client.membership.name_first_loss(error))
 }
 
 impl Handle {
@@ -101,14 +101,15 @@ impl Handle {
             |()| within(job.node().deadline().remaining(), || make(job, shared, &spec, &attendance)),
             // The host lets go of the shard, with its names and its memory.
             |(), made| made.inspect_err(|_| drop(detached(WITHDRAWAL, || attendance.wait()))),
-        )?;
+        )
+        .map_err(|error| job.membership().name_first_loss(error))?;
         Ok(Self {
             spec,
             rank: job.rank(),
             client: Some(Arc::new(Monitor::new(client))),
             strand: Strand::new(&shared.lingering),
             in_flight: Arc::default(),
-            adds: shared.adds.clone(),
+            adds: shared.owed.clone(),
             unseen: Unseen::default(),
             attendance,
             what: format!("a call to table {name:?}").into(),

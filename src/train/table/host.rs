@@ -169,6 +169,9 @@ impl Serving {
             for (rank, peer) in self.membership.contacts(|rank| !self.links.contains_key(&rank)) {
                 self.links.insert(rank, Link::new(peer).ok());
             }
+            for (&rank, link) in self.links.iter_mut().filter_map(|(rank, link)| Some((rank, link.as_mut()?))) {
+                link.has_left = self.membership.state().has_left(rank, false);
+            }
         }
         let mut next = self.links.keys().next().copied();
         while let Some(rank) = next {
@@ -242,7 +245,13 @@ impl Serving {
         let mut moved = false;
         for _ in 0..CHUNKS_IN_A_ROW {
             let Some(Some(link)) = self.links.get_mut(&rank) else { return Ok(false) };
-            let Some(bytes) = link.requests.peek_arrived()? else { break };
+            let Some(bytes) = link.requests.peek_arrived()? else {
+                // Its channel stays open for as long as it keeps a table's handle.
+                if link.has_left {
+                    return Err(link.peer.loss("it has left the job"));
+                }
+                break;
+            };
             let chunk = Chunk::parse(&bytes)?;
             let (client, is_in_turn) = (chunk.stream() & !IN_TURN, chunk.stream() & IN_TURN != 0);
             let guest = link.guests.entry(client).or_default();
@@ -349,7 +358,7 @@ impl Serving {
         };
         let is_lost = !link.peer.is_alive();
         link.guests.keys().for_each(|&client| self.see_off(rank, client, &reason, is_lost));
-        let (peer, was_used) = (link.peer.clone(), link.requests.is_connected());
+        let (peer, was_used) = (link.peer.clone(), link.requests.is_connected() && !link.has_left);
         drop(link);
         self.links.insert(rank, Link::new(peer).ok().filter(|_| was_used));
         true

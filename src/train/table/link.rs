@@ -4,7 +4,6 @@ use std::collections::{HashMap, VecDeque};
 
 use super::protocol::{Answer, REQUESTS};
 use crate::node::membership::Role;
-use crate::train::buffer::Buffer;
 use crate::train::message::{Assembly, CAPACITY, Outgoing};
 use crate::{Peer, Receiver, Result, Sender};
 
@@ -23,33 +22,44 @@ pub(super) struct Link {
     /// The tag of the replies' channel, once a request has named it, and that channel once it is open.
     pub reply_tag: Option<u64>,
     pub replies: Option<Sender<u8>>,
-    unsent: VecDeque<(u64, Outgoing, Buffer)>,
+    /// The rank has left the job.
+    pub has_left: bool,
+    unsent: VecDeque<(Outgoing, Answer)>,
 }
 
 impl Link {
     /// Takes the rank's next connection, whenever that comes.
     pub fn new(peer: Peer) -> Result<Self> {
         let requests = peer.for_role(Role::Requests).connect_rx(REQUESTS, CAPACITY)?;
-        Ok(Self { peer, requests, guests: HashMap::new(), reply_tag: None, replies: None, unsent: VecDeque::new() })
+        Ok(Self {
+            peer,
+            requests,
+            guests: HashMap::new(),
+            reply_tag: None,
+            replies: None,
+            has_left: false,
+            unsent: VecDeque::new(),
+        })
     }
 
-    pub fn answer(&mut self, Answer { to, reply, body }: Answer) {
+    pub fn answer(&mut self, answer: Answer) {
+        let Answer { to, reply, body, .. } = &answer;
         if self.guests.contains_key(&to.client) {
             self.forget_replies(to.client);
-            self.unsent.push_back((to.client, Outgoing::new(to.client, &(to.serial, reply), &[&body]), body));
+            self.unsent.push_back((Outgoing::new(to.client, &(to.serial, reply), &[body]), answer));
         }
     }
 
     /// A client wants no reply but that to its newest request.
     pub fn forget_replies(&mut self, client: u64) {
-        self.unsent.retain(|(own, ..)| *own != client);
+        self.unsent.retain(|(_, answer)| answer.to.client != client);
     }
 
     /// Sends what there is room for, and says whether that was anything.
     pub fn send(&mut self) -> Result<bool> {
         let mut moved = false;
-        while let (Some(sender), Some((_, message, body))) = (&mut self.replies, self.unsent.front_mut())
-            && message.try_send(sender, &[body])?
+        while let (Some(sender), Some((message, answer))) = (&mut self.replies, self.unsent.front_mut())
+            && message.try_send(sender, &[&answer.body])?
         {
             moved = true;
             if message.is_sent() {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Init;
 use super::solver::Rule;
 use crate::Error;
+use crate::control::obligations::Obligation;
 use crate::train::buffer::Buffer;
 
 /// The channel on which a rank's requests for all of a job's tables go to another.
@@ -93,13 +94,15 @@ pub(super) struct Answer {
     pub to: Asker,
     pub reply: Reply,
     pub body: Buffer,
+    /// Holds up the end of the job until it has been sent.
+    pub _obligation: Option<Obligation>,
 }
 
 impl Answer {
     pub fn new(to: Asker, outcome: Result<(u64, Buffer), Error>) -> Self {
         match outcome {
-            Ok((number, body)) => Self { to, reply: Ok(number), body },
-            Err(error) => Self { to, reply: Err(error.into()), body: Buffer::default() },
+            Ok((number, body)) => Self { to, reply: Ok(number), body, _obligation: None },
+            Err(error) => Self { to, reply: Err(error.into()), body: Buffer::default(), _obligation: None },
         }
     }
 }

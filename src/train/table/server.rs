@@ -154,7 +154,8 @@ impl Server {
     pub fn resume(&mut self, job: &JobState, answers: &mut Vec<Answer>) -> bool {
         if !self.parked.is_empty() && self.reviewed.is_none_or(|reviewed| reviewed.elapsed() >= REVIEW) {
             if self.lost_server.is_none() {
-                let departed = job.departed(|rank| self.spec.servers.binary_search(&rank).is_ok());
+                let Spec { servers, workers, .. } = &*self.spec;
+                let departed = job.departed(|rank| servers.contains(&rank), |rank| workers.contains(&rank));
                 self.lost_server = departed.map(|loss| job.error(loss));
             }
             self.review(answers);

@@ -16,8 +16,8 @@ pub(super) struct Shared {
     connections: Mutex<HashMap<usize, Weak<Connection>>>,
     queues: Mutex<HashMap<usize, Weak<Queues>>>,
     pub host: Arc<Host>,
-    /// The adds that go on in the background.
-    pub adds: Arc<Obligations>,
+    /// The adds that go on in the background, and rank 0's verdicts on their way.
+    pub owed: Arc<Obligations>,
     /// For the tables' strands.
     pub lingering: Arc<AtomicBool>,
 }
@@ -30,7 +30,7 @@ impl Shared {
             connections: Mutex::default(),
             queues: Mutex::default(),
             host: Arc::default(),
-            adds: job.node().obligations("calls to tables"),
+            owed: job.node().obligations("calls to tables"),
             lingering: Arc::default(),
         })
     }
@@ -64,7 +64,7 @@ fn get_or_make<T>(
 
 impl Layer for Shared {
     fn leave(&self) {
-        self.adds.settle();
+        self.owed.settle();
     }
 }
 

@@ -180,14 +180,14 @@ impl Shared {
         let mut guard = lock(&self.state);
         let state = guard.as_mut().map_err(|end| end.fault())?;
         let outcome = body(state);
-        let was_cut = state.cut != Cut::No;
+        let is_drained = outcome.is_err() && state.is_drained();
         outcome.map_err(|cause| {
             let broken = |reason: String| {
                 self.liveness.outage.get_or_init(|| Outage::Broken(reason.clone()));
                 End::Broken(reason)
             };
             let end = match cause.kind() {
-                io::ErrorKind::UnexpectedEof if was_cut => End::Drained,
+                io::ErrorKind::UnexpectedEof if is_drained => End::Drained,
                 io::ErrorKind::UnexpectedEof => broken("its data connection closed".into()),
                 _ => broken(format!("its data connection failed: {cause}")),
             };
@@ -346,6 +346,13 @@ impl State {
         }
         (self.last_send, self.queued_at_last_send) = (Instant::now(), self.wire.queued);
         Ok(())
+    }
+
+    /// Whether the stream's end would now be the responder's answer to a cut. If not, the responder has died.
+    #[cold]
+    fn is_drained(&self) -> bool {
+        let is_awaited = |expected: &Expected| matches!(expected, Expected::Data { into: Held::Owned(..), .. });
+        self.cut == Cut::Sent && !self.expected.iter().any(is_awaited)
     }
 
     /// Also sends what a batch holds back, which a ping would have to wait for.

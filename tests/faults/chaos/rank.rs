@@ -9,7 +9,8 @@ use std::thread::JoinHandle;
 use farwrite::{ErrorKind, Node, Options, Segment, Transport};
 
 use super::traffic::{self, DATA, DATA_LEN, Identity, MAX_NODES};
-use crate::support::{Line, Outcome, comes_true, config, status};
+use crate::holdings::{holdings, holdings_at_rest, is_within};
+use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
 
 const POISON: u64 = 0xdead_dead_dead_dead;
 
@@ -106,46 +107,8 @@ impl Rank {
     }
 }
 
-/// What this process holds. Anonymous mappings are left out, since the C library keeps stacks and heaps.
-fn holdings(transport: Transport) -> String {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let mappings = maps.lines().filter(|line| line.contains("farwrite (deleted)") || line.contains("infiniband"));
-    let (descriptors, threads) = (std::fs::read_dir("/proc/self/fd").unwrap().count(), status("Threads"));
-    let mut text = format!("{descriptors} descriptors, {} mappings, {threads} threads", mappings.count());
-    if transport == Transport::Verbs {
-        for kind in ["pd", "cq", "qp", "srq", "mr"] {
-            let listing = std::process::Command::new("rdma").args(["resource", "show", kind]).output().unwrap();
-            assert!(listing.status.success());
-            // Objects are listed by thread, so all but the kernel's count. No other rank has any at this time.
-            let own = String::from_utf8_lossy(&listing.stdout).lines().filter(|line| !line.contains("comm [")).count();
-            text += &format!(", {own} {kind}");
-        }
-    }
-    text
-}
-
-/// The holdings once they are no more than `expected`, if that is given and they get there.
-fn holdings_at_rest(transport: Transport, expected: &str) -> String {
-    let mut last = String::new();
-    comes_true(|| {
-        last = holdings(transport);
-        expected.is_empty() || is_within(&last, expected)
-    });
-    last
-}
-
-/// Whether no count is above its bound. A thread that was just joined may still have been counted in the bounds.
-pub fn is_within(holdings: &str, bounds: &str) -> bool {
-    let counts = |text: &str| text.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<u64>>();
-    counts(holdings).iter().zip(counts(bounds)).all(|(&count, bound)| count <= bound)
-}
-
 pub fn obey(transport: Transport) {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
+    abort_on_panic();
     let (mut line, mut rank) = (Line::to_parent(), None::<Rank>);
     let at_first = holdings(transport);
     while let Some(order) = line.try_hear() {
