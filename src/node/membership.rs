@@ -214,7 +214,7 @@ impl Part {
 
     /// Who is to blame for the going of `rank`, which gave `reason`: an earlier loss, or else that rank.
     pub fn blame(&self, rank: usize, reason: String) -> Loss {
-        self.job.first_cause(self.id).unwrap_or_else(|| self.job.loss(rank, reason))
+        self.job.first_cause(self.id, rank).unwrap_or_else(|| self.job.loss(rank, reason))
     }
 
     /// Ends the part, and tells the members who is to blame.

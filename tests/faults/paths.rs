@@ -82,8 +82,9 @@ fn a_read_that_a_dying_path_cut_off_is_never_done() -> Outcome {
     let peer = near.connect(far.address())?;
     let (mut queue, source) = (peer.queue()?, peer.segment::<u8>("source")?);
     let ticket = queue.read(&source, &into)?;
+    let data = relay.flows().swap_remove(1);
     assert!(within(Duration::from_millis(200), || queue.read(source.slice(..1), &mut [0])).is_err());
-    relay.flows()[1].sever();
+    data.sever();
     assert!(queue.wait(ticket).is_err());
     Ok(())
 }

@@ -39,6 +39,18 @@ fn times_out<T: std::fmt::Debug>(call: impl FnOnce() -> Result<T>) {
 }
 
 #[test]
+fn a_rank_that_leaves_a_barrier_behind_the_others_is_the_one_to_blame() {
+    let jobs = all(&nodes(4));
+    together(&jobs, Job::barrier);
+    // Rank 2 sends all its signals and never finishes, so the others are one barrier ahead of it.
+    [1, 2, 3].into_iter().for_each(|rank| times_out(|| jobs[rank].barrier()));
+    [0, 1, 3].into_iter().for_each(|rank| jobs[rank].barrier().unwrap());
+    jobs[2].leave();
+    // Rank 1 waits for rank 3, which has given up by then.
+    assert_eq!([3, 0, 1].map(|rank| jobs[rank].barrier().unwrap_err().rank()), [Some(2); 3]);
+}
+
+#[test]
 fn a_job_reads_nothing_of_one_that_was_given_up() {
     for (is_left, was_made_by_both) in [(false, false), (false, true), (true, false), (true, true)] {
         let nodes = nodes(2);

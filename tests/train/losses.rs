@@ -187,6 +187,8 @@ fn adds_in_flight_are_made_before_a_job_ends(fabric: &Fabric) -> Result<()> {
         })?;
         let mut table = make(&job)?;
         if ending == "exit" {
+            // `wait` would close its input, on which it stops at once.
+            let _input = worker.child.stdin.take();
             assert!(worker.child.wait().unwrap().success());
         } else {
             worker.hear();

@@ -331,13 +331,15 @@ impl JobState {
         state.departed(|_| true, |_| true, GRACE).or_else(|| Some(noted?.note.as_ref()?.loss.clone()))
     }
 
-    /// The rank whose loss has made another member fail, or would have. It is to blame for that member's going too.
-    pub fn first_cause(&self, id: PartId) -> Option<Loss> {
+    /// The rank whose going has made member `rank` fail, or would have. It is to blame for that member's going too.
+    pub fn first_cause(&self, id: PartId, rank: usize) -> Option<Loss> {
         let state = lock(&self.state);
         let part = state.parts.live.get(&id)?;
-        let failure = part.note.as_ref().filter(|note| note.is_failure).map(|note| note.loss.clone());
+        let noted = |counts: &dyn Fn(&Note) -> bool| Some(part.note.as_ref().filter(|note| counts(note))?.loss.clone());
         let is_lost_member = |departure: &Departure| departure.is_loss() && part.includes(departure.loss.rank);
-        failure.or_else(|| state.departed(is_lost_member, |rank| part.includes(rank), Duration::ZERO))
+        noted(&|note| note.is_failure)
+            .or_else(|| state.departed(is_lost_member, |rank| part.includes(rank), Duration::ZERO))
+            .or_else(|| noted(&|note| note.calls <= part.calls() && note.loss.rank != rank))
     }
 
     /// The first rank that was lost, unless `rank` is lost itself. One that only left may have done so because of it.

@@ -48,8 +48,9 @@ impl Open {
             (2, ..) => {
                 let (from, to) = ((job.rank() + RANKS - 1) % RANKS, (job.rank() + 1) % RANKS);
                 let mut ends = job.connect_to::<i64>(from, to, 0, 1)?;
-                ends.write_remote(&[own])?;
-                job.barrier()?;
+                // A channel whose receiver has gone says only that. The barrier names the rank.
+                let written = ends.write_remote(&[own]);
+                job.barrier().and(written)?;
                 assert_eq!(*ends.rx.peek()?, [value + from as i64]);
             }
             (3 | 4, Some((table, total)), _) => {
