@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -24,12 +26,27 @@ class _Hold:
         self._storage = storage
         storage._farwrite = weakref.ref(self)
         _refuse_moves(storage)
+        _holds.add(self)
 
-    def __del__(self) -> None:
+    def lift(self) -> None:
         # Another thread may have made a new one meanwhile.
         if _hold_on(self._storage) in (None, self):
             for name in (*_MOVES, "_farwrite"):
                 vars(self._storage).pop(name, None)
+
+    __del__ = lift
+
+
+_holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
+
+
+def _lift_all() -> None:
+    for hold in list(_holds):
+        hold.lift()
+
+
+# A forked child, such as a data loader's worker, has a copy of the memory that no peer writes.
+os.register_at_fork(after_in_child=_lift_all)
 
 
 def _hold_on(storage: Any) -> object:
@@ -83,6 +100,13 @@ def anchor(owner: object) -> object:
         elif isinstance(link, np.ndarray):
             # numpy does not resize an array that has a weak reference, even with refcheck=False.
             anchors.append(weakref.ref(link))
+        elif isinstance(link, getattr(sys.modules.get("pyarrow"), "ResizableBuffer", ())):
+            warnings.warn(
+                "pyarrow lets a ResizableBuffer be resized while it is registered, after which peers' writes land in "
+                "freed memory. Allocate it with resizable=False.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         else:
             # numpy gives a buffer's export back at once, after which an mmap could be closed under its array.
             with contextlib.suppress(TypeError, ValueError, BufferError):

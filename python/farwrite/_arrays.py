@@ -85,7 +85,8 @@ def memory_of(value: Any, what: str, *, writable: bool = False, strided: bool = 
     if writable and not memory.writable:
         raise InvalidArgument(f"{what} is read-only, and must be writable")
     if memory.strides is not None and not strided:
-        raise InvalidArgument(f"{what} is strided, and must be contiguous in C order")
+        remedy = "for channels_last, give its view permute(0, 2, 3, 1); push and pull take any strides"
+        raise InvalidArgument(f"{what} is strided, and must be contiguous in C order ({remedy})")
     return memory
 
 

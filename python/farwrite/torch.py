@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import _threads
 from ._collective import Group
-from ._errors import InvalidArgument
+from ._errors import InvalidArgument, PeerLost
 from ._job import Job
 
 __all__ = ["Overlapped", "allreduce_hook"]
@@ -39,6 +39,22 @@ def _stop(tasks: "_threads.Mailbox[Callable[[], None] | None]", thread: _threads
     tasks.put(None)
     if process == os.getpid():
         thread.join()
+
+
+class _LostInBackward(PeerLost, RuntimeError):
+    """It is a RuntimeError too, as is whatever else the reducer reports of a hook's future."""
+
+
+def _raise_loss(ended: torch.futures.Future[Any]) -> None:
+    try:
+        ended.wait()
+    except PeerLost as loss:
+        error = _LostInBackward(*loss.args)
+        error.peer_id, error.rank = loss.peer_id, loss.rank
+        raise error from None
+    except Exception:
+        # The reducer reports it.
+        return
 
 
 class Overlapped:
@@ -67,6 +83,10 @@ class Overlapped:
                 ended.set_result(result)
 
         self._tasks.put(task)
+        # The reducer keeps only an exception's text. This runs before it, at the end of a backward pass.
+        if not _has_run_out_of_inputs():
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(partial(_raise_loss, ended))
         # Only an exception raised in a callback reaches the reducer as one.
         averaged: torch.futures.Future[torch.Tensor] = ended.then(lambda done: done.wait())
         return averaged

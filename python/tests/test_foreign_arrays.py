@@ -73,6 +73,8 @@ def test_jax_arrays_and_arrow_buffers_are_moved_and_never_written(spawn):
             job.barrier()
             return jnp.from_dlpack(copy if job.rank else slot).tolist(), raw.array.tolist()
 
+        with pytest.warns(RuntimeWarning, match="resizable=False"):
+            fw.Node().pool.register("grows", pyarrow.allocate_buffer(8, resizable=True))
         print(fw.Job.local(2, body))
     """)
     out, err = process.communicate(timeout=PATIENCE)

@@ -29,6 +29,8 @@ WORKER = """
         if ending == "thread":
             return threading.Timer(0.1, post, arguments).start()
         job = post(*arguments)
+        if ending == "drop":
+            kept.clear()
         if ending == "exit":
             sys.exit(0)
         if ending in ("close", "leave"):
@@ -43,7 +45,8 @@ WORKER = """
             worker.start(), worker.join()
             sys.exit(worker.exitcode)
 """
-ENDINGS = "main-return main-close main-leave fork-return fork-exit fork-thread forkserver-return spawn-return".split()
+ENDINGS = """main-return main-close main-leave fork-return fork-drop fork-exit fork-thread forkserver-return
+    spawn-return""".split()
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

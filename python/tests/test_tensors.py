@@ -155,6 +155,18 @@ def test_a_tensor_may_be_shared_before_it_is_registered_or_after_it_is_let_go(to
     assert comes_true(is_movable)
 
 
+def test_a_forked_data_loader_may_send_rows_of_a_registered_tensor(spawn):
+    code = """
+        import torch
+        node, data = fw.Node(), torch.arange(6).reshape(3, 2)
+        segment = node.pool.register("data", data)
+        options = {"batch_size": None, "num_workers": 1, "timeout": 20, "multiprocessing_context": "fork"}
+        print([row.tolist() for row in torch.utils.data.DataLoader(data, **options)] == segment.array.tolist())
+    """
+    out, err = spawn(code).communicate(timeout=PATIENCE)
+    assert out == "True\n", err
+
+
 @pytest.mark.parametrize("strategies", [("file_descriptor", "file_system"), ("file_system", "file_descriptor")])
 def test_a_shared_tensor_cannot_be_moved_to_another_kind_of_sharing(spawn, strategies):
     code = """

@@ -41,8 +41,9 @@ def test_a_lost_rank_fails_the_backward_pass_with_its_name(torch_alone):
         for state, kind in ((job, fw.PeerLost), (Overlapped(job), RuntimeError)):
             model = torch_alone.nn.parallel.DistributedDataParallel(torch_alone.nn.Linear(2, 2))
             model.register_comm_hook(state, allreduce_hook)
-            with pytest.raises(kind, match="lost rank 1"):
+            with pytest.raises(kind, match="lost rank 1") as raised:
                 model(torch_alone.ones(2)).sum().backward()
+            assert isinstance(raised.value, fw.PeerLost) and raised.value.rank == 1
 
     fw.Job.local(2, body)
 

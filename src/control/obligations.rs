@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use super::Core;
+use crate::error::Error;
 use crate::memory::{detached, lock};
 
 /// A set of tasks, such as one job's adds to its tables.
@@ -44,8 +45,11 @@ impl Obligations {
                 return;
             }
             let another = || Ok((self.met.load(SeqCst) > met).then_some(()));
-            if let Err(error) = detached(core.patience(), || core.wait(|| self.what.into(), another)) {
-                return tracing::warn!(%error, "gave up {} {}", taken - met, self.what);
+            match detached(core.patience(), || core.wait(|| self.what.into(), another)) {
+                Ok(()) => {}
+                // The last task had the node's last handle. Or another thread has settled these, and closed the node.
+                Err(Error::Closed(_)) => return,
+                Err(error) => return tracing::warn!(%error, "gave up {} {}", taken - met, self.what),
             }
         }
     }

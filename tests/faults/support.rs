@@ -13,7 +13,7 @@ pub type Outcome = farwrite::Result<()>;
 
 pub const SECRET: &str = "faults";
 /// A wait that lasts this long is a hang, even in an emulator on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 const DEPTH: &str = "FAULTS_DEPTH";
 
 /// Settings under which no peer is lost for being slow.

@@ -48,9 +48,12 @@ impl Open {
             (2, ..) => {
                 let (from, to) = ((job.rank() + RANKS - 1) % RANKS, (job.rank() + 1) % RANKS);
                 let mut ends = job.connect_to::<i64>(from, to, 0, 1)?;
-                // A channel whose receiver has gone says only that. The barrier names the rank.
-                let written = ends.write_remote(&[own]);
-                job.barrier().and(written)?;
+                match ends.write_remote(&[own]) {
+                    // A channel whose receiver has gone says only that. A barrier will name the rank.
+                    Err(Error::Closed(_)) => {}
+                    written => written?,
+                }
+                job.barrier()?;
                 assert_eq!(*ends.rx.peek()?, [value + from as i64]);
             }
             (3 | 4, Some((table, total)), _) => {
