@@ -35,7 +35,8 @@ def members(path: str, kind: type) -> Iterator[str]:
 
 
 # Listing farwrite.torch needs only that its imports succeed.
-sys.modules["torch"] = sys.modules["torch.distributed"] = MagicMock()
+for imported in ("torch", "torch.distributed", "torch.distributed.algorithms.join", "torch.nn.parallel"):
+    sys.modules[imported] = MagicMock()
 for module in map(importlib.import_module, ("farwrite", "farwrite.torch")):
     for name in sorted(module.__all__):
         path, value = f"{module.__name__}.{name}", getattr(module, name)

@@ -4,11 +4,9 @@ import ctypes
 import re
 from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p
 
-import pytest
-
 import farwrite as fw
-from farwrite._dtypes import DTYPES
 from conftest import ROOT
+from farwrite._dtypes import DTYPES
 
 HEADER = re.sub(r"//.*", "", (ROOT / "include" / "farwrite.h").read_text())
 CODES = {name: int(value) for name, value in re.findall(r"#define FW_(\w+) (-?\d+)\n", HEADER)}

@@ -1,4 +1,4 @@
-"""The programs that the library finds itself in: workers, gevent servers, sandboxes, and those that wait for signals."""
+"""The programs that host the library: workers, gevent servers, sandboxes, and those that wait for signals."""
 
 import platform
 import sys
@@ -137,10 +137,8 @@ SANDBOX = """
     import ctypes, errno, struct
     LOAD, JUMP_IF_EQUAL, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
     NO_NEW_PRIVILEGES, SET_SECCOMP, FILTER = 38, 22, 2
-    rules = np.array(
-        [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 1, 0, int(sys.argv[1])), (RETURN, 0, 0, ALLOW), (RETURN, 0, 0, FAIL | errno.EPERM)],
-        "u2,u1,u1,u4",
-    )
+    test = [(LOAD, 0, 0, 0), (JUMP_IF_EQUAL, 1, 0, int(sys.argv[1]))]
+    rules = np.array([*test, (RETURN, 0, 0, ALLOW), (RETURN, 0, 0, FAIL | errno.EPERM)], "u2,u1,u1,u4")
     prctl, zero = ctypes.CDLL(None).prctl, ctypes.c_ulong(0)
     assert prctl(NO_NEW_PRIVILEGES, ctypes.c_ulong(1), zero, zero, zero) == 0
     assert prctl(SET_SECCOMP, ctypes.c_ulong(FILTER), struct.pack("HP", len(rules), rules.ctypes.data), zero, zero) == 0

@@ -218,7 +218,10 @@ impl<T> fmt::Display for Rejected<T> {
     }
 }
 
-impl<T> std::error::Error for Rejected<T> {
+impl<T> std::error::Error for Rejected<T>
+where
+    Self: fmt::Debug + fmt::Display,
+{
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.error.source()
     }
