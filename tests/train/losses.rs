@@ -135,7 +135,12 @@ fn lose_rank_2<T: Send>(
     let ranks = Job::local_with(3, &fabric.config, |job| {
         let mut kept = make(&job).unwrap();
         made.wait();
-        let outcome = if job.rank() == 2 { Ok(job.abort()) } else { survive(&job, &mut kept) };
+        let outcome = if job.rank() == 2 {
+            job.abort();
+            Ok(())
+        } else {
+            survive(&job, &mut kept)
+        };
         (outcome.err().map(|error| (error.rank(), error.peer_id())), kept, job)
     })?;
     let expected = Some((Some(2), Some(ranks[2].2.node().id())));
