@@ -255,6 +255,7 @@ impl Error {
     }
 
     /// A loss with its reason reworded, or any other error as it is.
+    #[cfg(feature = "train")]
     pub(crate) fn map_reason(mut self, reword: impl FnOnce(&str) -> String) -> Self {
         if let Self::PeerLost { reason, .. } = &mut self {
             *reason = reword(reason);
