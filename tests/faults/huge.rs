@@ -1,20 +1,33 @@
 //! Transfers past 32 bits, and past all that sockets can buffer.
 
-use farwrite::{Node, Segment, Transport};
+use std::io::Write;
+
+use farwrite::{Node, Options, Segment, Transport};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::support::{Outcome, node};
 
-/// A prime, so that a slip by any power of two shows.
-const PERIOD: usize = 1_000_003;
+/// A prime number of the largest pages, so that it can be mapped end to end and a slip by any power of two shows.
+const PERIOD: usize = 61 << 16;
 
 fn period(seed: u8) -> Vec<u8> {
     (0..PERIOD).map(|i| ((i % 251 + i / 251 + usize::from(seed)) % 255) as u8 + 1).collect()
 }
 
+/// A source that takes the memory of one period however long it is: one file, mapped again and again.
+#[allow(unsafe_code)]
 fn filled(node: &Node, len: usize, seed: u8) -> farwrite::Result<Segment<u8>> {
-    let (segment, period) = (node.pool().alloc("source", len)?, period(seed));
-    (0..len).step_by(PERIOD).try_for_each(|at| segment.copy_from(at, &period[..PERIOD.min(len - at)]))?;
-    Ok(segment)
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&period(seed)).unwrap();
+    let reserved = len.next_multiple_of(PERIOD);
+    // SAFETY: the fixed mappings replace only parts of the reserved range, which is never unmapped or written.
+    unsafe {
+        let start = mmap_anonymous(std::ptr::null_mut(), reserved, ProtFlags::empty(), MapFlags::PRIVATE).unwrap();
+        for at in (0..reserved).step_by(PERIOD) {
+            mmap(start.byte_add(at), PERIOD, ProtFlags::READ, MapFlags::SHARED | MapFlags::FIXED, &file, 0).unwrap();
+        }
+        node.pool().register("source", start.cast(), len, (), Options::new().read_only(true))
+    }
 }
 
 /// Waits for the one notification, and checks the last bytes first.
@@ -31,7 +44,7 @@ fn arrives_whole(segment: &Segment<u8>, seed: u8) -> Outcome {
 }
 
 #[test]
-#[ignore = "takes 8 GiB"]
+#[ignore = "takes 4 GiB"]
 fn a_write_of_four_gibibytes_and_a_byte_arrives_whole_with_one_notification() -> Outcome {
     const LEN: usize = (4 << 30) + 1;
     let client = node(Transport::Auto);
@@ -51,7 +64,7 @@ fn a_write_of_four_gibibytes_and_a_byte_arrives_whole_with_one_notification() ->
 }
 
 #[test]
-#[ignore = "takes 4 GiB"]
+#[ignore = "takes 2 GiB"]
 fn two_ranks_write_a_gibibyte_at_each_other_over_tcp() -> Outcome {
     const LEN: usize = 1 << 30;
     let (nodes, both_ready) = ([node(Transport::Tcp), node(Transport::Tcp)], std::sync::Barrier::new(2));
