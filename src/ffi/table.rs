@@ -1,5 +1,8 @@
 //! Parameter tables.
 
+/// cbindgen:ignore
+mod parts;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -316,31 +319,4 @@ pub extern "C" fn fw_table_load(table: fw_handle, path: fw_string, timeout: f64)
 pub extern "C" fn fw_table_close(table: fw_handle, timeout: f64) -> fw_status {
     let finish = |table: &mut Handle| table.finish().map(|()| table.attendance.clone());
     closing(table, timeout, || get::<Table>(table)?.with(finish)?.wait())
-}
-
-/// The parts of `fw_table_close`, for the Python package, whose job waits for the shards of tables that are gone.
-///
-/// cbindgen:ignore
-mod parts {
-    use super::*;
-
-    /// Closing what is closed already, or was inherited, does nothing. An abort stays an error.
-    fn unless_closed(outcome: Result<()>) -> Result<()> {
-        outcome.or_else(|error| if matches!(error, Error::Closed(_)) { Ok(()) } else { Err(error) })
-    }
-
-    #[unsafe(no_mangle)]
-    extern "C" fn fw_python_table_finish(table: fw_handle, timeout: f64) -> fw_status {
-        closing(table, timeout, || unless_closed(get::<Table>(table).and_then(|table| table.with(Handle::finish))))
-    }
-
-    #[unsafe(no_mangle)]
-    extern "C" fn fw_python_table_shard(table: fw_handle, shard: Option<&mut fw_handle>) -> fw_status {
-        call(|| create(shard, || get::<Table>(table)?.with(|table| Ok(table.attendance.clone()))))
-    }
-
-    #[unsafe(no_mangle)]
-    extern "C" fn fw_python_shard_wait(shard: fw_handle, timeout: f64) -> fw_status {
-        blocking(timeout, || unless_closed(get::<Attendance>(shard).and_then(|shard| shard.wait())))
-    }
 }

@@ -1,24 +1,27 @@
 //! Shared mappings of sealed memory files. They have no name, so nothing outlives a killed process.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::Advice;
 use rustix::process::{Resource, getrlimit};
 
 use super::Bell;
 use super::available::refuse_more_than_is_free;
 use super::fork::Epoch;
+use super::pages::{HUGE_PAGE, Pages};
 use crate::error::{Error, Result, bytes};
 
-const HUGE_PAGE: usize = 2 << 20;
 /// `MADV_COLLAPSE`, which the `libc` crate has for glibc alone.
 const COLLAPSE: i32 = 25;
 
 #[derive(Debug)]
 pub(crate) struct Mapping {
+    pages: ManuallyDrop<Pages>,
+    /// That of `pages`, kept here for the fast path.
     ptr: *mut u8,
     len: usize,
     writable: bool,
@@ -45,7 +48,8 @@ impl Mapping {
 
     /// Address space alone. Call [`commit`](Self::commit) before using a part.
     pub fn sparse(len: usize) -> Result<Self> {
-        let failed = |call, cause| Error::os(format_args!("allocate {}", bytes(len as u64)), call, cause);
+        let failed =
+            |call, cause: std::io::Error| Error::os(format_args!("allocate {}", bytes(len as u64)), call, cause);
         let rounded =
             len.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or_else(|| Error::out_of_memory(len))?;
         // Growing a file past this limit raises SIGXFSZ, which would kill the process.
@@ -57,28 +61,36 @@ impl Mapping {
                 bytes(limit)
             )));
         }
-        let (ptr, file, refused) = match sealed_file(rounded) {
-            Ok(file) => (map(file.as_fd(), rounded, true), Some(file), None),
+        let (pages, file, refused) = match sealed_file(rounded) {
+            Ok(file) => (Pages::shared(file.as_fd(), rounded, true), Some(file), None),
             // Only shm peers need the file.
             Err(refused @ (_, Errno::PERM | Errno::NOSYS | Errno::ACCESS | Errno::INVAL)) => {
-                // SAFETY: the kernel chooses an unused address.
-                (unsafe { map_private(std::ptr::null_mut(), rounded, MapFlags::empty()) }, None, Some(refused))
+                (Pages::private(rounded), None, Some(refused))
             }
-            Err((call, cause)) => return Err(failed(call, cause)),
+            Err((call, cause)) => return Err(failed(call, cause.into())),
         };
-        let ptr = ptr.map_err(|cause| failed("mmap", cause))?;
-        Ok(Self { ptr, len: rounded, writable: true, file, refused, epoch: Epoch::now() })
+        let pages = ManuallyDrop::new(pages.map_err(|cause| failed("mmap", cause))?);
+        Ok(Self { ptr: pages.ptr(), pages, len: rounded, writable: true, file, refused, epoch: Epoch::now() })
     }
 
     /// Maps a peer's file. Without its seal the peer could shrink it, and our next access would be a SIGBUS.
     pub fn of_peer(file: &OwnedFd, writable: bool) -> Result<Self> {
-        let failed = |call| move |cause| Error::os("map a peer's memory", call, cause);
+        const ACTION: &str = "map a peer's memory";
+        let failed = |call| move |cause| Error::os(ACTION, call, cause);
         if !rustix::fs::fcntl_get_seals(file).map_err(failed("fcntl"))?.contains(SealFlags::SHRINK) {
             return Err(Error::Protocol("a peer's memory file is not sealed".into()));
         }
         let len = rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize;
-        let ptr = map(file.as_fd(), len, writable).map_err(failed("mmap"))?;
-        Ok(Self { ptr, len, writable, file: None, refused: None, epoch: Epoch::now() })
+        let pages = Pages::shared(file.as_fd(), len, writable).map_err(|cause| Error::os(ACTION, "mmap", cause))?;
+        Ok(Self {
+            ptr: pages.ptr(),
+            pages: ManuallyDrop::new(pages),
+            len,
+            writable,
+            file: None,
+            refused: None,
+            epoch: Epoch::now(),
+        })
     }
 
     /// Gives a range its pages, which are huge ones where they can be.
@@ -137,8 +149,8 @@ impl Mapping {
     /// Lets go of a peer's file. The addresses stay valid, with pages of their own, for the handles that still exist.
     pub fn detach(&self) {
         if self.epoch.is_current() {
-            // SAFETY: it replaces our own range in one step. That is reached through spans, which take any bytes.
-            let _ = unsafe { map_private(self.ptr, self.len, MapFlags::FIXED) };
+            // SAFETY: the range is reached through spans, which take any bytes.
+            unsafe { self.pages.replace_with_zeros() };
         }
     }
 
@@ -188,8 +200,8 @@ impl Drop for Mapping {
         if !self.epoch.is_current() {
             return;
         }
-        // SAFETY: the range is ours, and every span of it borrows `self` or holds it through an `Arc`.
-        let _ = unsafe { rustix::mm::munmap(self.ptr.cast(), self.len) };
+        // SAFETY: this is the last use, since every span of the range borrows `self` or holds it through an `Arc`.
+        unsafe { ManuallyDrop::drop(&mut self.pages) };
     }
 }
 
@@ -201,40 +213,4 @@ fn sealed_file(len: usize) -> Result<OwnedFd, (&'static str, Errno)> {
     let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
     rustix::fs::fcntl_add_seals(&file, seals).map_err(|cause| ("fcntl", cause))?;
     Ok(file)
-}
-
-/// # Safety
-/// As for `mmap`.
-unsafe fn map_private(at: *mut u8, len: usize, flags: MapFlags) -> Result<*mut u8, Errno> {
-    let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::PRIVATE | MapFlags::NORESERVE);
-    // SAFETY: the caller vouches for the range.
-    unsafe { rustix::mm::mmap_anonymous(at.cast(), len, protection, flags) }.map(|ptr| ptr.cast())
-}
-
-/// Maps `file` at a multiple of the huge page size, since only then can huge pages back it.
-fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> Result<*mut u8, Errno> {
-    let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-    let null = std::ptr::null_mut();
-    if len < HUGE_PAGE {
-        // SAFETY: the kernel chooses an unused address.
-        return unsafe { rustix::mm::mmap(null, len, protection, MapFlags::SHARED, file, 0) }.map(|ptr| ptr.cast());
-    }
-    let len = len.checked_next_multiple_of(rustix::param::page_size()).ok_or(Errno::NOMEM)?;
-    let padded = len.checked_add(HUGE_PAGE).ok_or(Errno::NOMEM)?;
-    // SAFETY: the fixed mapping and the unmappings all lie inside the range that we reserve first.
-    unsafe {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        let reserved = rustix::mm::mmap_anonymous(null, padded, ProtFlags::empty(), flags)?.cast::<u8>();
-        let head = reserved.align_offset(HUGE_PAGE);
-        let ptr = reserved.add(head);
-        if let Err(cause) = rustix::mm::mmap(ptr.cast(), len, protection, MapFlags::SHARED | MapFlags::FIXED, file, 0) {
-            let _ = rustix::mm::munmap(reserved.cast(), padded);
-            return Err(cause);
-        }
-        if head > 0 {
-            let _ = rustix::mm::munmap(reserved.cast(), head);
-        }
-        let _ = rustix::mm::munmap(ptr.add(len).cast(), HUGE_PAGE - head);
-        Ok(ptr)
-    }
 }

@@ -12,6 +12,7 @@ pub(crate) mod heap;
 mod loan;
 mod mapping;
 mod opaque;
+mod pages;
 mod ranges;
 pub(crate) mod reduce;
 mod region;

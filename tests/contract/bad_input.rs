@@ -84,7 +84,6 @@ fn a_bad_name_or_shape_publishes_nothing(r: &mut Rank) -> Outcome {
         refused!(pool.register::<u64>("odd", std::ptr::without_provenance_mut(4), 1, (), Options::new()), Misaligned);
         refused!(pool.register::<u64>("null", std::ptr::null_mut(), 1, (), Options::new()), InvalidArgument, "0x0");
     }
-    assert!(matches!(failure(pool.alloc::<u8>("vast", 1 << 50), &["vast", "1024 TiB"]), Error::Exhausted(_)));
     assert_eq!(r.both::<u8>(&longest, 1)?.1.name(), longest);
     assert_eq!(pool.names()?, [longest]);
     Ok(())

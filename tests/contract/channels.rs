@@ -184,7 +184,7 @@ fn guards_keep_their_bytes_past_a_close(r: &mut Rank) -> Outcome {
 fn a_peers_rings_stay_within_its_budget(r: &mut Rank) -> Outcome {
     if r.rank == 0 {
         assert!(matches!(
-            failure(r.peer.connect_tx::<u8>(0, 1 << 40), &["3 MiB", "channel_budget"]),
+            failure(r.peer.connect_tx::<u8>(0, 16 << 20), &["3 MiB", "channel_budget"]),
             Error::Exhausted(_)
         ));
         r.peer.connect_tx::<u8>(1, 512 << 10)?.write_remote(&[1])?;

@@ -11,6 +11,7 @@ fn cause_events() -> Outcome {
     let start = |transport, secret: &str| {
         let mut config = config(transport);
         (config.log, config.device, config.secret) = (Some("debug".into()), Some("none".into()), Some(secret.into()));
+        config.channel_budget = Some(8 << 20);
         Node::listen_with("127.0.0.1:0", &config)
     };
     let (server, client) = (start(Transport::Auto, "one")?, start(Transport::Auto, "one")?);
@@ -18,7 +19,7 @@ fn cause_events() -> Outcome {
     node(Transport::Shm).connect(node(Transport::Tcp).address()).unwrap_err();
     joins(&client, &server)?;
     let peer = server.connect(client.address())?;
-    peer.connect_tx::<u8>(1, 1 << 40).unwrap_err();
+    peer.connect_tx::<u8>(1, 16 << 20).unwrap_err();
     let mut tx = peer.connect_tx::<u8>(2, 1)?;
     while within(std::time::Duration::ZERO, || tx.write_remote(&[1])).is_ok() {}
     client.abort();

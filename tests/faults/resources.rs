@@ -1,4 +1,4 @@
-//! Memory, descriptors, devices and libraries that run out or are missing give errors that say which.
+//! Memory and descriptors that run out give errors that say which.
 
 use std::fs::File;
 
@@ -22,19 +22,23 @@ fn assert_exhausted<T: std::fmt::Debug>(outcome: farwrite::Result<T>, words: &[&
     assert_mentions(error, words);
 }
 
+/// Every request for impossible memory belongs under this limit: past a broken check it would take the machine down.
 #[test]
 fn memory_that_runs_out_is_an_error_at_either_end() {
     alone(&[], || {
         let (server, client) = (node(Transport::Shm), node(Transport::Shm));
         joins(&client, &server)?;
         let (_, peer) = (server.pool().alloc::<u8>("large", 96 << 20)?, client.connect(server.address())?);
-        assert_exhausted(server.pool().alloc::<u8>("vast", 1 << 46), &["vast", "64 TiB", "available"]);
         with_limit(Resource::As, (status("VmSize") << 10) + (48 << 20), || {
+            assert_exhausted(server.pool().alloc::<u8>("vast", 1 << 46), &["vast", "64 TiB", "available"]);
+            assert_exhausted(server.pool().alloc::<u8>("vast", 1 << 50), &["vast", "1024 TiB"]);
+            assert_exhausted(peer.connect_tx::<u8>(1, 1 << 40), &["channel_budget"]);
             assert_exhausted(server.pool().alloc::<u8>("more", 96 << 20), &["more", "96 MiB", "out of memory"]);
             assert_exhausted(peer.segment::<u8>("large"), &["out of memory"]);
             assert_exhausted(peer.connect_tx::<u8>(1, 48 << 20), &["out of memory"]);
             assert_exhausted(Node::listen_with("127.0.0.1:0", &config(Transport::Shm)), &["out of memory"]);
         });
+        assert!(server.pool().find::<u8>("vast")?.is_none());
         assert_eq!(peer.segment::<u8>("large")?.len(), 96 << 20);
         Ok(())
     });
@@ -208,37 +212,4 @@ fn a_listener_that_is_out_of_descriptors_takes_its_callers_later() {
         });
         joins(&node(Transport::Tcp), &server).map(drop)
     });
-}
-
-/// Asks for verbs, which must fail with one of `reasons`, and then runs without it.
-#[cfg(feature = "verbs")]
-fn runs_without_verbs(device: Option<&str>, reasons: &[&str]) -> Outcome {
-    let start = |transport| {
-        let mut config = config(transport);
-        config.device = device.map(String::from);
-        Node::listen_with("127.0.0.1:0", &config)
-    };
-    let error = start(Transport::Verbs).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unavailable);
-    assert!(reasons.iter().any(|reason| error.to_string().contains(reason)), "{error}");
-    assert_eq!(joins(&start(Transport::Auto)?, &start(Transport::Auto)?)?, Transport::Shm);
-    assert_eq!(joins(&start(Transport::Auto)?, &start(Transport::Tcp)?)?, Transport::Tcp);
-    Ok(())
-}
-
-#[test]
-#[cfg(feature = "verbs")]
-fn a_missing_device_is_named_and_auto_runs_without_it() -> Outcome {
-    // Which is missing first depends on the host.
-    runs_without_verbs(Some("none"), &["no RDMA device", "FARWRITE_DEVICE", "libibverbs.so.1 is not installed"])
-}
-
-#[test]
-#[cfg(feature = "verbs")]
-fn a_missing_libibverbs_is_named_and_auto_runs_without_it() {
-    // The loader stops at the first file of that name, even one that it cannot use.
-    let folder = tempfile::tempdir().unwrap();
-    File::create(folder.path().join("libibverbs.so.1")).unwrap();
-    let path = format!("LD_LIBRARY_PATH={}", folder.path().display());
-    alone(&["env", &path], || runs_without_verbs(None, &["libibverbs.so.1"]));
 }

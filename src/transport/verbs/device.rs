@@ -6,6 +6,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
+use super::abi;
 use super::route::{Path, Port};
 
 /// An object of a device: a registration, a completion queue, a shared receive queue or a queue pair.
@@ -110,25 +111,31 @@ pub(crate) enum Severity {
 }
 
 pub(crate) mod access {
-    pub const LOCAL_WRITE: u32 = 1;
-    pub const REMOTE_WRITE: u32 = 2;
-    pub const REMOTE_READ: u32 = 4;
-    pub const REMOTE_ATOMIC: u32 = 8;
-    pub const RELAXED_ORDERING: u32 = 1 << 20;
+    use super::abi;
+
+    pub const LOCAL_WRITE: u32 = abi::IBV_ACCESS_LOCAL_WRITE;
+    pub const REMOTE_WRITE: u32 = abi::IBV_ACCESS_REMOTE_WRITE;
+    pub const REMOTE_READ: u32 = abi::IBV_ACCESS_REMOTE_READ;
+    pub const REMOTE_ATOMIC: u32 = abi::IBV_ACCESS_REMOTE_ATOMIC;
+    pub const RELAXED_ORDERING: u32 = abi::IBV_ACCESS_RELAXED_ORDERING;
 }
 
 pub(crate) mod opcode {
-    pub const WRITE: u32 = 0;
-    pub const WRITE_WITH_IMMEDIATE: u32 = 1;
-    pub const READ: u32 = 4;
-    pub const COMPARE_SWAP: u32 = 5;
-    pub const FETCH_ADD: u32 = 6;
+    use super::abi;
+
+    pub const WRITE: u32 = abi::IBV_WR_RDMA_WRITE;
+    pub const WRITE_WITH_IMMEDIATE: u32 = abi::IBV_WR_RDMA_WRITE_WITH_IMM;
+    pub const READ: u32 = abi::IBV_WR_RDMA_READ;
+    pub const COMPARE_SWAP: u32 = abi::IBV_WR_ATOMIC_CMP_AND_SWP;
+    pub const FETCH_ADD: u32 = abi::IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
 pub(crate) mod flag {
-    pub const FENCE: u32 = 1;
-    pub const SIGNALLED: u32 = 2;
-    pub const INLINE: u32 = 8;
+    use super::abi;
+
+    pub const FENCE: u32 = abi::IBV_SEND_FENCE;
+    pub const SIGNALLED: u32 = abi::IBV_SEND_SIGNALED;
+    pub const INLINE: u32 = abi::IBV_SEND_INLINE;
 }
 
 /// `ibv_sge`.

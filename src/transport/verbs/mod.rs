@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 #![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "there is no device to use the trait's data"))]
 
+mod abi;
 mod bounce;
 mod device;
 #[cfg(feature = "verbs")]

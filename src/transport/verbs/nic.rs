@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::process::{Resource, getrlimit};
 
+use super::abi::IBV_WC_SUCCESS;
 use super::device::{Completion, Device, Handle, Keys, Object, QpSpec, Severity, Transition, access};
 use crate::config::Settings;
 use crate::error::{Error, Result, bytes};
@@ -269,7 +270,7 @@ impl Nic {
             for completion in &batch[..count] {
                 // SAFETY: the poll wrote these entries, and the immediate of each one that succeeded.
                 let (status, qp) = unsafe { ((*completion.as_ptr()).status, (*completion.as_ptr()).qp) };
-                if status != 0 {
+                if status != IBV_WC_SUCCESS {
                     continue;
                 }
                 // SAFETY: as above.

@@ -6,6 +6,7 @@
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
+use super::abi;
 use super::device::{Completion, Device, Gather, Handle, WorkRequest, flag};
 use super::nic::MAX_INLINE;
 use super::{QueuePair, Role, Route};
@@ -277,11 +278,11 @@ impl SendQueue {
             for completion in batch[..count].iter().map(MaybeUninit::as_ptr) {
                 // SAFETY: the poll wrote this entry's id and status, and its vendor error if it failed.
                 match unsafe { ((*completion).id, (*completion).status) } {
-                    (id, 0) if self.failure.is_none() => {
+                    (id, abi::IBV_WC_SUCCESS) if self.failure.is_none() => {
                         self.completed = id;
                         self.set_limit(id + self.pair.depth as u64);
                     }
-                    (_, 0) => {}
+                    (_, abi::IBV_WC_SUCCESS) => {}
                     // SAFETY: as above.
                     (_, status) => self.fail(&describe(status, unsafe { (*completion).vendor_error })),
                 }
@@ -313,11 +314,17 @@ impl Drop for SendQueue {
 
 fn describe(status: u32, vendor_error: u32) -> String {
     let meaning = match status {
-        1 | 2 | 4 => "the local device rejected a request",
-        5 => "the queue pair was already in the error state",
-        9..=11 => "the peer's device rejected a request",
-        12 => "nothing came back; the peer has gone, or the link, its MTU or its routing is at fault",
-        13 => "the peer posts no receives",
+        abi::IBV_WC_LOC_LEN_ERR | abi::IBV_WC_LOC_QP_OP_ERR | abi::IBV_WC_LOC_PROT_ERR => {
+            "the local device rejected a request"
+        }
+        abi::IBV_WC_WR_FLUSH_ERR => "the queue pair was already in the error state",
+        abi::IBV_WC_REM_INV_REQ_ERR | abi::IBV_WC_REM_ACCESS_ERR | abi::IBV_WC_REM_OP_ERR => {
+            "the peer's device rejected a request"
+        }
+        abi::IBV_WC_RETRY_EXC_ERR => {
+            "nothing came back; the peer has gone, or the link, its MTU or its routing is at fault"
+        }
+        abi::IBV_WC_RNR_RETRY_EXC_ERR => "the peer posts no receives",
         _ => "a request failed",
     };
     format!("{meaning} (completion status {status}, vendor error {vendor_error:#x})")

@@ -6,14 +6,15 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
+use super::super::abi;
 use super::super::device::{Completion, Handle, access, flag, opcode};
 use super::world::{Done, Piece, Qp, Side, Stage, Work, World};
 use super::{require, rules};
 use crate::memory::{Span, SpanMut};
 
-pub(super) const FLUSHED: u32 = 5;
-const NO_ANSWER: u32 = 12;
-const NO_RECEIVE: u32 = 13;
+pub(super) const FLUSHED: u32 = abi::IBV_WC_WR_FLUSH_ERR;
+const NO_ANSWER: u32 = abi::IBV_WC_RETRY_EXC_ERR;
+const NO_RECEIVE: u32 = abi::IBV_WC_RNR_RETRY_EXC_ERR;
 /// The most bytes of one write, and the most writes, that land late.
 const LATE_BYTES: usize = 4096;
 const LATE_WRITES: usize = 32;

@@ -1,14 +1,28 @@
 //! Transfers past 32 bits, and past all that sockets can buffer.
+//!
+//! They take over 4 GiB, so cargo runs them only when asked for by name: `cargo test --test huge`.
 
 use std::io::Write;
+use std::sync::Mutex;
 
-use farwrite::{Node, Options, Segment, Transport};
+use farwrite::{Config, Node, Options, Segment, Transport};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use crate::support::{Outcome, node};
+type Outcome = farwrite::Result<()>;
 
 /// A prime number of the largest pages, so that it can be mapped end to end and a slip by any power of two shows.
 const PERIOD: usize = 61 << 16;
+
+/// Held by the test that is running, so that their memory does not add up.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn node(transport: Transport) -> Node {
+    let mut config = Config::default();
+    (config.transport, config.secret) = (Some(transport), Some("huge".into()));
+    // Under this much memory traffic a slow peer is not a lost one.
+    config.liveness = Some(std::time::Duration::from_secs(1800));
+    Node::listen_with("127.0.0.1:0", &config).unwrap()
+}
 
 fn period(seed: u8) -> Vec<u8> {
     (0..PERIOD).map(|i| ((i % 251 + i / 251 + usize::from(seed)) % 255) as u8 + 1).collect()
@@ -44,9 +58,9 @@ fn arrives_whole(segment: &Segment<u8>, seed: u8) -> Outcome {
 }
 
 #[test]
-#[ignore = "takes 4 GiB"]
 fn a_write_of_four_gibibytes_and_a_byte_arrives_whole_with_one_notification() -> Outcome {
     const LEN: usize = (4 << 30) + 1;
+    let _turn = TURN.lock();
     let client = node(Transport::Auto);
     let source = filled(&client, LEN, 0)?;
     for transport in [Transport::Shm, Transport::Tcp] {
@@ -64,9 +78,9 @@ fn a_write_of_four_gibibytes_and_a_byte_arrives_whole_with_one_notification() ->
 }
 
 #[test]
-#[ignore = "takes 2 GiB"]
 fn two_ranks_write_a_gibibyte_at_each_other_over_tcp() -> Outcome {
     const LEN: usize = 1 << 30;
+    let _turn = TURN.lock();
     let (nodes, both_ready) = ([node(Transport::Tcp), node(Transport::Tcp)], std::sync::Barrier::new(2));
     let rank = |rank: usize| {
         let (own, peer) = (&nodes[rank], nodes[rank].connect(nodes[1 - rank].address()).unwrap());

@@ -1,44 +1,31 @@
 //! The real device, through libibverbs.
 
-use std::ffi::{CStr, c_int};
+mod library;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::{CStr, c_int, c_uint};
 use std::io;
-use std::mem::{MaybeUninit, offset_of, zeroed};
+use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
-use rdma_mummy_sys::*;
-
-use super::device::{Completion, Device, Event, Gather, Handle, Info, Keys, Object, QpSpec, Transition, WorkRequest};
-use super::device::{Severity, access, flag, opcode};
+#[cfg(test)]
+pub(super) use self::library::FUNCTIONS;
+use self::library::Library;
+use super::abi::*;
+use super::device::{Completion, Device, Event, Handle, Info, Keys, Object, QpSpec, Severity, Transition, WorkRequest};
 use super::route::{Gid, Port};
 use crate::memory::fork::Epoch;
 
-const _: () = {
-    assert!(size_of::<WorkRequest>() == size_of::<ibv_send_wr>() && size_of::<Gather>() == size_of::<ibv_sge>());
-    assert!(offset_of!(WorkRequest, flags) == offset_of!(ibv_send_wr, send_flags));
-    assert!(offset_of!(WorkRequest, key_or_operand) == offset_of!(ibv_send_wr, wr.rdma.rkey));
-    assert!(offset_of!(WorkRequest, key_or_operand) == offset_of!(ibv_send_wr, wr.atomic.compare_add));
-    assert!(offset_of!(WorkRequest, atomic_key) == offset_of!(ibv_send_wr, wr.atomic.rkey));
-    assert!(size_of::<Completion>() == size_of::<ibv_wc>() && offset_of!(Completion, qp) == offset_of!(ibv_wc, qp_num));
-    assert!(opcode::WRITE == ibv_wr_opcode::IBV_WR_RDMA_WRITE && opcode::READ == ibv_wr_opcode::IBV_WR_RDMA_READ);
-    assert!(opcode::WRITE_WITH_IMMEDIATE == ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM);
-    assert!(opcode::COMPARE_SWAP == ibv_wr_opcode::IBV_WR_ATOMIC_CMP_AND_SWP);
-    assert!(opcode::FETCH_ADD == ibv_wr_opcode::IBV_WR_ATOMIC_FETCH_AND_ADD);
-    assert!(flag::FENCE == ibv_send_flags::IBV_SEND_FENCE.0 && flag::INLINE == ibv_send_flags::IBV_SEND_INLINE.0);
-    assert!(flag::SIGNALLED == ibv_send_flags::IBV_SEND_SIGNALED.0);
-    assert!(access::REMOTE_ATOMIC == ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0);
-    assert!(access::RELAXED_ORDERING == ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0);
-};
-
-const LINK_LAYER_ETHERNET: u8 = 2;
-const PORT_REQUIRES_GRH: u8 = 1;
-const GID_TYPE_ROCE_V2: u32 = 2;
 const BROADCOM: u32 = 0x14e4;
 /// The shortest wait, 0.01 ms, would flood a link while a receiver refills its queue. This is 0.12 ms.
 const RNR_TIMER: u8 = 7;
 
+/// An open device, with its protection domain and its completion channel.
 struct Ibv {
+    library: &'static Library,
     context: NonNull<ibv_context>,
     domain: *mut ibv_pd,
     channel: *mut ibv_comp_channel,
@@ -53,41 +40,36 @@ unsafe impl Sync for Ibv {}
 
 /// Opens the devices whose names are `wanted`, and says of each other one why not. Fails if there is none to list.
 pub(super) fn open_all(wanted: &dyn Fn(&str) -> bool, left_out: &str) -> Result<Vec<super::Opened>, String> {
-    static FORK: Once = Once::new();
-    // SAFETY: neither call takes an argument. If another library has registered memory first, the second fails
-    // and changes nothing.
-    FORK.call_once(|| unsafe {
-        if ibv_is_fork_initialized() != IBV_FORK_UNNEEDED {
-            ibv_fork_init();
-        }
-    });
+    open_with(Library::get()?, wanted, left_out)
+}
+
+fn open_with(
+    library: &'static Library,
+    wanted: &dyn Fn(&str) -> bool,
+    left_out: &str,
+) -> Result<Vec<super::Opened>, String> {
     let mut count = 0;
     // SAFETY: the call writes only `count`.
-    let list = unsafe { ibv_get_device_list(&mut count) };
+    let list = unsafe { (library.ibv_get_device_list)(&mut count) };
     if list.is_null() {
-        return Err(match io::Error::last_os_error() {
-            cause if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                "libibverbs.so.1 is not installed (Debian: libibverbs1 and ibverbs-providers)".into()
-            }
-            cause => format!("there is no RDMA device: the kernel has no RDMA support loaded ({cause})"),
-        });
+        let cause = io::Error::last_os_error();
+        return Err(format!("there is no RDMA device: the kernel has no RDMA support loaded ({cause})"));
     }
     // SAFETY: the list has `count` devices, each valid until it is freed; an open device outlives the list.
     unsafe {
         let open = |&device: &*mut ibv_device| {
-            let name = CStr::from_ptr(ibv_get_device_name(device)).to_string_lossy().into_owned();
+            let name = CStr::from_ptr((library.ibv_get_device_name)(device)).to_string_lossy().into_owned();
             let opened = match (*device).transport_type {
                 _ if !wanted(&name) => Err(left_out.into()),
-                ibv_transport_type::IBV_TRANSPORT_IB => {
-                    Ibv::open(device, &name).map_err(|cause| format!("cannot open it: {cause}; check /dev/infiniband"))
-                }
-                ibv_transport_type::IBV_TRANSPORT_IWARP => Err("iWARP needs the connection manager".into()),
+                IBV_TRANSPORT_IB => Ibv::open(library, device, &name)
+                    .map_err(|cause| format!("cannot open it: {cause}; check /dev/infiniband")),
+                IBV_TRANSPORT_IWARP => Err("iWARP needs the connection manager".into()),
                 _ => Err("it has no reliable connections, as with EFA and usNIC".into()),
             };
             (name, opened.map(|ibv| Arc::new(ibv) as Arc<dyn Device>))
         };
         let devices: Vec<_> = std::slice::from_raw_parts(list, count as usize).iter().map(open).collect();
-        ibv_free_device_list(list);
+        (library.ibv_free_device_list)(list);
         if devices.is_empty() { Err(why_none_is_listed()) } else { Ok(devices) }
     }
 }
@@ -129,12 +111,12 @@ fn raw<T>(handle: Handle) -> *mut T {
 impl Ibv {
     /// # Safety
     /// `device` must be from a device list that has not been freed.
-    unsafe fn open(device: *mut ibv_device, name: &str) -> io::Result<Self> {
+    unsafe fn open(library: &'static Library, device: *mut ibv_device, name: &str) -> io::Result<Self> {
         // SAFETY: each call gets the live objects made before it, and `Drop` frees those that exist.
         unsafe {
-            let context = made(ibv_open_device(device))?;
+            let context = made((library.ibv_open_device)(device))?;
             let mut attributes: ibv_device_attr = zeroed();
-            let queried = done(ibv_query_device(context.as_ptr(), &mut attributes));
+            let queried = done((library.ibv_query_device)(context.as_ptr(), &mut attributes));
             let reads = |limit: c_int| limit.clamp(1, 255) as u8;
             // bnxt_re's provider follows a null pointer when it flushes a queue pair that has a shared receive queue.
             let has_srq = attributes.max_srq > 0 && attributes.vendor_id != BROADCOM;
@@ -146,12 +128,12 @@ impl Ibv {
                 max_srq_entries: if has_srq { attributes.max_srq_wr as usize } else { 0 },
                 max_reads_as_requester: reads(attributes.max_qp_init_rd_atom),
                 max_reads_as_responder: reads(attributes.max_qp_rd_atom),
-                has_atomics: attributes.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+                has_atomics: attributes.atomic_cap != IBV_ATOMIC_NONE,
             };
-            let mut ibv = Self { context, domain: null_mut(), channel: null_mut(), info, epoch: Epoch::now() };
+            let mut ibv = Self { library, context, domain: null_mut(), channel: null_mut(), info, epoch: Epoch::now() };
             queried?;
-            ibv.domain = made(ibv_alloc_pd(context.as_ptr()))?.as_ptr();
-            ibv.channel = made(ibv_create_comp_channel(context.as_ptr()))?.as_ptr();
+            ibv.domain = made((library.ibv_alloc_pd)(context.as_ptr()))?.as_ptr();
+            ibv.channel = made((library.ibv_create_comp_channel)(context.as_ptr()))?.as_ptr();
             for descriptor in ibv.descriptors() {
                 rustix::io::ioctl_fionbio(descriptor, true)?;
             }
@@ -160,15 +142,18 @@ impl Ibv {
     }
 
     fn gid(&self, port: u8, index: u8) -> Option<Gid> {
+        let context = self.context.as_ptr();
         // SAFETY: the context is open, and each call writes only the plain structure that it is given.
         let (raw, roce_v2) = unsafe {
             let mut entry: ibv_gid_entry = zeroed();
-            match ibv_query_gid_ex(self.context.as_ptr(), port.into(), index.into(), &mut entry, 0) {
-                0 => (entry.gid.raw, entry.gid_type == GID_TYPE_ROCE_V2),
-                libc::ENODATA => return None,
+            let size = size_of_val(&entry);
+            let query = self.library._ibv_query_gid_ex;
+            match query.map(|query| query(context, port.into(), index.into(), &mut entry, 0, size)) {
+                Some(0) => (entry.gid.raw, entry.gid_type == IBV_GID_TYPE_ROCE_V2),
+                Some(libc::ENODATA) => return None,
                 // Before rdma-core 32 only sysfs has the type.
                 _ => {
-                    done(ibv_query_gid(self.context.as_ptr(), port, index.into(), &mut entry.gid)).ok()?;
+                    done((self.library.ibv_query_gid)(context, port, index.into(), &mut entry.gid)).ok()?;
                     let path = format!("{}/{}/ports/{port}/gid_attrs/types/{index}", super::SYSFS, self.info.name);
                     (entry.gid.raw, std::fs::read_to_string(path).is_ok_and(|kind| kind.contains("v2")))
                 }
@@ -188,12 +173,12 @@ impl Drop for Ibv {
         // SAFETY: every other object holds an `Arc` of this device, so these are the last.
         unsafe {
             if !self.channel.is_null() {
-                ibv_destroy_comp_channel(self.channel);
+                (self.library.ibv_destroy_comp_channel)(self.channel);
             }
             if !self.domain.is_null() {
-                ibv_dealloc_pd(self.domain);
+                (self.library.ibv_dealloc_pd)(self.domain);
             }
-            ibv_close_device(self.context.as_ptr());
+            (self.library.ibv_close_device)(self.context.as_ptr());
         }
     }
 }
@@ -207,23 +192,22 @@ impl Device for Ibv {
         // SAFETY: the context is open, and the call writes only the plain structure that it is given.
         let attributes = unsafe {
             let mut attributes: ibv_port_attr = zeroed();
-            done(ibv_query_port(self.context.as_ptr(), number, &mut attributes))?;
+            done((self.library.ibv_query_port)(self.context.as_ptr(), number, &mut attributes))?;
             attributes
         };
         let pkey = |index: u16| {
             let mut key = 0;
             // SAFETY: the context is open, and the call writes only `key`.
-            unsafe { ibv_query_pkey(self.context.as_ptr(), number, index.into(), &mut key) };
+            unsafe { (self.library.ibv_query_pkey)(self.context.as_ptr(), number, index.into(), &mut key) };
             u16::from_be(key)
         };
-        let states = ["unknown", "down", "initialising: no subnet manager has set it up", "armed", "active"];
         Ok(Port {
-            active: attributes.state == ibv_port_state::IBV_PORT_ACTIVE,
-            state: states.get(attributes.state as usize).unwrap_or(&states[0]),
-            ethernet: attributes.link_layer == LINK_LAYER_ETHERNET,
+            active: attributes.state == IBV_PORT_ACTIVE,
+            state: port_state(attributes.state),
+            ethernet: attributes.link_layer == IBV_LINK_LAYER_ETHERNET,
             lid: attributes.lid,
-            needs_grh: attributes.flags & PORT_REQUIRES_GRH != 0,
-            mtu: 128 << attributes.active_mtu.clamp(1, 5),
+            needs_grh: attributes.flags & IBV_QPF_GRH_REQUIRED != 0,
+            mtu: 256 << (attributes.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096) - IBV_MTU_256),
             max_message: attributes.max_msg_sz as usize,
             gids: (0..attributes.gid_tbl_len.min(256)).filter_map(|index| self.gid(number, index as u8)).collect(),
             pkeys: (0..attributes.pkey_tbl_len).map(pkey).collect(),
@@ -232,31 +216,42 @@ impl Device for Ibv {
 
     unsafe fn register(&self, address: usize, len: usize, access: u32) -> io::Result<Keys> {
         let start = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the caller keeps the range mapped. Only the newer call knows the optional flags.
+        // SAFETY: the caller keeps the range mapped.
         unsafe {
-            let region =
-                made(ibv_reg_mr_iova2(self.domain, start, len, address as u64, access)).or_else(|cause| match cause
-                    .raw_os_error()
-                {
-                    Some(libc::EOPNOTSUPP | libc::EINVAL) => {
-                        made(ibv_reg_mr(self.domain, start, len, (access & !access::RELAXED_ORDERING) as c_int))
-                    }
-                    _ => Err(cause),
-                })?;
-            Ok(Keys { handle: handle(region), local: region.as_ref().lkey, remote: region.as_ref().rkey })
+            // Only the newer call knows the optional flags.
+            let newer =
+                self.library.ibv_reg_mr_iova2.map(|call| made(call(self.domain, start, len, address as u64, access)));
+            let region = match newer {
+                Some(Ok(region)) => region,
+                Some(Err(cause)) if !matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) => {
+                    return Err(cause);
+                }
+                _ => made((self.library.ibv_reg_mr)(
+                    self.domain,
+                    start,
+                    len,
+                    (access & !IBV_ACCESS_RELAXED_ORDERING) as c_int,
+                ))?,
+            };
+            Ok(Keys { handle: handle(region), local: (*region.as_ptr()).lkey, remote: (*region.as_ptr()).rkey })
         }
     }
 
     fn create_cq(&self, entries: usize) -> io::Result<Handle> {
         // SAFETY: the context and the channel are open.
-        made(unsafe { ibv_create_cq(self.context.as_ptr(), entries as c_int, null_mut(), self.channel, 0) }).map(handle)
+        made(unsafe {
+            (self.library.ibv_create_cq)(self.context.as_ptr(), entries as c_int, null_mut(), self.channel, 0)
+        })
+        .map(handle)
     }
 
     fn create_srq(&self, entries: usize) -> io::Result<Handle> {
         let attr = ibv_srq_attr { max_wr: entries as u32, max_sge: 1, srq_limit: 0 };
         // SAFETY: the domain is open.
-        made(unsafe { ibv_create_srq(self.domain, &mut ibv_srq_init_attr { srq_context: null_mut(), attr }) })
-            .map(handle)
+        made(unsafe {
+            (self.library.ibv_create_srq)(self.domain, &mut ibv_srq_init_attr { srq_context: null_mut(), attr })
+        })
+        .map(handle)
     }
 
     unsafe fn create_qp(&self, spec: &QpSpec) -> io::Result<(Handle, u32)> {
@@ -272,26 +267,28 @@ impl Device for Ibv {
                 max_recv_sge: spec.srq.is_none().into(),
                 max_inline_data: spec.inline as u32,
             },
-            qp_type: ibv_qp_type::IBV_QPT_RC,
+            qp_type: IBV_QPT_RC,
             sq_sig_all: 0,
         };
         // SAFETY: the caller vouches for the handles.
-        unsafe { made(ibv_create_qp(self.domain, &mut attributes)).map(|qp| (handle(qp), qp.as_ref().qp_num)) }
+        unsafe {
+            made((self.library.ibv_create_qp)(self.domain, &mut attributes))
+                .map(|qp| (handle(qp), (*qp.as_ptr()).qp_num))
+        }
     }
 
     unsafe fn modify_qp(&self, qp: Handle, to: Transition) -> io::Result<()> {
-        use ibv_qp_attr_mask as Mask;
         // SAFETY: all zeros is a valid `ibv_qp_attr`.
         let mut attr: ibv_qp_attr = unsafe { zeroed() };
         let mask = match to {
             Transition::Init { port, pkey_index, access } => {
-                attr.qp_state = ibv_qp_state::IBV_QPS_INIT;
+                attr.qp_state = IBV_QPS_INIT;
                 (attr.port_num, attr.pkey_index, attr.qp_access_flags) = (port, pkey_index, access);
-                Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS
+                IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS
             }
             Transition::ReadyToReceive { path, far_qp, far_psn, reads } => {
-                attr.qp_state = ibv_qp_state::IBV_QPS_RTR;
-                attr.path_mtu = path.mtu.clamp(256, 4096).ilog2() - 7;
+                attr.qp_state = IBV_QPS_RTR;
+                attr.path_mtu = IBV_MTU_256 + (path.mtu.clamp(256, 4096) / 256).ilog2();
                 (attr.dest_qp_num, attr.rq_psn) = (far_qp, far_psn);
                 (attr.max_dest_rd_atomic, attr.min_rnr_timer) = (reads, RNR_TIMER);
                 let vector = &mut attr.ah_attr;
@@ -302,63 +299,59 @@ impl Device for Ibv {
                     (vector.grh.sgid_index, vector.grh.hop_limit) = (grh.source_index, grh.hop_limit);
                     vector.grh.traffic_class = grh.traffic_class;
                 }
-                Mask::IBV_QP_AV
-                    | Mask::IBV_QP_PATH_MTU
-                    | Mask::IBV_QP_DEST_QPN
-                    | Mask::IBV_QP_RQ_PSN
-                    | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
-                    | Mask::IBV_QP_MIN_RNR_TIMER
+                IBV_QP_AV
+                    | IBV_QP_PATH_MTU
+                    | IBV_QP_DEST_QPN
+                    | IBV_QP_RQ_PSN
+                    | IBV_QP_MAX_DEST_RD_ATOMIC
+                    | IBV_QP_MIN_RNR_TIMER
             }
             Transition::ReadyToSend { psn, reads, timeout, retries, rnr_retries } => {
-                attr.qp_state = ibv_qp_state::IBV_QPS_RTS;
+                attr.qp_state = IBV_QPS_RTS;
                 (attr.sq_psn, attr.max_rd_atomic) = (psn, reads);
                 (attr.timeout, attr.retry_cnt, attr.rnr_retry) = (timeout, retries, rnr_retries);
-                Mask::IBV_QP_SQ_PSN
-                    | Mask::IBV_QP_MAX_QP_RD_ATOMIC
-                    | Mask::IBV_QP_TIMEOUT
-                    | Mask::IBV_QP_RETRY_CNT
-                    | Mask::IBV_QP_RNR_RETRY
+                IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY
             }
             Transition::Error => {
-                attr.qp_state = ibv_qp_state::IBV_QPS_ERR;
-                Mask(0)
+                attr.qp_state = IBV_QPS_ERR;
+                0
             }
         };
         // SAFETY: the caller vouches for the handle.
-        done(unsafe { ibv_modify_qp(raw(qp), &mut attr, (mask | Mask::IBV_QP_STATE).0 as c_int) })
+        done(unsafe { (self.library.ibv_modify_qp)(raw(qp), &mut attr, mask | IBV_QP_STATE) })
     }
 
     unsafe fn destroy(&self, object: Object) -> io::Result<()> {
         // SAFETY: the caller vouches for the handle.
         done(unsafe {
             match object {
-                Object::Memory(region) => ibv_dereg_mr(raw(region)),
-                Object::CompletionQueue(cq) => ibv_destroy_cq(raw(cq)),
-                Object::SharedReceiveQueue(srq) => ibv_destroy_srq(raw(srq)),
-                Object::QueuePair(qp) => ibv_destroy_qp(raw(qp)),
+                Object::Memory(region) => (self.library.ibv_dereg_mr)(raw(region)),
+                Object::CompletionQueue(cq) => (self.library.ibv_destroy_cq)(raw(cq)),
+                Object::SharedReceiveQueue(srq) => (self.library.ibv_destroy_srq)(raw(srq)),
+                Object::QueuePair(qp) => (self.library.ibv_destroy_qp)(raw(qp)),
             }
         })
     }
 
     #[inline]
     unsafe fn post_send(&self, qp: Handle, first: *mut WorkRequest) -> i32 {
-        let mut bad = MaybeUninit::uninit();
-        // SAFETY: the caller vouches for the handle and the list, whose layout is asserted above.
-        unsafe { ibv_post_send(raw(qp), first.cast(), bad.as_mut_ptr()) }
+        let (qp, mut bad) = (raw::<ibv_qp>(qp), MaybeUninit::uninit());
+        // SAFETY: the caller vouches for the handle and the list.
+        unsafe { ((*(*qp).context).ops.post_send)(qp, first, bad.as_mut_ptr()) }
     }
 
     unsafe fn post_receives(&self, queue: Object, count: usize) -> io::Result<()> {
         const LIST: usize = 64;
         let mut list = [ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: null_mut(), num_sge: 0 }; LIST];
-        let (first, mut bad) = (list.as_mut_ptr(), null_mut());
+        let (context, first, mut bad) = (self.context.as_ptr(), list.as_mut_ptr(), null_mut());
         // SAFETY: the links stay inside `list`, and the caller vouches for the handle.
         unsafe {
             (1..LIST).for_each(|i| (*first.add(i - 1)).next = first.add(i));
             (0..count).step_by(LIST).try_for_each(|posted| {
                 let tail = first.add(LIST - LIST.min(count - posted));
                 done(match queue {
-                    Object::SharedReceiveQueue(srq) => ibv_post_srq_recv(raw(srq), tail, &mut bad),
-                    Object::QueuePair(qp) => ibv_post_recv(raw(qp), tail, &mut bad),
+                    Object::SharedReceiveQueue(srq) => ((*context).ops.post_srq_recv)(raw(srq), tail, &mut bad),
+                    Object::QueuePair(qp) => ((*context).ops.post_recv)(raw(qp), tail, &mut bad),
                     _ => libc::EINVAL,
                 })
             })
@@ -366,58 +359,64 @@ impl Device for Ibv {
     }
 
     unsafe fn poll(&self, cq: Handle, into: &mut [MaybeUninit<Completion>]) -> io::Result<usize> {
+        let cq = raw::<ibv_cq>(cq);
         // SAFETY: the caller vouches for the handle, and `into` has room for what is asked.
-        let count = unsafe { ibv_poll_cq(raw(cq), into.len() as c_int, into.as_mut_ptr().cast()) };
+        let count = unsafe { ((*(*cq).context).ops.poll_cq)(cq, into.len() as c_int, into.as_mut_ptr().cast()) };
         usize::try_from(count).map_err(|_| io::Error::other("the completion queue failed"))
     }
 
     unsafe fn arm(&self, cq: Handle) -> io::Result<()> {
         // SAFETY: the caller vouches for the handle.
-        done(unsafe { ibv_req_notify_cq(raw(cq), 0) })
+        done(unsafe { ((*self.context.as_ptr()).ops.req_notify_cq)(raw(cq), 0) })
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         // SAFETY: both descriptors stay open until `self` is dropped.
-        unsafe { [(*self.channel).fd, self.context.as_ref().async_fd].map(|fd| BorrowedFd::borrow_raw(fd)).into() }
+        unsafe { [(*self.channel).fd, (*self.context.as_ptr()).async_fd].map(|fd| BorrowedFd::borrow_raw(fd)).into() }
     }
 
     fn take_events(&self) -> Vec<Event> {
         let mut events = Vec::new();
-        // SAFETY: an object cannot be destroyed between our taking its event and acknowledging it. The event's type
-        // is read as a number, since a newer library may have more of them than the bindings' enum.
+        // SAFETY: an object cannot be destroyed between our taking its event and acknowledging it.
         unsafe {
             let (mut cq, mut context) = (null_mut(), null_mut());
-            while ibv_get_cq_event(self.channel, &mut cq, &mut context) == 0 {
-                ibv_ack_cq_events(cq, 1);
+            while (self.library.ibv_get_cq_event)(self.channel, &mut cq, &mut context) == 0 {
+                (self.library.ibv_ack_cq_events)(cq, 1);
             }
-            let mut event = MaybeUninit::<ibv_async_event>::zeroed();
-            while ibv_get_async_event(self.context.as_ptr(), event.as_mut_ptr()) == 0 {
-                events.push(describe((&raw const (*event.as_ptr()).event_type).cast::<u32>().read()));
-                ibv_ack_async_event(event.as_mut_ptr());
+            let mut event = ibv_async_event { element: null_mut(), event_type: 0 };
+            while (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) == 0 {
+                events.push(describe(event.event_type));
+                (self.library.ibv_ack_async_event)(&mut event);
             }
         }
         events
     }
 }
 
-fn describe(kind: u32) -> Event {
-    use ibv_event_type::*;
-    let notable = [
-        (IBV_EVENT_CQ_ERR, "a completion queue overran"),
-        (IBV_EVENT_QP_FATAL, "a queue pair failed"),
-        (IBV_EVENT_QP_REQ_ERR, "a peer sent an invalid request"),
-        (IBV_EVENT_QP_ACCESS_ERR, "a peer reached outside registered memory"),
-        (IBV_EVENT_PORT_ACTIVE, "a port came up"),
-        (IBV_EVENT_PORT_ERR, "a port went down"),
-        (IBV_EVENT_LID_CHANGE, "a port's LID changed"),
-        (IBV_EVENT_PKEY_CHANGE, "a partition key table changed"),
-        (IBV_EVENT_GID_CHANGE, "a GID table changed"),
-    ];
-    let (description, severity) = match notable.into_iter().find(|(known, _)| *known as u32 == kind) {
-        Some((_, description)) => (description.into(), Severity::Notable),
-        None if kind == IBV_EVENT_DEVICE_FATAL as u32 => ("the device failed".into(), Severity::Fatal),
-        None if kind == IBV_EVENT_SRQ_ERR as u32 => ("the shared receive queue failed".into(), Severity::Fatal),
-        None => (format!("event {kind}"), Severity::Routine),
+fn port_state(state: c_uint) -> &'static str {
+    match state {
+        IBV_PORT_DOWN => "down",
+        IBV_PORT_INIT => "initialising: no subnet manager has set it up",
+        IBV_PORT_ARMED => "armed",
+        IBV_PORT_ACTIVE => "active",
+        _ => "unknown",
+    }
+}
+
+fn describe(kind: c_uint) -> Event {
+    let (description, severity) = match kind {
+        IBV_EVENT_DEVICE_FATAL => ("the device failed", Severity::Fatal),
+        IBV_EVENT_SRQ_ERR => ("the shared receive queue failed", Severity::Fatal),
+        IBV_EVENT_CQ_ERR => ("a completion queue overran", Severity::Notable),
+        IBV_EVENT_QP_FATAL => ("a queue pair failed", Severity::Notable),
+        IBV_EVENT_QP_REQ_ERR => ("a peer sent an invalid request", Severity::Notable),
+        IBV_EVENT_QP_ACCESS_ERR => ("a peer reached outside registered memory", Severity::Notable),
+        IBV_EVENT_PORT_ACTIVE => ("a port came up", Severity::Notable),
+        IBV_EVENT_PORT_ERR => ("a port went down", Severity::Notable),
+        IBV_EVENT_LID_CHANGE => ("a port's LID changed", Severity::Notable),
+        IBV_EVENT_PKEY_CHANGE => ("a partition key table changed", Severity::Notable),
+        IBV_EVENT_GID_CHANGE => ("a GID table changed", Severity::Notable),
+        _ => return Event { description: format!("event {kind}"), severity: Severity::Routine },
     };
-    Event { description, severity }
+    Event { description: description.into(), severity }
 }
