@@ -18,7 +18,7 @@ from ._errors import (
     Unavailable,
 )
 from ._job import Job
-from ._native import library as _library
+from ._native import declare_plain as _declare_plain
 from ._native import library_path
 from ._node import Node
 from ._peer import Peer, Stats
@@ -28,7 +28,7 @@ from ._segment import RemoteSegment, Segment, Slice
 from ._service import *  # noqa: F403
 from ._table import *  # noqa: F403
 
-__version__: str = _library.fw_version().decode()
+__version__: str = _declare_plain("fw_version")().decode()
 
 __all__ = [
     "AccessDenied",

@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ._errors import InvalidArgument
-
-DEFAULT_TIMEOUT = -1.0
+from ._header import FW_DEFAULT_TIMEOUT
 
 
 def whole(value: Any, what: str, bits: int = 64, *, signed: bool = False) -> int:
@@ -48,7 +47,7 @@ def sizes(values: tuple[int, ...], kind: Any = ctypes.c_size_t) -> ctypes.Array[
 def seconds(timeout: float | None) -> float:
     """A time-out for the library, where None is the node's own."""
     if timeout is None:
-        return DEFAULT_TIMEOUT
+        return FW_DEFAULT_TIMEOUT
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout >= 0:
         raise InvalidArgument(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
     return float(timeout) if timeout < 1e18 else math.inf

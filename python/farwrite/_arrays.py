@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +14,7 @@ from numpy.typing import NDArray
 from . import _dlpack
 from ._dtypes import BY_NAME, KNOWN, DType, is_torch, learn
 from ._errors import InvalidArgument, OutOfMemory
-
-BUFFER = struct.Struct("PQNNI0P")
-"""`fw_buffer`. Its packed bytes are passed as a `c_char_p`."""
+from ._header import fw_buffer
 
 
 class Memory:
@@ -56,7 +53,7 @@ class Memory:
 
     def buffer(self) -> bytes:
         """Contiguous memory as an `fw_buffer`."""
-        return BUFFER.pack(self.address, self.segment, self.offset, math.prod(self.shape), self.dtype.code)
+        return fw_buffer.pack(self.address, self.segment, self.offset, math.prod(self.shape), self.dtype.code, 0)
 
 
 class HasMemory:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_void_p
+from ctypes import c_bool, c_size_t
 from typing import Any
 
 from numpy import ndarray
@@ -11,13 +11,13 @@ from ._arguments import seconds
 from ._arrays import as_array, bits_view, empty, memory_of
 from ._dtypes import dtype_of, is_torch
 from ._errors import Closed, InvalidArgument, Timeout
-from ._native import HANDLE, Closing, declare, output
+from ._native import Closing, declare, output
 
-_write = declare("fw_sender_write_remote", HANDLE, c_char_p, c_double)
-_try_write = declare("fw_sender_try_write_remote", HANDLE, c_char_p, POINTER(c_bool))
-_close = declare("fw_sender_close", HANDLE, c_double)
-_read = declare("fw_receiver_read_remote", HANDLE, c_char_p, c_double, POINTER(c_size_t))
-_peek = declare("fw_receiver_peek", HANDLE, c_double, c_void_p, POINTER(c_size_t))
+_write = declare("fw_sender_write_remote")
+_try_write = declare("fw_sender_try_write_remote")
+_close = declare("fw_sender_close")
+_read = declare("fw_receiver_read_remote")
+_peek = declare("fw_receiver_peek")
 
 
 class _End(Closing):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from ctypes import POINTER, c_char_p, c_double, c_size_t, c_uint32, c_uint64
+from ctypes import c_size_t
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import seconds, sizes, whole
@@ -12,23 +12,23 @@ from ._arrays import Copy, Memory, empty, is_row_major, memory_of
 from ._compressed import CompressedReceiver, CompressedSender
 from ._dtypes import BY_NAME, is_torch
 from ._errors import Error, Exhausted, InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, Closing, Handle, declare, output
+from ._header import FW_AVG, FW_MAX, FW_MIN, FW_SUM
+from ._native import Closing, Handle, declare, output
 
 if TYPE_CHECKING:
     from ._peer import Peer
 
 __all__ = ["CompressedReceiver", "CompressedSender", "Group"]
 
-_SIZES = POINTER(c_size_t)
-_group = declare("fw_job_group", HANDLE, _SIZES, c_size_t, c_uint64, c_double, HANDLE_OUT)
-_share = declare("fw_group_share", HANDLE, c_size_t, _SIZES, _SIZES)
-_barrier = declare("fw_group_barrier", HANDLE, c_double)
-_broadcast = declare("fw_group_broadcast", HANDLE, c_char_p, c_size_t, c_double)
-_allreduce = declare("fw_group_allreduce", HANDLE, c_char_p, c_uint32, c_double)
-_allgather = declare("fw_group_allgather", HANDLE, c_char_p, c_char_p, c_double)
-_reduce_scatter = declare("fw_group_reduce_scatter", HANDLE, c_char_p, c_char_p, c_uint32, c_double)
+_group = declare("fw_job_group")
+_share = declare("fw_group_share")
+_barrier = declare("fw_group_barrier")
+_broadcast = declare("fw_group_broadcast")
+_allreduce = declare("fw_group_allreduce")
+_allgather = declare("fw_group_allgather")
+_reduce_scatter = declare("fw_group_reduce_scatter")
 
-_REDUCTIONS = {"sum": 0, "avg": 1, "min": 2, "max": 3}
+_REDUCTIONS = {"sum": FW_SUM, "avg": FW_AVG, "min": FW_MIN, "max": FW_MAX}
 
 
 def _reduction(op: str) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from ctypes import POINTER, c_bool, c_double, c_float, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_size_t
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,26 @@ from numpy.typing import NDArray
 from ._arguments import seconds, whole
 from ._arrays import Memory, memory_of, new_array
 from ._errors import Closed, InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, Closing, declare, output
+from ._header import FW_THRESHOLD_CONSTANT, FW_THRESHOLD_NONE, FW_THRESHOLD_TOP_K
+from ._native import Closing, declare, output
 
-_tx = declare("fw_peer_connect_compressed_tx", HANDLE, c_uint64, c_size_t, c_uint32, c_float, c_double, HANDLE_OUT)
-_rx = declare("fw_peer_connect_compressed_rx", HANDLE, c_uint64, c_size_t, HANDLE_OUT)
-_write = declare("fw_compressed_write_remote", HANDLE, c_void_p, c_size_t, c_double)
-_flush_rests = declare("fw_compressed_flush_rests", HANDLE, c_double)
-_reset_rests = declare("fw_compressed_reset_rests", HANDLE)
-_state = declare("fw_compressed_state", HANDLE, c_void_p, c_size_t, POINTER(c_uint64))
-_set_threshold = declare("fw_compressed_set_threshold", HANDLE, c_uint32, c_float)
-_close = declare("fw_compressed_close", HANDLE, c_double)
-_read = declare("fw_compressed_read_remote", HANDLE, c_void_p, c_size_t, c_bool, c_double, POINTER(c_size_t))
+_tx = declare("fw_peer_connect_compressed_tx")
+_rx = declare("fw_peer_connect_compressed_rx")
+_write = declare("fw_compressed_write_remote")
+_flush_rests = declare("fw_compressed_flush_rests")
+_reset_rests = declare("fw_compressed_reset_rests")
+_state = declare("fw_compressed_state")
+_set_threshold = declare("fw_compressed_set_threshold")
+_close = declare("fw_compressed_close")
+_read = declare("fw_compressed_read_remote")
 
 
 def _threshold(threshold: float | None, top_k: float | None) -> tuple[int, float]:
     if threshold is not None and top_k is not None:
         raise InvalidArgument("give threshold or top_k, not both")
-    kind, value = (2, top_k) if top_k is not None else (0, 0.0) if threshold is None else (1, threshold)
+    if threshold is None and top_k is None:
+        return FW_THRESHOLD_NONE, 0.0
+    kind, value = (FW_THRESHOLD_CONSTANT, threshold) if top_k is None else (FW_THRESHOLD_TOP_K, top_k)
     if not isinstance(value, numbers.Real):
         raise InvalidArgument(f"a threshold must be a number, not {type(value).__name__}")
     return kind, float(value)

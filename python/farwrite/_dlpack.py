@@ -71,7 +71,7 @@ def _spelling(dtype: DType) -> tuple[int, int, int]:
     return code, dtype.size * 8 // lanes, lanes
 
 
-_BY_SPELLING = {_spelling(dtype): dtype for dtype in DTYPES if dtype.name != "bytes"}
+_BY_SPELLING = {_spelling(dtype): dtype for dtype in DTYPES.values() if dtype.name != "bytes"}
 
 
 def _open(capsule: object) -> tuple[_Tensor, int]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import _header
 from ._errors import InvalidArgument
 
 
@@ -29,20 +30,21 @@ class DType(NamedTuple):
         return "V16" if self.size == 16 else f"u{self.size}"
 
 
-def _table() -> list[DType]:
+def _table() -> dict[int, DType]:
     names = """bytes bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
         float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2
         complex32 complex64 complex128""".split()
     not_numpys = {"bfloat16": 2, "complex32": 4} | {name: 1 for name in names if name.startswith(("float8", "float4"))}
-    table = []
-    for code, name in enumerate(names):
+    table = {}
+    for name in names:
+        code = getattr(_header, f"FW_{name.upper()}")
         own = None if name in not_numpys else np.dtype("uint8" if name == "bytes" else name)
-        table.append(DType(code, name, not_numpys[name] if own is None else own.itemsize, own))
+        table[code] = DType(code, name, not_numpys[name] if own is None else own.itemsize, own)
     return table
 
 
 DTYPES = _table()
-BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 # By numpy's or torch's dtype, as they are met.
 KNOWN: dict[Any, DType] = {}
 

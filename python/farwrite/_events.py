@@ -8,20 +8,22 @@ import itertools
 import logging
 import os
 import threading
-from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint64
 
 from . import _threads, _workers
-from ._native import HANDLE_OUT, declare, library, output, take_bytes
+from ._native import declare, declare_plain, output, take_bytes
 
 logger = logging.getLogger("farwrite")
 
 _LEVELS = {"off": 100, "error": 40, "warn": 30, "warning": 30, "info": 20, "debug": 10, "trace": 5}
 _BY_NUMBER = {1: logging.ERROR, 2: logging.WARNING, 3: logging.INFO, 4: logging.DEBUG, 5: _LEVELS["trace"]}
 
-_attach = declare("fw_python_attach", c_size_t, c_uint32)
-_next_event = declare("fw_python_next_event", POINTER(c_uint64), HANDLE_OUT)
+_attach = declare("fw_python_attach")
+_next_event = declare("fw_python_next_event")
+_wait_for_event = declare_plain("fw_python_wait_for_event")
+_exit = declare_plain("fw_python_exit")
 
-LET_GO = ctypes.cast(library.fw_python_let_go, c_void_p)
+LET_GO = declare_plain("fw_python_let_go")
 """The `fw_let_go` for a context that came from `keep`."""
 
 _kept: dict[int, object] = {}
@@ -55,7 +57,7 @@ class _Listener:
 
     def run(self) -> None:
         while True:
-            library.fw_python_wait_for_event()
+            _wait_for_event()
             with self.busy:
                 try:
                     drain()
@@ -71,7 +73,7 @@ def _at_exit() -> None:
 
 
 def _at_end_of_worker() -> None:
-    library.fw_python_exit()
+    _exit()
     drain()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, c_double, c_size_t
+from ctypes import c_size_t
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,21 +14,21 @@ from ._arguments import seconds, strings, text, whole
 from ._channel import Duplex, Receiver, Sender
 from ._collective import Collectives
 from ._errors import Closed, InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, declare, output
+from ._native import Closing, declare, output
 from ._node import Node
 from ._peer import Peer
 from ._pool import Pool
 from ._segment import handle_of
 from ._table import Tables
 
-_from_env = declare("fw_job_from_env", STRINGS, c_size_t, HANDLE_OUT)
-_from_addresses = declare("fw_job_from_addresses", HANDLE, c_size_t, STRINGS, c_size_t, HANDLE_OUT)
-_ranks = declare("fw_job_ranks", HANDLE, *[POINTER(c_size_t)] * 3)
-_node = declare("fw_job_node", HANDLE, HANDLE_OUT)
-_peer = declare("fw_job_peer", HANDLE, c_size_t, c_double, HANDLE_OUT)
-_barrier = declare("fw_job_barrier", HANDLE, c_double)
-_leave = declare("fw_job_leave", HANDLE)
-_close = declare("fw_job_close", HANDLE)
+_from_env = declare("fw_job_from_env")
+_from_addresses = declare("fw_job_from_addresses")
+_ranks = declare("fw_job_ranks")
+_node = declare("fw_job_node")
+_peer = declare("fw_job_peer")
+_barrier = declare("fw_job_barrier")
+_leave = declare("fw_job_leave")
+_close = declare("fw_job_close")
 
 _R = TypeVar("_R")
 

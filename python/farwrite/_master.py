@@ -6,27 +6,25 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint32, c_uint64
+from ctypes import c_bool
 from dataclasses import dataclass
 from typing import Any
 
 from . import _arguments, _events
 from ._arguments import seconds, text, whole
 from ._errors import Closed, InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, declare, output, take_bytes
+from ._native import Closing, declare, output, take_bytes
 from ._records import Path, path_of, paths_of, split
 
-_start = declare(
-    "fw_master_start", *[c_char_p] * 3, c_size_t, c_double, c_uint32, c_uint32, STRINGS, c_size_t, HANDLE_OUT
-)
-_address = declare("fw_master_address", HANDLE, HANDLE_OUT)
-_check = declare("fw_master_check", HANDLE)
-_connect = declare("fw_master_client_connect", c_char_p, STRINGS, c_size_t, c_double, HANDLE_OUT)
-_set_dataset = declare("fw_master_client_set_dataset", HANDLE, STRINGS, c_size_t, c_double, POINTER(c_bool))
-_pass = declare("fw_master_client_pass_number", HANDLE, POINTER(c_uint64))
-_peek = declare("fw_master_client_peek", HANDLE, c_uint64, c_double, HANDLE_OUT)
-_consume = declare("fw_master_client_consume", HANDLE, c_uint64)
-_status = declare("fw_master_client_status", HANDLE, c_double, HANDLE_OUT)
+_start = declare("fw_master_start")
+_address = declare("fw_master_address")
+_check = declare("fw_master_check")
+_connect = declare("fw_master_client_connect")
+_set_dataset = declare("fw_master_client_set_dataset")
+_pass = declare("fw_master_client_pass_number")
+_peek = declare("fw_master_client_peek")
+_consume = declare("fw_master_client_consume")
+_status = declare("fw_master_client_status")
 
 
 @dataclass(frozen=True)

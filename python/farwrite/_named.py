@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ from ._arguments import extents, sizes, strings, text
 from ._arrays import export, memory_of
 from ._dtypes import KNOWN
 from ._errors import InvalidArgument
+from ._header import fw_tensor
 
-_pack = struct.Struct("PQPPPNI0P").pack
-"""Packs an `fw_tensor`."""
+_pack = fw_tensor.pack
 
 
 class _Addresses(dict[tuple[int, ...], int]):
@@ -49,7 +48,7 @@ class Batch:
             if type(value) is ndarray and type(names[index]) is str:
                 try:
                     shape, code = value.shape, KNOWN[value.dtype].code
-                    records.append(_pack(addressof(export(value)), 0, addresses[shape], 0, 0, len(shape), code))
+                    records.append(_pack(addressof(export(value)), 0, addresses[shape], 0, 0, len(shape), code, 0))
                     continue
                 except (KeyError, TypeError, ValueError):
                     pass
@@ -72,7 +71,7 @@ class Batch:
         strides = 0 if memory.strides is None else addresses[memory.strides]
         # A segment that is used in place is used whole.
         segment = memory.segment if memory.owner is None else 0
-        return name, _pack(memory.address, segment, addresses[memory.shape], strides, at, ndim, memory.dtype.code)
+        return name, _pack(memory.address, segment, addresses[memory.shape], strides, at, ndim, memory.dtype.code, 0)
 
 
 def _encode(names: list[str]) -> list[bytes]:

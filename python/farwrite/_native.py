@@ -6,27 +6,23 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64, c_void_p
 from typing import Any, NoReturn, TypeVar
 
 from . import _errors as errors
+from . import _header as header
 
-HANDLE = c_uint64
-HANDLE_OUT = POINTER(c_uint64)
-STRINGS = POINTER(c_char_p)
-
-_INTERRUPTED = -4
 _EXCEPTIONS: dict[int, type[errors.Error]] = {
-    -1: errors.Timeout,
-    -2: errors.PeerLost,
-    -3: errors.Closed,
-    -5: errors.AccessDenied,
-    -6: errors.InvalidArgument,
-    -7: errors.Exhausted,
-    -8: errors.Unavailable,
-    -9: errors.ProtocolError,
-    -12: errors.Corrupt,
-    -13: errors.HandlerError,
+    header.FW_TIMEOUT: errors.Timeout,
+    header.FW_PEER_LOST: errors.PeerLost,
+    header.FW_CLOSED: errors.Closed,
+    header.FW_ACCESS_DENIED: errors.AccessDenied,
+    header.FW_INVALID_ARGUMENT: errors.InvalidArgument,
+    header.FW_EXHAUSTED: errors.Exhausted,
+    header.FW_UNAVAILABLE: errors.Unavailable,
+    header.FW_PROTOCOL: errors.ProtocolError,
+    header.FW_CORRUPT: errors.Corrupt,
+    header.FW_HANDLER: errors.HandlerError,
 }
 
 _PATH = os.path.abspath(
@@ -39,23 +35,35 @@ def library_path() -> str:
     return _PATH
 
 
+def _typed(source: ctypes.CDLL, name: str) -> Any:
+    found = source[name]
+    found.restype, found.argtypes = header.FUNCTIONS[name]
+    return found
+
+
 try:
     library = ctypes.CDLL(_PATH)
     # Called with the GIL held, after which ctypes raises the exception that it has put back.
-    _raise_interruption = ctypes.PyDLL(_PATH).fw_python_raise
+    _raise_interruption = _typed(ctypes.PyDLL(_PATH), "fw_python_raise")
 except (OSError, AttributeError) as cause:
     raise ImportError(
         f"cannot load farwrite's library: {cause}. Install the package with pip, "
         "or set FARWRITE_LIBRARY to a libfarwrite.so that was built with the ffi feature."
     ) from None
-_raise_interruption.restype = None
-library.fw_last_error.restype = c_char_p
-library.fw_version.restype = c_char_p
+
+
+def declare_plain(name: str) -> Any:
+    """A function of the library, with the header's types, whose result is returned as it is."""
+    return _typed(library, name)
+
+
+_last_message = declare_plain("fw_last_error")
+_last_details = declare_plain("fw_last_error_details")
 
 
 def fail(status: int) -> NoReturn:
     """Raises what a status other than 0 stands for."""
-    if status == _INTERRUPTED:
+    if status == header.FW_INTERRUPTED:
         _raise_interruption()
     # With no local name for it, the exception is in no cycle with its traceback.
     raise _last_error(status)
@@ -63,8 +71,8 @@ def fail(status: int) -> NoReturn:
 
 def _last_error(status: int) -> errors.Error:
     peer_id, rank, number = c_uint64(), ctypes.c_int64(), ctypes.c_int32()
-    library.fw_last_error_details(ctypes.byref(peer_id), ctypes.byref(rank), ctypes.byref(number))
-    error = _EXCEPTIONS.get(status, errors.Error)(library.fw_last_error().decode(errors="replace"))
+    _last_details(peer_id, rank, number)
+    error = _EXCEPTIONS.get(status, errors.Error)(_last_message().decode(errors="replace"))
     if isinstance(error, errors.PeerLost):
         error.peer_id, error.rank = peer_id.value or None, None if rank.value < 0 else rank.value
     if number.value:
@@ -72,16 +80,15 @@ def _last_error(status: int) -> errors.Error:
     return error
 
 
-def declare(name: str, *argtypes: Any) -> Callable[..., None]:
+def declare(name: str) -> Callable[..., None]:
     """A function of the library that returns a status, as one that raises.
 
     ctypes wraps a number that does not fit its type, so a user's numbers go through `whole` first.
     """
-    function = library[name]
-    function.argtypes = argtypes
+    unchecked = declare_plain(name)
 
     def call(*arguments: Any) -> None:
-        status = function(*arguments)
+        status = unchecked(*arguments)
         if status:
             fail(status)
 
@@ -104,8 +111,8 @@ def at_once(function: Callable[..., None], *arguments: Any) -> bool:
     return True
 
 
-_free = declare("fw_free", HANDLE)
-_blob_view = declare("fw_blob_view", HANDLE, POINTER(c_void_p), POINTER(c_size_t))
+_free = declare("fw_free")
+_blob_view = declare("fw_blob_view")
 
 
 def copy_bytes(blob: int) -> bytes:

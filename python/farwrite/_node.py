@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from ctypes import POINTER, c_char_p, c_double, c_size_t, c_uint64
 from typing import Any
 
 from . import _arguments, _events
 from ._arguments import seconds, text
 from ._errors import Closed
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, declare, output, take_bytes
+from ._native import Closing, declare, output, take_bytes
 from ._peer import Peer
 from ._pool import Pool
 
-_listen = declare("fw_node_listen", c_char_p, STRINGS, c_size_t, HANDLE_OUT)
-_address = declare("fw_node_address", HANDLE, HANDLE_OUT)
-_id = declare("fw_node_id", HANDLE, POINTER(c_uint64))
-_pool = declare("fw_node_pool", HANDLE, HANDLE_OUT)
-_connect = declare("fw_node_connect", HANDLE, c_char_p, c_double, HANDLE_OUT)
-_accept = declare("fw_node_accept", HANDLE, c_double, HANDLE_OUT)
-_peers = declare("fw_node_peers", HANDLE, HANDLE_OUT)
-_abort = declare("fw_node_abort", HANDLE)
-_close = declare("fw_node_close", HANDLE)
+_listen = declare("fw_node_listen")
+_address = declare("fw_node_address")
+_id = declare("fw_node_id")
+_pool = declare("fw_node_pool")
+_connect = declare("fw_node_connect")
+_accept = declare("fw_node_accept")
+_peers = declare("fw_node_peers")
+_abort = declare("fw_node_abort")
+_close = declare("fw_node_close")
 
 
 class Node(Closing):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint32, c_uint64
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,9 @@ from ._channel import Receiver, Sender
 from ._compressed import CompressedReceiver, CompressedSender
 from ._dtypes import dtype_of
 from ._errors import Closed, InvalidArgument
+from ._header import fw_peer_state
 from ._named import Batch
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Handle, declare, output, take_strings
+from ._native import Handle, declare, output, take_strings
 from ._queue import Queue
 from ._segment import RemoteSegment
 
@@ -33,21 +33,17 @@ class Stats:
     """Operations that timed out or failed. Bad arguments are not counted."""
 
 
-class _State(ctypes.Structure):
-    _fields_ = (*((name, c_uint64) for name in ("id", "operations", "bytes", "stalls", "errors")), ("alive", c_bool))
-
-
-_get_state = declare("fw_peer_get_state", HANDLE, POINTER(_State), c_size_t)
-_describe = declare("fw_peer_describe", HANDLE, HANDLE_OUT)
-_segment = declare("fw_peer_segment", HANDLE, c_char_p, c_double, HANDLE_OUT)
-_find = declare("fw_peer_find", HANDLE, c_char_p, c_double, HANDLE_OUT)
-_names = declare("fw_peer_names", HANDLE, c_double, HANDLE_OUT)
-_queue = declare("fw_peer_queue", HANDLE, c_double, HANDLE_OUT)
-_push = declare("fw_peer_push", HANDLE, STRINGS, c_char_p, c_size_t, c_char_p, c_uint32, c_double)
-_pull = declare("fw_peer_pull", HANDLE, STRINGS, c_char_p, c_size_t, c_double)
-_connect_tx = declare("fw_peer_connect_tx", HANDLE, c_uint64, c_size_t, c_uint32, c_double, HANDLE_OUT)
-_connect_rx = declare("fw_peer_connect_rx", HANDLE, c_uint64, c_size_t, c_uint32, HANDLE_OUT)
-_close = declare("fw_peer_close", HANDLE, c_double)
+_get_state = declare("fw_peer_get_state")
+_describe = declare("fw_peer_describe")
+_segment = declare("fw_peer_segment")
+_find = declare("fw_peer_find")
+_names = declare("fw_peer_names")
+_queue = declare("fw_peer_queue")
+_push = declare("fw_peer_push")
+_pull = declare("fw_peer_pull")
+_connect_tx = declare("fw_peer_connect_tx")
+_connect_rx = declare("fw_peer_connect_rx")
+_close = declare("fw_peer_close")
 
 
 def _terms(tag: int, capacity: int, dtype: Any) -> tuple[int, int, int]:
@@ -79,8 +75,8 @@ class Peer(Handle):
         self.transport, self.address, self.host, self._name, near, far, fallback = facts
         self.id, self.devices, self.fallback_reason = self._state().id, (near, far) if near else None, fallback or None
 
-    def _state(self) -> _State:
-        state = _State()
+    def _state(self) -> fw_peer_state:
+        state = fw_peer_state()
         _get_state(self._handle, state, ctypes.sizeof(state))
         return state
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_double, c_size_t, c_void_p
 from typing import Any
 
 from . import _events
@@ -11,22 +10,22 @@ from ._anchors import anchor
 from ._arguments import extents, seconds, sizes, text, whole
 from ._arrays import memory_of
 from ._dtypes import DType, dtype_of, is_torch
-from ._native import HANDLE, HANDLE_OUT, Handle, at_once, declare, output, take_strings
-from ._segment import NIC_ATOMICS, READ_ONLY, Layout, Segment
+from ._header import FW_NIC_ATOMICS, FW_READ_ONLY, fw_layout
+from ._native import Handle, at_once, declare, output, take_strings
+from ._segment import Segment
 
-_LAYOUT = POINTER(Layout)
-_alloc = declare("fw_pool_alloc", HANDLE, c_char_p, _LAYOUT, HANDLE_OUT)
-_register = declare("fw_pool_register", HANDLE, c_char_p, c_void_p, _LAYOUT, c_void_p, c_void_p, HANDLE_OUT)
-_alias = declare("fw_pool_alias", HANDLE, c_char_p, HANDLE, c_size_t, _LAYOUT, HANDLE_OUT)
-_find = declare("fw_pool_find", HANDLE, c_char_p, HANDLE_OUT)
-_names = declare("fw_pool_names", HANDLE, HANDLE_OUT)
-_release = declare("fw_pool_release", HANDLE, c_char_p, HANDLE_OUT)
-_release_wait = declare("fw_release_wait", HANDLE, c_double)
+_alloc = declare("fw_pool_alloc")
+_register = declare("fw_pool_register")
+_alias = declare("fw_pool_alias")
+_find = declare("fw_pool_find")
+_names = declare("fw_pool_names")
+_release = declare("fw_pool_release")
+_release_wait = declare("fw_release_wait")
 
 
-def _layout(shape: tuple[int, ...], dtype: DType, counters: int, read_only: bool, nic_atomics: bool) -> Layout:
-    flags = (READ_ONLY if read_only else 0) | (NIC_ATOMICS if nic_atomics else 0)
-    return Layout(sizes(shape), len(shape), dtype.code, whole(counters, "counters", 32), flags)
+def _layout(shape: tuple[int, ...], dtype: DType, counters: int, read_only: bool, nic_atomics: bool) -> fw_layout:
+    flags = (FW_READ_ONLY if read_only else 0) | (FW_NIC_ATOMICS if nic_atomics else 0)
+    return fw_layout(sizes(shape), len(shape), dtype.code, whole(counters, "counters", 32), flags)
 
 
 class Release(Handle):

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import struct
-from ctypes import POINTER, addressof, byref, c_double, c_size_t, c_uint64
+from ctypes import addressof, byref, c_uint64
 from typing import Any
 
 from numpy import ndarray
 
-from ._arguments import DEFAULT_TIMEOUT, seconds, whole
-from ._arrays import BUFFER, Memory, export, memory_of
+from ._arguments import seconds, whole
+from ._arrays import Memory, export, memory_of
 from ._errors import InvalidArgument
-from ._native import HANDLE, Closing, at_once, declare, fail, library, output
+from ._header import FUNCTIONS, FW_DEFAULT_TIMEOUT, FW_NOTIFY, FW_READ, FW_WRITE, FW_WRITE_NOTIFY, fw_operation
+from ._native import Closing, at_once, declare, fail, library, output
 from ._segment import RemoteSegment, Segment
 
-_WRITE, _WRITE_NOTIFY, _NOTIFY, _READ = range(4)
-_pack = struct.Struct("IIQN" + BUFFER.format).pack
-"""Packs an `fw_operation`, and refuses a number that does not fit."""
+_pack = fw_operation.pack
+"""It refuses a number that does not fit."""
 
 # Converting by argtypes would take as long as the rest of a small write, so its arguments are ctypes values already.
 _post = library["fw_queue_post"]
-_ONE, _DEFAULT_TIMEOUT = c_size_t.from_param(1), c_double.from_param(DEFAULT_TIMEOUT)
-_wait = declare("fw_queue_wait", HANDLE, c_uint64, c_double)
-_flush = declare("fw_queue_flush", HANDLE, c_double)
-_fetch_add = declare("fw_queue_fetch_add", HANDLE, HANDLE, c_size_t, c_uint64, c_double, POINTER(c_uint64))
-_compare_swap = declare(
-    "fw_queue_compare_swap", HANDLE, HANDLE, c_size_t, c_uint64, c_uint64, c_double, POINTER(c_uint64)
-)
+_QUEUE, _, _COUNT, _SECONDS, _ = FUNCTIONS["fw_queue_post"][1]
+_ONE, _DEFAULT_TIMEOUT = _COUNT.from_param(1), _SECONDS.from_param(FW_DEFAULT_TIMEOUT)
+_wait = declare("fw_queue_wait")
+_flush = declare("fw_queue_flush")
+_fetch_add = declare("fw_queue_fetch_add")
+_compare_swap = declare("fw_queue_compare_swap")
 
 
 def _target(remote: RemoteSegment) -> int:
@@ -36,7 +35,7 @@ def _target(remote: RemoteSegment) -> int:
 
 
 def _operation(kind: int, counter: int, remote: RemoteSegment, offset: int, local: Memory) -> bytes:
-    near = local.address, local.segment, local.offset, local.count, local.dtype.code
+    near = local.address, local.segment, local.offset, local.count, local.dtype.code, 0
     return _pack(kind, counter, _target(remote), whole(offset, "offset"), *near)
 
 
@@ -48,13 +47,13 @@ class Queue(Closing):
     """
 
     def __init__(self, handle: int) -> None:
-        self._handle, self._argument = handle, HANDLE.from_param(handle)
+        self._handle, self._argument = handle, _QUEUE.from_param(handle)
         # Threads may see each other's tickets here. A later one stands for the earlier ones too.
         self._ticket = c_uint64()
         self._ticket_out = byref(self._ticket)
 
     def _post(self, operation: bytes, timeout: float | None) -> int:
-        status = _post(self._argument, operation, _ONE, c_double(seconds(timeout)), self._ticket_out)
+        status = _post(self._argument, operation, _ONE, _SECONDS(seconds(timeout)), self._ticket_out)
         if status:
             fail(status)
         return self._ticket.value
@@ -71,17 +70,17 @@ class Queue(Closing):
 
         An array may be reused at once. A segment is sent from where it is: `wait` or `flush` before changing it.
         """
-        kind, counter = (_WRITE, 0) if notify is None else (_WRITE_NOTIFY, notify)
+        kind, counter = (FW_WRITE, 0) if notify is None else (FW_WRITE_NOTIFY, notify)
         operation = None
         # The usual cases, in the fewest steps. Anything else, and every mistake, takes the long way below.
         if timeout is None and type(offset) is type(counter) is int and type(remote) is RemoteSegment:
             try:
                 if type(source) is ndarray and source.dtype is remote.dtype:
                     data, code = addressof(export(source)), remote._dtype.code
-                    operation = _pack(kind, counter, remote._handle, offset, data, 0, 0, source.size, code)
+                    operation = _pack(kind, counter, remote._handle, offset, data, 0, 0, source.size, code, 0)
                 elif type(source) is Segment:
                     code = source._dtype.code
-                    operation = _pack(kind, counter, remote._handle, offset, 0, source._handle, 0, source.size, code)
+                    operation = _pack(kind, counter, remote._handle, offset, 0, source._handle, 0, source.size, code, 0)
             except (TypeError, ValueError, struct.error):
                 pass
         if operation is None:
@@ -100,14 +99,14 @@ class Queue(Closing):
         With `wait=False` a read into a segment is only posted, and its data has arrived after `wait` or `flush`.
         """
         local = memory_of(out, "the destination", writable=True)
-        ticket = self._post(_operation(_READ, 0, remote, offset, local), timeout)
+        ticket = self._post(_operation(FW_READ, 0, remote, offset, local), timeout)
         if wait and local.segment:
             self.wait(ticket, timeout)
         return ticket
 
     def notify(self, remote: RemoteSegment, counter: int, timeout: float | None = None) -> None:
         """Adds one to a counter of `remote`, after all earlier operations of this queue."""
-        self._post(_pack(_NOTIFY, whole(counter, "counter", 32), _target(remote), 0, 0, 0, 0, 0, 0), timeout)
+        self._post(_pack(FW_NOTIFY, whole(counter, "counter", 32), _target(remote), 0, 0, 0, 0, 0, 0, 0), timeout)
 
     def fetch_add(self, remote: RemoteSegment, index: int, amount: int, timeout: float | None = None) -> int:
         """Adds `amount`, wrapping, to an element of a uint64 or int64 segment, and returns its old value."""

@@ -9,20 +9,20 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import c_char_p, c_size_t, c_void_p
+from ctypes import c_char_p
 from typing import Any, TypeAlias
 
 from . import _events
 from ._arguments import strings, text, whole
 from ._arrays import memory_of
 from ._errors import InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, Closing, Receipt, copy_bytes, declare, output
+from ._native import Closing, Receipt, copy_bytes, declare, output
 
-_create = declare("fw_record_writer_create", c_char_p, c_char_p, c_size_t, HANDLE_OUT)
-_write = declare("fw_record_writer_write", HANDLE, c_void_p, c_size_t)
-_flush = declare("fw_record_writer_flush", HANDLE)
-_open = declare("fw_record_reader_open", c_char_p, c_size_t, HANDLE_OUT)
-_read = declare("fw_record_reader_read", HANDLE, HANDLE_OUT)
+_create = declare("fw_record_writer_create")
+_write = declare("fw_record_writer_write")
+_flush = declare("fw_record_writer_flush")
+_open = declare("fw_record_reader_open")
+_read = declare("fw_record_reader_read")
 
 Path: TypeAlias = "str | bytes | os.PathLike[str] | os.PathLike[bytes]"
 CHUNK_SIZE = 1 << 20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Mapping
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint32, c_uint64
 from typing import Any
 
 import numpy as np
@@ -13,40 +13,26 @@ from ._arguments import seconds, sizes, strings, text, whole
 from ._arrays import Memory, contiguous, empty, memory_of
 from ._dtypes import DTYPES, DType, dtype_of
 from ._errors import Closed, InvalidArgument
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, Handle, declare, output, take_strings
+from ._header import fw_sample_tensor
+from ._native import Closing, Handle, declare, output, take_strings
 from ._records import CHUNK_SIZE, Path, Writer, paths_of
 
-
-class _Tensor(ctypes.Structure):
-    """`fw_sample_tensor`."""
-
-    _fields_ = (
-        ("data", c_void_p),
-        ("size", c_size_t),
-        ("shape", POINTER(c_size_t)),
-        ("ndim", c_size_t),
-        ("dtype", c_uint32),
-    )
-
-    def copy(self) -> Any:
-        result = empty(tuple(self.shape[: self.ndim]), DTYPES[self.dtype])
-        if self.size:
-            ctypes.memmove(memory_of(result, "the result").address, self.data, self.size)
-        return result
+_create = declare("fw_sample_writer_create")
+_write = declare("fw_sample_writer_write_sample")
+_flush = declare("fw_sample_writer_flush")
+_parse = declare("fw_sample_parse")
+_open = declare("fw_feeder_open")
+_next = declare("fw_feeder_next")
+_describe = declare("fw_batch_describe")
+_tensor = declare("fw_batch_get_tensor")
+_ragged = declare("fw_batch_ragged")
 
 
-_TENSORS = POINTER(_Tensor)
-_create = declare(
-    "fw_sample_writer_create", c_char_p, STRINGS, POINTER(c_uint32), c_size_t, c_char_p, c_size_t, HANDLE_OUT
-)
-_write = declare("fw_sample_writer_write_sample", HANDLE, STRINGS, _TENSORS, c_size_t)
-_flush = declare("fw_sample_writer_flush", HANDLE)
-_parse = declare("fw_sample_parse", c_void_p, c_size_t, HANDLE_OUT)
-_open = declare("fw_feeder_open", STRINGS, c_size_t, c_size_t, c_uint64, c_bool, c_size_t, c_size_t, HANDLE_OUT)
-_next = declare("fw_feeder_next", HANDLE, c_double, HANDLE_OUT)
-_describe = declare("fw_batch_describe", HANDLE, POINTER(c_size_t), POINTER(c_uint64), HANDLE_OUT)
-_tensor = declare("fw_batch_get_tensor", HANDLE, c_char_p, _TENSORS)
-_ragged = declare("fw_batch_ragged", HANDLE, c_char_p, _TENSORS, c_size_t)
+def _copy_of(tensor: fw_sample_tensor) -> Any:
+    result = empty(tuple(tensor.shape[: tensor.ndim]), DTYPES[tensor.dtype])
+    if tensor.size:
+        ctypes.memmove(memory_of(result, "the result").address, tensor.data, tensor.size)
+    return result
 
 
 def _numbers_as(dtype: DType, value: Any, name: str) -> Any:
@@ -117,10 +103,12 @@ class SampleWriter(Writer):
         memories = [_memory(name, value, self._types.get(name)) for name, value in _items(sample, "a sample")]
         names, count = strings(text(name, "a name") for name in sample)
         tensors = [
-            _Tensor(each.address, each.count * each.dtype.size, sizes(each.shape), len(each.shape), each.dtype.code)
+            fw_sample_tensor(
+                each.address, each.count * each.dtype.size, sizes(each.shape), len(each.shape), each.dtype.code
+            )
             for each in memories
         ]
-        _write(self._handle, names, (_Tensor * count)(*tensors), count)
+        _write(self._handle, names, (fw_sample_tensor * count)(*tensors), count)
 
     def close(self) -> None:
         """Writes what is left, and raises if that fails. Closing twice does nothing."""
@@ -163,17 +151,17 @@ class Batch(Handle):
 
     def get_tensor(self, name: str) -> Any:
         """The samples' tensors of this name, stacked along a new first dimension. Their shapes must be equal."""
-        tensor = _Tensor()
+        tensor = fw_sample_tensor()
         _tensor(self._handle, text(name, "the name"), tensor)
-        return tensor.copy()
+        return _copy_of(tensor)
 
     __getitem__ = get_tensor
 
     def ragged(self, name: str) -> list[Any]:
         """Each sample's tensor of this name, whatever their shapes."""
-        tensors = (_Tensor * self._size)()
+        tensors = (fw_sample_tensor * self._size)()
         _ragged(self._handle, text(name, "the name"), tensors, self._size)
-        return [tensor.copy() for tensor in tensors]
+        return [_copy_of(tensor) for tensor in tensors]
 
 
 def parse_sample(record: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import warnings
 from collections.abc import Sequence
-from ctypes import POINTER, c_double, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,36 +18,21 @@ from ._arguments import seconds, sizes, whole
 from ._arrays import HasMemory, Memory, as_array, as_tensor, bits_view
 from ._dtypes import DTYPES
 from ._errors import InvalidArgument
-from ._native import HANDLE, Handle, declare, output
+from ._header import FW_IMMUTABLE, FW_READ_ONLY, fw_layout
+from ._native import Handle, declare, output
 
 if TYPE_CHECKING:
     from ._peer import Peer
 
-READ_ONLY, NIC_ATOMICS, IMMUTABLE = 1, 2, 4
-
-
-class Layout(ctypes.Structure):
-    """`fw_layout`."""
-
-    _fields_ = (
-        ("shape", POINTER(c_size_t)),
-        ("ndim", c_size_t),
-        ("dtype", c_uint32),
-        ("counters", c_uint32),
-        ("flags", c_uint32),
-    )
-
-
-_U64_OUT = POINTER(c_uint64)
-_describe = declare("fw_segment_describe", HANDLE, POINTER(Layout), POINTER(c_void_p))
-_describe_remote = declare("fw_remote_describe", HANDLE, POINTER(Layout))
-_pin = declare("fw_segment_pin", HANDLE)
-_count = declare("fw_segment_count", HANDLE, c_uint32, _U64_OUT)
-_notify = declare("fw_segment_notify", HANDLE, c_uint32)
-_wait = declare("fw_segment_wait", HANDLE, c_uint32, c_uint64, HANDLE, c_double, _U64_OUT)
-_wait_any = declare("fw_segment_wait_any", HANDLE, c_uint32, _U64_OUT, c_uint32, c_double, POINTER(c_uint32))
-_fetch_add = declare("fw_segment_fetch_add", HANDLE, c_size_t, c_uint64, _U64_OUT)
-_compare_swap = declare("fw_segment_compare_swap", HANDLE, c_size_t, c_uint64, c_uint64, _U64_OUT)
+_describe = declare("fw_segment_describe")
+_describe_remote = declare("fw_remote_describe")
+_pin = declare("fw_segment_pin")
+_count = declare("fw_segment_count")
+_notify = declare("fw_segment_notify")
+_wait = declare("fw_segment_wait")
+_wait_any = declare("fw_segment_wait_any")
+_fetch_add = declare("fw_segment_fetch_add")
+_compare_swap = declare("fw_segment_compare_swap")
 
 
 def handle_of(value: object, kind: str, what: str) -> int:
@@ -71,12 +56,12 @@ class Described(Handle):
     read_only: bool
     """Whether peers may not write it."""
 
-    def _describe(self, name: str, layout: Layout) -> None:
+    def _describe(self, name: str, layout: fw_layout) -> None:
         self._dtype = DTYPES[layout.dtype]
         self.name, self.shape, self.dtype = name, tuple(layout.shape[: layout.ndim]), self._dtype.public
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self._dtype.size
-        self.counters, self.read_only = layout.counters, bool(layout.flags & READ_ONLY)
+        self.counters, self.read_only = layout.counters, bool(layout.flags & FW_READ_ONLY)
 
     def _word(self, value: int, what: str) -> int:
         return whole(value, what, signed=self._dtype.name == "int64") % (1 << 64)
@@ -92,7 +77,7 @@ class RemoteSegment(Described):
     """A peer's segment, as the target of a queue to that peer."""
 
     def __init__(self, handle: int, name: str) -> None:
-        self._handle, layout = handle, Layout()
+        self._handle, layout = handle, fw_layout()
         _describe_remote(handle, layout)
         self._describe(name, layout)
 
@@ -138,11 +123,11 @@ class Segment(Described, Viewable):
 
     def __init__(self, handle: int, name: str, pool: object) -> None:
         self._handle, self._pool = handle, pool
-        layout, data = Layout(), c_void_p()
+        layout, data = fw_layout(), c_void_p()
         _describe(handle, layout, data)
         self._describe(name, layout)
         self._memory = Memory(
-            data.value or 0, self._dtype, self.shape, None, not layout.flags & IMMUTABLE, None, handle
+            data.value or 0, self._dtype, self.shape, None, not layout.flags & FW_IMMUTABLE, None, handle
         )
 
     def slice(self, start: int, stop: int) -> Slice:

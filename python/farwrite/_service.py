@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_char_p, c_double, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -20,29 +20,28 @@ from ._arguments import seconds, sizes, strings, text, whole
 from ._arrays import contiguous, empty, memory_of
 from ._dtypes import DTYPES
 from ._errors import Closed, Error, InvalidArgument, OutOfMemory, Timeout
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, Handle, declare, output, take_bytes, take_strings
+from ._header import FW_ANY_WORKER
+from ._native import Closing, Handle, declare, output, take_bytes, take_strings
 
 __all__ = ["Client", "Pending", "Worker"]
 
-_SIZES = POINTER(c_size_t)
-_new = declare("fw_tensors_new", HANDLE_OUT)
-_insert = declare("fw_tensors_insert", HANDLE, c_char_p, c_uint32, _SIZES, c_size_t, c_void_p, c_size_t)
-_names = declare("fw_tensors_names", HANDLE, HANDLE_OUT)
-_view = declare("fw_tensors_view", HANDLE, c_char_p, POINTER(c_uint32), POINTER(_SIZES), _SIZES, POINTER(c_void_p))
-_listen = declare("fw_worker_start", c_char_p, STRINGS, c_size_t, HANDLE_OUT)
-_address = declare("fw_worker_address", HANDLE, HANDLE_OUT)
-_next = declare("fw_worker_next", HANDLE, c_double, HANDLE_OUT, HANDLE_OUT)
-_reply = declare("fw_request_reply", HANDLE, HANDLE, c_char_p)
-_stop_worker = declare("fw_worker_stop", HANDLE)
-_connect = declare("fw_client_connect", STRINGS, c_size_t, c_size_t, STRINGS, c_size_t, c_double, HANDLE_OUT)
-_call = declare("fw_client_call_async", HANDLE, c_ssize_t, HANDLE, c_double, HANDLE_OUT)
-_end_pass = declare("fw_client_end_pass_async", HANDLE, c_size_t, c_double, HANDLE_OUT)
-_wait = declare("fw_client_wait", HANDLE, c_double, HANDLE_OUT)
-_stop = declare("fw_client_stop", HANDLE, c_size_t, c_double)
-_stop_all = declare("fw_client_stop_all", HANDLE, c_double)
-_live_workers = declare("fw_client_live_workers", HANDLE, HANDLE_OUT)
+_new = declare("fw_tensors_new")
+_insert = declare("fw_tensors_insert")
+_names = declare("fw_tensors_names")
+_view = declare("fw_tensors_view")
+_listen = declare("fw_worker_start")
+_address = declare("fw_worker_address")
+_next = declare("fw_worker_next")
+_reply = declare("fw_request_reply")
+_stop_worker = declare("fw_worker_stop")
+_connect = declare("fw_client_connect")
+_call = declare("fw_client_call_async")
+_end_pass = declare("fw_client_end_pass_async")
+_wait = declare("fw_client_wait")
+_stop = declare("fw_client_stop")
+_stop_all = declare("fw_client_stop_all")
+_live_workers = declare("fw_client_live_workers")
 
-_ANY_WORKER = -1
 _T = TypeVar("_T")
 Tensors = Mapping[str, Any]
 
@@ -111,7 +110,7 @@ def _pack(tensors: Tensors, what: str) -> Owned:
 
 def _unpack(handle: int) -> dict[str, Any]:
     tensors = {}
-    code, shape, ndim, data = c_uint32(), _SIZES(), c_size_t(), c_void_p()
+    code, shape, ndim, data = c_uint32(), POINTER(c_size_t)(), c_size_t(), c_void_p()
     with Owned(handle):
         for name in take_strings(output(_names, handle)):
             _view(handle, name.encode(), code, shape, ndim, data)
@@ -197,7 +196,7 @@ class Worker(Closing):
 
 
 def _worker(number: int | None) -> int:
-    return _ANY_WORKER if number is None else whole(number, "worker", 31)
+    return FW_ANY_WORKER if number is None else whole(number, "worker", 31)
 
 
 class Client(Closing):

@@ -7,7 +7,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Iterable
-from ctypes import POINTER, c_char_p, c_double, c_size_t, c_uint32, c_void_p
+from ctypes import c_size_t
 from functools import cached_property
 from typing import Any
 
@@ -15,30 +15,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arguments import extents, seconds, strings, text, whole
-from ._arrays import BUFFER, HasMemory, Memory, as_array, bits_view, memory_of, new_array
+from ._arrays import HasMemory, Memory, as_array, bits_view, memory_of, new_array
 from ._dtypes import dtype_of, is_torch
 from ._errors import Closed, InvalidArgument, OutOfMemory
-from ._native import HANDLE, HANDLE_OUT, STRINGS, Closing, at_once, declare, output
+from ._header import fw_buffer
+from ._native import Closing, at_once, declare, output
 from ._records import Path, path_of
 from ._service import Owned, Pending
 
 __all__ = ["ArrayTable", "KvTable"]
 
-_OPTIONS = (STRINGS, c_size_t, c_double, HANDLE_OUT)
-_KEYS = (c_void_p, c_size_t)
-_array_table = declare("fw_job_array_table", HANDLE, c_char_p, c_size_t, c_uint32, *_OPTIONS)
-_kv_table = declare("fw_job_kv_table", HANDLE, c_char_p, c_size_t, c_size_t, c_uint32, c_uint32, *_OPTIONS)
-_get = declare("fw_table_get", HANDLE, *_KEYS, c_char_p, c_double)
-_get_async = declare("fw_table_get_async", HANDLE, *_KEYS, c_double, HANDLE_OUT)
-_add = declare("fw_table_add", HANDLE, *_KEYS, c_char_p, *_OPTIONS[:-1])
-_add_async = declare("fw_table_add_async", HANDLE, *_KEYS, c_char_p, *_OPTIONS)
-_wait = declare("fw_table_wait", HANDLE, c_char_p, c_double)
-_rows = declare("fw_table_rows", HANDLE, c_double, POINTER(c_size_t))
-_store = declare("fw_table_store", HANDLE, c_char_p, c_double)
-_load = declare("fw_table_load", HANDLE, c_char_p, c_double)
-_finish = declare("fw_python_table_finish", HANDLE, c_double)
-_shard = declare("fw_python_table_shard", HANDLE, HANDLE_OUT)
-_shard_wait = declare("fw_python_shard_wait", HANDLE, c_double)
+_array_table = declare("fw_job_array_table")
+_kv_table = declare("fw_job_kv_table")
+_get = declare("fw_table_get")
+_get_async = declare("fw_table_get_async")
+_add = declare("fw_table_add")
+_add_async = declare("fw_table_add_async")
+_wait = declare("fw_table_wait")
+_rows = declare("fw_table_rows")
+_store = declare("fw_table_store")
+_load = declare("fw_table_load")
+_finish = declare("fw_python_table_finish")
+_shard = declare("fw_python_table_shard")
+_shard_wait = declare("fw_python_shard_wait")
 
 _NO_KEYS = np.empty(0, np.uint64)
 
@@ -86,7 +85,7 @@ def _keys(keys: Any) -> NDArray[np.uint64]:
 
 def _buffer(memory: Memory) -> bytes:
     """An `fw_buffer` that gives even a segment by its address."""
-    return BUFFER.pack(memory.address, 0, 0, memory.count, memory.dtype.code)
+    return fw_buffer.pack(memory.address, 0, 0, memory.count, memory.dtype.code, 0)
 
 
 def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:

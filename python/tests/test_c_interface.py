@@ -2,10 +2,13 @@
 
 import ctypes
 import re
+import struct
+import subprocess
 from ctypes import byref, c_double, c_size_t, c_uint64, c_void_p
 
 import farwrite as fw
 from conftest import ROOT
+from farwrite import _header
 from farwrite._dtypes import DTYPES
 
 HEADER = re.sub(r"//.*", "", (ROOT / "include" / "farwrite.h").read_text())
@@ -87,8 +90,35 @@ def test_a_message_is_filled_and_read_in_place(ranks):
     ranks(1, body)
 
 
-def test_the_package_and_the_header_number_the_types_alike():
-    assert {kind.name: CODES[kind.name.upper()] for kind in DTYPES} == {kind.name: kind.code for kind in DTYPES}
+def test_the_package_knows_each_element_type_that_the_library_takes():
+    def takes(node, code):
+        layout = _header.fw_layout((c_size_t * 1)(1), 1, code, 1, 0)
+        return library.fw_pool_alloc(c_uint64(node.pool._handle), b"%d" % code, byref(layout), byref(c_uint64())) == OK
+
+    with fw.Node() as node:
+        assert {code for code in range(256) if takes(node, code)} == set(DTYPES)
+
+
+def test_a_c_compiler_lays_the_structures_out_as_the_package_does():
+    checks = []
+    for name, body in re.findall(r"typedef struct (\w+) {([^}]*)}", HEADER):
+        ours = getattr(_header, name)
+        if isinstance(ours, struct.Struct):
+            # The nth value must land where C has the nth field. A nested structure counts as its own fields.
+            fields = re.findall(r"(\w+);", body.replace("local;", ""))
+            checks.append(f"sizeof({name}) == {ours.size}")
+            values = len(ours.unpack(bytes(ours.size)))
+            for number, field in enumerate(fields + ["local"] * (values > len(fields))):
+                offset = ours.pack(*(int(each == number) for each in range(values))).index(1)
+                checks.append(f"offsetof({name}, {field}) == {offset}")
+        else:
+            checks.append(f"sizeof({name}) == {ctypes.sizeof(ours)}")
+            fields = re.findall(r"(\w+);", body)
+            checks += [f"offsetof({name}, {field}) == {getattr(ours, field).offset}" for field in fields]
+    assert len(checks) > 40
+    source = '#include "farwrite.h"\n' + "".join(f'_Static_assert({check}, "{check}");\n' for check in checks)
+    compiler = ["cc", "-fsyntax-only", "-I", ROOT / "include", "-x", "c", "-"]
+    subprocess.run(compiler, input=source, text=True, check=True)
 
 
 def test_a_c_program_gets_the_log(spawn):
