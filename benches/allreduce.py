@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs `farwrite bench allreduce` and Open MPI in turn, and prints how many times faster farwrite is.
 
-Needs Open MPI (`ci/setup mpi`). Both sides sum float32 in place on this machine, and check their results.
+Needs Open MPI (`ci/tools/setup mpi`). Both sides sum float32 in place on this machine, and check their results.
 """
 
 import argparse

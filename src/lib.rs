@@ -1,8 +1,8 @@
 //! One-sided remote writes to named tensors, over RDMA verbs, shared memory and TCP.
 //!
-//! A [`Node`] publishes [`Segment`]s in its [`Pool`]. Another node reaches it as a [`Peer`], and writes, reads and
-//! notifies those segments through a [`Queue`], or sends it messages through a [`Sender`] and a [`Receiver`].
-//! A [`Job`] finds the other ranks under a launcher, and a [`Group`] of them has the collectives.
+//! A [`Node`] publishes [`Segment`]s in its [`Pool`] of registered memory. Another node reaches it as a [`Peer`], and
+//! writes, reads and notifies those segments through a [`Queue`], or sends it messages through a [`Sender`] and a
+//! [`Receiver`]. A [`Job`] finds the other ranks under a launcher, and a [`Group`] of them has the collectives.
 //!
 //! Every wait has a deadline: the node's time-out, or that of the enclosing [`within`].
 

@@ -33,3 +33,24 @@ jobs:
           persist-credentials: false
       - run: rustup component add clippy rustfmt
       - run: ${{ matrix.script }}
+
+  wheel:
+    name: wheel for ${{ matrix.arch }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { arch: x86_64, runner: ubuntu-latest }
+          - { arch: aarch64, runner: ubuntu-24.04-arm }
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: ci/wheel --arch ${{ matrix.arch }}
+      - name: Install it and run it, where there is no Rust
+        run: >
+          docker run --rm --shm-size 1g --volume "$PWD:/checkout:ro" --workdir /checkout python:3.10-slim sh -ec
+          'pip install dist/*.whl; farwrite run -n 2 -- python examples/python/first_write.py'

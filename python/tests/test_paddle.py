@@ -94,7 +94,7 @@ def test_dropped_tasks_are_printed_and_passed_until_nothing_else_is_left(capfd, 
 
 @pytest.fixture
 def etcd(tmp_path):
-    subprocess.run([Path(__file__).resolve().parents[2] / "ci/setup", "etcd"], check=True)
+    subprocess.run([Path(__file__).resolve().parents[2] / "ci/tools/setup", "etcd"], check=True)
     with reserved_address() as clients, reserved_address() as peers:
         urls = dict.fromkeys(["listen-client-urls", "advertise-client-urls"], f"http://{clients}")
         urls |= dict.fromkeys(["listen-peer-urls", "initial-advertise-peer-urls"], f"http://{peers}")

@@ -219,11 +219,13 @@ impl Job {
     }
 
     /// The sending end of a channel to `rank`, for messages of up to `capacity` elements. See [`Peer::connect_tx`].
+    #[doc(alias = "connectTx")]
     pub fn connect_tx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Sender<T>> {
         self.peer(rank)?.connect_tx(tag, capacity)
     }
 
     /// The receiving end of a channel from `rank`. See [`Peer::connect_rx`].
+    #[doc(alias = "connectRx")]
     pub fn connect_rx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Receiver<T>> {
         self.peer(rank)?.connect_rx(tag, capacity)
     }

@@ -139,6 +139,7 @@ impl Peer {
     /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
     ///
     /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
+    #[doc(alias = "connectTx")]
     pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
         Sender::connect(self, T::DTYPE, tag, capacity)
     }
@@ -147,6 +148,7 @@ impl Peer {
     ///
     /// It does not wait for the peer's `connect_tx`. If that gave another type or capacity, the error comes from
     /// here or from the first read, and the messages stay for a receiver that agrees.
+    #[doc(alias = "connectRx")]
     pub fn connect_rx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Receiver<T>> {
         Receiver::connect(self, T::DTYPE, tag, capacity)
     }

@@ -16,6 +16,7 @@ use crate::registry::{Element, Request, check_name};
 /// Publishing a name again with the same memory, type and size returns the segment that is there. A name stays until
 /// it is [released](Self::release); dropping a handle releases nothing. Names have at most 1,024 bytes.
 #[derive(Clone)]
+#[doc(alias = "RdmaMemPool")]
 pub struct Pool {
     pub(super) life: Arc<Life>,
 }
@@ -43,6 +44,7 @@ impl Pool {
     ///
     /// The pool must own the memory, so anything else that converts to a vector is copied: an array, or a borrowed
     /// slice such as `&mut w[..]`. Peers then write the copy. [`register`](Self::register) publishes borrowed memory.
+    #[doc(alias = "RdmaMemPool::Register")]
     pub fn adopt<T: Element>(&self, name: &str, values: impl Into<Vec<T>>) -> Result<Segment<T>, Rejected<T>> {
         self.adopt_with(name, values, Options::new())
     }
@@ -90,6 +92,7 @@ impl Pool {
     /// Peers may read it at any time meanwhile, and write it unless it is read-only, so no Rust reference may exist
     /// that those accesses would contradict.
     #[allow(unsafe_code)]
+    #[doc(alias = "RdmaMemPool::Register")]
     pub unsafe fn register<T: Element>(
         &self,
         name: &str,
@@ -138,6 +141,7 @@ impl Pool {
     }
 
     /// The segment of this name, if there is one. It is an error if it holds another type.
+    #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<Segment<T>>> {
         self.core().pump.check()?;
         check_name(name)?;

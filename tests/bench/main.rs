@@ -61,7 +61,7 @@ fn every_operation_is_measured_and_verified_over_tcp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run ci/test bench"]
+#[ignore = "needs an RDMA device: run ci/heavy bench"]
 fn every_operation_is_measured_and_verified_over_verbs() {
     check_every_operation("verbs");
 }
@@ -141,7 +141,7 @@ fn on_four_hosts(fault: &str, arguments: &str) -> Output {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test bench"]
+#[ignore = "needs namespaces: run ci/heavy bench"]
 fn in_namespaces_a_slow_host_is_named_first() {
     let output =
         on_four_hosts("tc qdisc add dev port2 root tbf rate 4mbit burst 8k limit 1m", "--size 64K --transport tcp");
@@ -153,7 +153,7 @@ fn in_namespaces_a_slow_host_is_named_first() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test bench"]
+#[ignore = "needs namespaces: run ci/heavy bench"]
 fn in_namespaces_a_host_that_is_cut_off_fails_its_own_links_only() {
     let cut =
         "for n in 1 2; do ip -n n3 route add unreachable 192.0.2.1$n; ip -n n$n route add unreachable 192.0.2.13; done
@@ -168,7 +168,7 @@ fn in_namespaces_a_host_that_is_cut_off_fails_its_own_links_only() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test bench"]
+#[ignore = "needs namespaces: run ci/heavy bench"]
 fn in_namespaces_a_fall_back_from_verbs_fails_the_run() {
     let output = on_four_hosts("", "--size 8 --device nothing0");
     assert!(rows(&output, 1).iter().all(|row| row["transport"] == "tcp" && row["verified"] == true));

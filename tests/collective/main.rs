@@ -13,7 +13,7 @@ macro_rules! over_every_transport {
     ($($name:ident),* $(,)?) => {
         $crate::over_every_transport!(@ shm Shm [cfg(test)] $($name)*);
         $crate::over_every_transport!(@ tcp Tcp [cfg(test)] $($name)*);
-        $crate::over_every_transport!(@ verbs Verbs [ignore = "needs a device: run ci/test verbs-collectives"] $($name)*);
+        $crate::over_every_transport!(@ verbs Verbs [ignore = "needs a device: run ci/heavy verbs-collectives"] $($name)*);
     };
     (@ $module:ident $transport:ident [$attribute:meta] $($name:ident)*) => {
         mod $module {$(

@@ -72,7 +72,7 @@ impl Etcd {
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test dataset"]
+#[ignore = "needs etcd: run ci/heavy dataset"]
 fn a_standby_takes_over_when_the_master_and_a_trainer_are_killed_in_a_pass() {
     let (etcd, directory) = (Etcd::start(), scratch());
     let (leader, _) = etcd.master();
@@ -90,7 +90,7 @@ fn a_standby_takes_over_when_the_master_and_a_trainer_are_killed_in_a_pass() {
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test dataset"]
+#[ignore = "needs etcd: run ci/heavy dataset"]
 fn clients_leave_a_frozen_master_which_stands_by_when_it_wakes() {
     let (etcd, directory) = (Etcd::start(), scratch());
     let (mut frozen, first) = etcd.master();
@@ -112,7 +112,7 @@ fn clients_leave_a_frozen_master_which_stands_by_when_it_wakes() {
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test dataset"]
+#[ignore = "needs etcd: run ci/heavy dataset"]
 fn a_master_that_has_lost_the_lock_unawares_can_neither_write_nor_lease() {
     let (etcd, directory) = (Etcd::start(), scratch());
     let (mut master, address) = run_master(
@@ -129,7 +129,7 @@ fn a_master_that_has_lost_the_lock_unawares_can_neither_write_nor_lease() {
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test dataset"]
+#[ignore = "needs etcd: run ci/heavy dataset"]
 fn a_state_too_large_for_one_key_is_handed_over_under_a_prefix_past_a_dead_server() {
     let (etcd, directory, (dead, _holder)) = (Etcd::start(), scratch(), reserve_address());
     let path = directory.path().join("many");
@@ -149,7 +149,7 @@ fn a_state_too_large_for_one_key_is_handed_over_under_a_prefix_past_a_dead_serve
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test dataset"]
+#[ignore = "needs etcd: run ci/heavy dataset"]
 fn another_programs_state_is_left_alone() {
     let etcd = Etcd::start();
     etcd.put("/master/state", "Paddle's");

@@ -3,7 +3,7 @@
 use crate::run;
 
 #[test]
-#[ignore = "needs two guests: run ci/test doctor"]
+#[ignore = "needs two guests: run ci/heavy doctor"]
 fn a_real_device_is_described_and_a_port_that_is_down_is_pointed_out() {
     run("ip link set dummy1 down; status=0; (FARWRITE_DEVICE= doctor) || status=$?; ip link set dummy1 up; exit $status")
         .exits(0)
@@ -16,7 +16,7 @@ fn a_real_device_is_described_and_a_port_that_is_down_is_pointed_out() {
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test doctor"]
+#[ignore = "needs two guests: run ci/heavy doctor"]
 fn a_low_locked_memory_limit_fails_the_loopback_write_with_its_remedy() {
     run(r#"ulimit -l 64; FARWRITE_DEVICE=rxe0 exec setpriv --bounding-set -ipc_lock "$FARWRITE" doctor --json"#)
         .exits(1)
@@ -25,7 +25,7 @@ fn a_low_locked_memory_limit_fails_the_loopback_write_with_its_remedy() {
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test doctor"]
+#[ignore = "needs two guests: run ci/heavy doctor"]
 fn verbs_is_tried_between_hosts_and_a_device_with_no_path_fails() {
     let variable = |name| std::env::var(name).expect("this is one of two guests");
     let end = match variable("RXE_GUEST").as_str() {

@@ -83,7 +83,7 @@ fn on_four_hosts(setup: &str) -> Findings {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test doctor"]
+#[ignore = "needs namespaces: run ci/heavy doctor"]
 fn the_host_that_differs_from_the_rest_is_named() {
     let findings = on_four_hosts("ulimit -n $((n == 0 ? 500 : 600))").exits(0);
     assert_eq!((findings.all("differs").len(), findings.all("peer tcp").len()), (1, 4), "{findings:#?}");
@@ -94,7 +94,7 @@ fn the_host_that_differs_from_the_rest_is_named() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test doctor"]
+#[ignore = "needs namespaces: run ci/heavy doctor"]
 fn a_broken_link_is_named_and_the_others_are_still_tried() {
     let findings = on_four_hosts("[ $n != 2 ] || ip route add unreachable 192.0.2.13").exits(1);
     assert_eq!(findings.all("peer tcp").iter().filter(|row| row["status"] == "ok").count(), 3, "{findings:#?}");

@@ -20,20 +20,20 @@ fn with_etcd(check: impl FnOnce(&str)) {
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test cluster"]
+#[ignore = "needs etcd: run ci/heavy cluster"]
 fn ranks_meet_in_any_order_past_a_dead_server() {
     let dead = Port::reserve();
     with_etcd(|server| check_any_order(&format!("etcd://{},{server}/jobs/7", dead.address)));
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test cluster"]
+#[ignore = "needs etcd: run ci/heavy cluster"]
 fn a_stale_key_does_no_harm() {
     with_etcd(|server| check_restart(&format!("etcd://{server}")));
 }
 
 #[test]
-#[ignore = "needs etcd: run ci/test cluster"]
+#[ignore = "needs etcd: run ci/heavy cluster"]
 fn every_rank_hears_of_a_second_rank_0() {
     with_etcd(|server| check_two_of_rank_0(&format!("etcd://{server}/job")));
 }

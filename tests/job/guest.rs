@@ -7,13 +7,13 @@ use crate::mixed::{check_atomics, node_using};
 use crate::ranks::{assert_all_say, lines, role, say};
 
 #[test]
-#[ignore = "needs a guest: run ci/test verbs-jobs"]
+#[ignore = "needs a guest: run ci/heavy verbs-jobs"]
 fn atomics_over_all_three_transports_lose_no_update() {
     check_atomics(&[Transport::Verbs, Transport::Shm, Transport::Tcp], 100);
 }
 
 #[test]
-#[ignore = "needs a guest: run ci/test verbs-jobs"]
+#[ignore = "needs a guest: run ci/heavy verbs-jobs"]
 fn a_node_serves_short_lived_verbs_clients_without_growing() {
     crate::long_lived::check_no_growth(&[Transport::Verbs], 30);
 }
@@ -41,7 +41,7 @@ pub fn unprivileged() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs a guest: run ci/test verbs-jobs"]
+#[ignore = "needs a guest: run ci/heavy verbs-jobs"]
 fn a_low_locked_memory_limit_is_explained_and_spares_shm_and_tcp() {
     let said = lines(&mut role(&[], "unprivileged"));
     assert_eq!(said[..2], ["shm arrived: true", "tcp arrived: true"], "{said:?}");

@@ -61,13 +61,13 @@ impl Drop for Scene {
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test verbs-jobs"]
+#[ignore = "needs two guests: run ci/heavy verbs-jobs"]
 fn every_operation_crosses_the_wire() {
     exchange(&join(7000, None));
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test verbs-jobs"]
+#[ignore = "needs two guests: run ci/heavy verbs-jobs"]
 fn ends_with_mtus_of_4096_and_1024_agree() {
     let (link, verbs) = [(9000, 4096), (1500, 1024)][guest()];
     let script = format!("ip link set eth0 mtu {link}; ibv_devinfo | grep -q 'active_mtu:.{{1,9}}{verbs}' -E");
@@ -76,7 +76,7 @@ fn ends_with_mtus_of_4096_and_1024_agree() {
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test verbs-jobs"]
+#[ignore = "needs two guests: run ci/heavy verbs-jobs"]
 fn the_second_device_is_used_when_the_first_is_down_or_has_no_path() {
     for (port, state) in [(7002, "down"), (7003, "up")] {
         let script = format!(
@@ -92,7 +92,7 @@ fn the_second_device_is_used_when_the_first_is_down_or_has_no_path() {
 }
 
 #[test]
-#[ignore = "needs two guests: run ci/test verbs-jobs"]
+#[ignore = "needs two guests: run ci/heavy verbs-jobs"]
 fn with_packet_loss_data_is_whole_and_with_the_link_down_the_peer_is_lost() {
     let _scene = Scene::set("tc qdisc add dev eth0 root netem loss 1%", "tc qdisc delete dev eth0 root");
     exchange(&join(7004, None));

@@ -44,7 +44,7 @@ fn check_two_jobs(launch: impl Fn() -> Command) {
 }
 
 #[test]
-#[ignore = "needs Open MPI: run ci/test cluster"]
+#[ignore = "needs Open MPI: run ci/heavy cluster"]
 fn open_mpi_starts_two_jobs_that_do_not_mix() {
     let mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "3"];
     let directory = tempfile::tempdir().unwrap();
@@ -58,13 +58,13 @@ fn open_mpi_starts_two_jobs_that_do_not_mix() {
 }
 
 #[test]
-#[ignore = "needs MPICH: run ci/test cluster"]
+#[ignore = "needs MPICH: run ci/heavy cluster"]
 fn mpich_starts_two_jobs_that_do_not_mix() {
     check_two_jobs(|| role(&["mpirun.mpich", "-n", "3"], "ring"));
 }
 
 #[test]
-#[ignore = "needs MPICH: run ci/test cluster"]
+#[ignore = "needs MPICH: run ci/heavy cluster"]
 fn mpich_over_two_hosts_says_what_to_set() {
     let mpirun =
         ["mpirun.mpich", "-launcher", "fork", "-hosts", "localhost,127.0.0.2", "-n", "2", "-disable-auto-cleanup"];
@@ -78,21 +78,21 @@ fn under_slurm(launcher: &[&str]) -> Command {
 }
 
 #[test]
-#[ignore = "needs Slurm: run ci/test cluster"]
+#[ignore = "needs Slurm: run ci/heavy cluster"]
 fn slurm_starts_two_jobs_that_do_not_mix() {
     check_two_jobs(|| under_slurm(&["srun", "-n", "3"]));
     assert_eq!(lines(&mut under_slurm(&["srun", "--mpi=pmi2", "-n", "2"])), ring_on_one_machine(2));
 }
 
 #[test]
-#[ignore = "needs Slurm: run ci/test cluster"]
+#[ignore = "needs Slurm: run ci/heavy cluster"]
 fn slurm_yields_to_a_launcher_inside_it() {
     let nested = ["srun", "-n", "1", env!("CARGO_BIN_EXE_farwrite"), "run", "-n", "2"];
     assert_eq!(lines(&mut under_slurm(&nested)), ring_on_one_machine(2));
 }
 
 #[test]
-#[ignore = "needs Slurm: run ci/test cluster"]
+#[ignore = "needs Slurm: run ci/heavy cluster"]
 fn slurm_batch_script_without_srun_is_a_job_of_one() {
     let directory = tempfile::tempdir().unwrap();
     let submit = r#"printf '#!/bin/sh\nexec "$@"\n' >script; sbatch --wait -n 4 -o output script "$@"; cat output"#;

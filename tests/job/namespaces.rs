@@ -63,7 +63,7 @@ fn check_pair([first, second]: &[Host; 2], rendezvous: &str) {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn a_job_uses_shm_within_a_host_and_tcp_between_hosts() {
     let hosts = wired("192.0.2.", "");
     let directory = tempfile::tempdir().unwrap();
@@ -77,7 +77,7 @@ fn a_job_uses_shm_within_a_host_and_tcp_between_hosts() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn hosts_with_only_ipv6_or_only_ipv4_join() {
     check_pair(&wired("2001:db8::", ""), "[2001:db8::1]:7000");
     let no_ipv6 = "for name in all default; do echo 1 >/proc/sys/net/ipv6/conf/$name/disable_ipv6; done";
@@ -85,7 +85,7 @@ fn hosts_with_only_ipv6_or_only_ipv4_join() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn a_host_whose_name_resolves_to_127_0_1_1_is_reached() {
     let hosts = wired("192.0.2.", "");
     hosts[0].knows("127.0.1.1 n1\n");
@@ -96,7 +96,7 @@ fn a_host_whose_name_resolves_to_127_0_1_1_is_reached() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn interfaces_that_do_not_lead_to_the_peer_are_passed_over() {
     // They come first. On `dead0` packets vanish, and `bridge0` has one address on every host, as Docker's has.
     let decoys = "ip link add dead0 type veth peer name bridge0; ip link set dead0 up; ip link set bridge0 up
@@ -108,7 +108,7 @@ fn interfaces_that_do_not_lead_to_the_peer_are_passed_over() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn ranks_in_pid_namespaces_of_their_own_still_share_memory() {
     let (port, container) = (Port::reserve(), ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]);
     let said = together([0, 1].map(|rank| placed(role(&container, "ring"), rank, 2, &port.address)));
@@ -116,7 +116,7 @@ fn ranks_in_pid_namespaces_of_their_own_still_share_memory() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn a_name_may_resolve_only_later() {
     let [first, second] = wired("192.0.2.", "");
     let early = start_until(second.rank(1, 2, "n1:7000"), "no meeting yet");
@@ -126,7 +126,7 @@ fn a_name_may_resolve_only_later() {
 }
 
 #[test]
-#[ignore = "needs namespaces: run ci/test cluster"]
+#[ignore = "needs namespaces: run ci/heavy cluster"]
 fn launchers_that_name_a_host_need_nothing_more() {
     let hosts = wired("192.0.2.", "");
     hosts.iter().for_each(|host| host.knows("192.0.2.1 n1\n192.0.2.2 n2\n"));
