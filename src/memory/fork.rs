@@ -15,7 +15,36 @@ static EPOCH: AtomicU32 = AtomicU32::new(0);
 static SOCKETS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 /// Held across a fork, and while a socket exists but is not yet listed.
-static BUSY: AtomicBool = AtomicBool::new(false);
+static BUSY: Lock = Lock::new();
+/// Held across a fork, and while a C library sets itself up. It is apart from `BUSY` so that no socket waits for that.
+static LOADING: Lock = Lock::new();
+
+/// A lock with no owner, so that both sides of a fork can release it.
+struct Lock(AtomicBool);
+
+impl Lock {
+    const fn new() -> Self {
+        Self(AtomicBool::new(false))
+    }
+
+    fn acquire(&self) {
+        while self.0.swap(true, Acquire) {
+            std::thread::yield_now();
+        }
+    }
+
+    fn release(&self) {
+        self.0.store(false, Release);
+    }
+
+    fn hold<R>(&self, body: impl FnOnce() -> R) -> R {
+        Epoch::now();
+        self.acquire();
+        let result = body();
+        self.release();
+        result
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Epoch(u32);
@@ -25,7 +54,7 @@ impl Epoch {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers use only atomics and calls that are safe in a child of a threaded process.
         HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(acquire), Some(release), Some(in_child));
+            libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_child));
         });
         Self(EPOCH.load(Relaxed))
     }
@@ -48,11 +77,13 @@ fn inherited() -> Error {
 
 /// Runs `body`, which must not block, while no thread forks.
 pub(crate) fn without_forks<R>(body: impl FnOnce() -> R) -> R {
-    Epoch::now();
-    acquire();
-    let result = body();
-    release();
-    result
+    BUSY.hold(body)
+}
+
+/// Runs `body`, which sets up a C library, while no thread forks. A child would find that work half done.
+#[cfg(feature = "verbs")]
+pub(crate) fn loading<R>(body: impl FnOnce() -> R) -> R {
+    LOADING.hold(body)
 }
 
 pub(super) fn list(socket: RawFd, listed: bool) {
@@ -66,14 +97,14 @@ pub(super) fn list(socket: RawFd, listed: bool) {
     }
 }
 
-extern "C" fn acquire() {
-    while BUSY.swap(true, Acquire) {
-        std::thread::yield_now();
-    }
+extern "C" fn before_fork() {
+    LOADING.acquire();
+    BUSY.acquire();
 }
 
-extern "C" fn release() {
-    BUSY.store(false, Release);
+extern "C" fn after_fork() {
+    BUSY.release();
+    LOADING.release();
 }
 
 extern "C" fn in_child() {
@@ -86,7 +117,7 @@ extern "C" fn in_child() {
             bits &= bits - 1;
         }
     }
-    release();
+    after_fork();
 }
 
 /// Has `handler` called when the process exits in good order, by `exit` or `quick_exit`.

@@ -93,3 +93,50 @@ fn the_library_is_loaded_at_its_first_use_and_not_before() {
         },
     );
 }
+
+/// Has another thread fork in the middle of `step`, a C function that calls `take_time`. The child must find it over.
+fn a_fork_waits_for(step: &str) {
+    let mut source = String::from(
+        r#"#include <pthread.h>
+        #include <stdlib.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        static pthread_t thread;
+        static _Atomic int over;
+        static void *fork_now(void *unused) {
+            int status;
+            pid_t child = fork();
+            if (child == 0) _exit(over);
+            waitpid(child, &status, 0);
+            if (WEXITSTATUS(status) == 0) abort();
+            return unused;
+        }
+        static void take_time(void) { pthread_create(&thread, 0, fork_now, 0); usleep(300000); over = 1; }
+        __attribute__((destructor)) static void finish(void) { if (!over) abort(); pthread_join(thread, 0); }
+        "#,
+    );
+    source += step;
+    // Every other function that farwrite looks up does nothing.
+    let words = include_str!("../../src/transport/verbs/ibv/library.rs").split_whitespace();
+    for name in words.filter_map(|word| word.strip_suffix(':')).filter(|name| name.starts_with("ibv_")) {
+        if !step.contains(name) {
+            source += &format!("void *{name}(void) {{ return 0; }}\n");
+        }
+    }
+    let fill = |folder: &Path| compile(folder, LIBRARY, &source, &["-pthread"]);
+    with_libraries(fill, || {
+        let error = Node::listen_with("127.0.0.1:0", &config(Transport::Verbs)).unwrap_err();
+        assert!(error.to_string().contains("no RDMA device"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fork_waits_until_the_library_is_loaded() {
+    a_fork_waits_for("__attribute__((constructor)) static void start(void) { take_time(); }");
+}
+
+#[test]
+fn a_fork_waits_until_the_providers_are_loaded() {
+    a_fork_waits_for("void *ibv_get_device_list(void) { take_time(); return 0; }");
+}

@@ -1,4 +1,4 @@
-//! Has a C compiler compare our declarations with `infiniband/verbs.h`: sizes, offsets, constants and signatures.
+//! Has a C compiler compare our declarations with `infiniband/verbs.h`: sizes, offsets, types, constants and signatures.
 //!
 //! The numbers are those of this build. They hold on every 64-bit Linux, since no declared field depends on more.
 
@@ -95,6 +95,7 @@ typedef void c_void;
 typedef char c_char;
 typedef int c_int;
 typedef unsigned c_uint;
+typedef int32_t i32;
 typedef uint8_t u8;
 typedef uint16_t u16;
 typedef uint32_t u32;
@@ -120,6 +121,15 @@ fn same_signature(pointer: &str, rust: &str) -> Option<String> {
     Some(format!("__builtin_types_compatible_p(__typeof__({pointer}), {result} (*)({parameters}))"))
 }
 
+/// The condition that `member` has the type `rust`. An array stands for mere bytes, so it has none.
+fn same_type(member: &str, rust: &str) -> Option<String> {
+    if rust.starts_with('[') {
+        return None;
+    }
+    let plain = || format!("__builtin_types_compatible_p(__typeof__({member}), {})", c_type(rust));
+    Some(same_signature(member, rust).unwrap_or_else(plain))
+}
+
 fn conditions() -> Vec<String> {
     let mut all = Vec::new();
     for (name, value) in CONSTANTS {
@@ -140,7 +150,7 @@ fn conditions() -> Vec<String> {
             let member = format!("(({} *)0)->{in_c}", structure.in_c);
             all.push(format!("offsetof({}, {in_c}) == {offset}", structure.in_c));
             all.push(format!("sizeof({member}) == {size}"));
-            all.extend(same_signature(&member, rust_type));
+            all.extend(same_type(&member, rust_type));
         }
     }
     for (name, rust_type) in FUNCTIONS {
@@ -177,8 +187,15 @@ fn agrees_with(compiler: &str, mutex_size: usize) {
     compile(compiler, &conditions).unwrap_or_else(|messages| panic!("{messages}"));
     println!("{compiler}: {} conditions hold", conditions.len());
 
-    let wrong = same_signature("&ibv_dereg_mr", r#"unsafe extern "C" fn(*mut ibv_qp) -> c_int"#).unwrap();
-    assert!(compile(compiler, &[wrong]).unwrap_err().contains("static assertion failed"));
+    let mistakes = [
+        same_signature("&ibv_dereg_mr", r#"unsafe extern "C" fn(*mut ibv_qp) -> c_int"#).unwrap(),
+        same_type("((struct ibv_mr *)0)->lkey", "c_int").unwrap(),
+        "offsetof(struct ibv_mr, rkey) == 36".into(),
+        "IBV_QPT_RC == 3".into(),
+    ];
+    for mistake in mistakes {
+        assert!(compile(compiler, &[mistake]).unwrap_err().contains("static assertion failed"));
+    }
 }
 
 #[test]

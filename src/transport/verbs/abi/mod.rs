@@ -194,6 +194,9 @@ structures! { PREFIXES:
     }
 }
 
+// The exported `ibv_query_port` clears and writes this much.
+const _: () = assert!(size_of::<ibv_port_attr>() >= 48);
+
 structures! { WHOLE:
     /// The provider's fast path, for which libibverbs exports no symbol. It fills each of these entries.
     struct ibv_context_ops {
@@ -334,7 +337,7 @@ structures! { WHOLE:
     }
 
     struct ibv_async_event {
-        element: *mut c_void,
+        _element: *mut c_void,
         event_type: c_uint,
     }
 }

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use super::super::abi::*;
+use crate::memory::fork;
 
 const FILE: &str = "libibverbs.so.1";
 
@@ -84,17 +85,14 @@ impl Library {
     /// The process's libibverbs, or the loader's reason why there is none. A failure is tried again at the next call.
     pub fn get() -> Result<&'static Self, String> {
         static LOADED: OnceLock<Library> = OnceLock::new();
-        if let Some(library) = LOADED.get() {
-            return Ok(library);
-        }
-        let library = Self::load().map_err(|error| {
-            let reason = error.source().unwrap_or(&error);
-            format!("cannot load {FILE}: {reason}. It comes with rdma-core (Debian: libibverbs1 and ibverbs-providers)")
-        })?;
-        Ok(LOADED.get_or_init(|| {
+        fork::loading(|| {
+            if let Some(library) = LOADED.get() {
+                return Ok(library);
+            }
+            let library = Self::load().map_err(|error| cannot_load(&error))?;
             library.prepare_for_fork();
-            library
-        }))
+            Ok(LOADED.get_or_init(|| library))
+        })
     }
 
     fn load() -> Result<Self, libloading::Error> {
@@ -116,4 +114,9 @@ impl Library {
             }
         }
     }
+}
+
+fn cannot_load(error: &libloading::Error) -> String {
+    let reason = error.source().unwrap_or(error);
+    format!("cannot load {FILE}: {reason}. It comes with rdma-core (Debian: libibverbs1 and ibverbs-providers)")
 }

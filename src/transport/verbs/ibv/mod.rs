@@ -17,7 +17,7 @@ use self::library::Library;
 use super::abi::*;
 use super::device::{Completion, Device, Event, Handle, Info, Keys, Object, QpSpec, Severity, Transition, WorkRequest};
 use super::route::{Gid, Port};
-use crate::memory::fork::Epoch;
+use crate::memory::fork::{self, Epoch};
 
 const BROADCOM: u32 = 0x14e4;
 /// The shortest wait, 0.01 ms, would flood a link while a receiver refills its queue. This is 0.12 ms.
@@ -49,12 +49,10 @@ fn open_with(
     left_out: &str,
 ) -> Result<Vec<super::Opened>, String> {
     let mut count = 0;
-    // SAFETY: the call writes only `count`.
-    let list = unsafe { (library.ibv_get_device_list)(&mut count) };
-    if list.is_null() {
-        let cause = io::Error::last_os_error();
-        return Err(format!("there is no RDMA device: the kernel has no RDMA support loaded ({cause})"));
-    }
+    // SAFETY: the call writes only `count`. It loads the providers, under a lock of its own.
+    let list = fork::loading(|| made(unsafe { (library.ibv_get_device_list)(&mut count) }))
+        .map_err(|cause| format!("there is no RDMA device: the kernel has no RDMA support loaded ({cause})"))?
+        .as_ptr();
     // SAFETY: the list has `count` devices, each valid until it is freed; an open device outlives the list.
     unsafe {
         let open = |&device: &*mut ibv_device| {
@@ -383,7 +381,7 @@ impl Device for Ibv {
             while (self.library.ibv_get_cq_event)(self.channel, &mut cq, &mut context) == 0 {
                 (self.library.ibv_ack_cq_events)(cq, 1);
             }
-            let mut event = ibv_async_event { element: null_mut(), event_type: 0 };
+            let mut event = ibv_async_event { _element: null_mut(), event_type: 0 };
             while (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) == 0 {
                 events.push(describe(event.event_type));
                 (self.library.ibv_ack_async_event)(&mut event);

@@ -9,6 +9,7 @@ fn first_device(library: &'static Library) -> Arc<dyn Device> {
 fn a_libibverbs_without_the_newer_functions_finds_the_same_gids_and_registers() {
     let current = Library::get().unwrap();
     assert!(current.ibv_reg_mr_iova2.is_some() && current._ibv_query_gid_ex.is_some());
+    assert!(current.ibv_is_fork_initialized.is_some());
     let old = Library { ibv_reg_mr_iova2: None, _ibv_query_gid_ex: None, ..current.clone() };
     let device = first_device(Box::leak(Box::new(old)));
 
