@@ -50,8 +50,8 @@ impl Mapping {
     pub fn sparse(len: usize) -> Result<Self> {
         let failed =
             |call, cause: std::io::Error| Error::os(format_args!("allocate {}", bytes(len as u64)), call, cause);
-        let rounded =
-            len.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or_else(|| Error::out_of_memory(len))?;
+        let rounded = len.max(1).checked_next_multiple_of(rustix::param::page_size());
+        let rounded = rounded.filter(|&len| isize::try_from(len).is_ok()).ok_or_else(|| Error::out_of_memory(len))?;
         // Growing a file past this limit raises SIGXFSZ, which would kill the process.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < rounded as u64) {
             return Err(Error::Exhausted(format!(
@@ -81,6 +81,9 @@ impl Mapping {
             return Err(Error::Protocol("a peer's memory file is not sealed".into()));
         }
         let len = rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize;
+        if len == 0 {
+            return Err(Error::Protocol("a peer's memory file is empty".into()));
+        }
         let pages = Pages::shared(file.as_fd(), len, writable).map_err(|cause| Error::os(ACTION, "mmap", cause))?;
         Ok(Self {
             ptr: pages.ptr(),
@@ -213,4 +216,22 @@ fn sealed_file(len: usize) -> Result<OwnedFd, (&'static str, Errno)> {
     let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
     rustix::fs::fcntl_add_seals(&file, seals).map_err(|cause| ("fcntl", cause))?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn a_peers_empty_file_is_refused() {
+        let error = Mapping::of_peer(&sealed_file(0).unwrap(), true).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Protocol);
+        assert!(error.to_string().contains("empty"), "{error}");
+    }
+
+    #[test]
+    fn a_length_that_no_file_can_have_is_out_of_memory() {
+        assert_eq!(Mapping::sparse(isize::MAX as usize + 1).unwrap_err().kind(), ErrorKind::Exhausted);
+    }
 }
