@@ -60,6 +60,8 @@ class Header:
         if isinstance(target, c_ast.TypeDecl):
             name = name_of(target)
             if name == "char" or name in PACKED:
+                if "const" not in target.quals:
+                    sys.exit(f"the header has a `{name} *` that is not const, and Python would pass it immutable bytes")
                 return "c_char_p"
             if " ".join([*target.quals, name]) in ELEMENTS:
                 return "c_void_p"
