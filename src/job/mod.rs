@@ -219,13 +219,13 @@ impl Job {
     }
 
     /// The sending end of a channel to `rank`, for messages of up to `capacity` elements. See [`Peer::connect_tx`].
-    #[doc(alias = "connectTx")]
+    #[doc(alias("GaspiEx::connectTx", "connectTx"))]
     pub fn connect_tx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Sender<T>> {
         self.peer(rank)?.connect_tx(tag, capacity)
     }
 
     /// The receiving end of a channel from `rank`. See [`Peer::connect_rx`].
-    #[doc(alias = "connectRx")]
+    #[doc(alias("GaspiEx::connectRx", "connectRx"))]
     pub fn connect_rx<T: Element>(&self, rank: usize, tag: u64, capacity: usize) -> Result<Receiver<T>> {
         self.peer(rank)?.connect_rx(tag, capacity)
     }

@@ -86,6 +86,7 @@ impl Peer {
     }
 
     /// Its segment of this name, if it has one now.
+    #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
         self.session.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
     }
@@ -139,7 +140,7 @@ impl Peer {
     /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
     ///
     /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
-    #[doc(alias = "connectTx")]
+    #[doc(alias("GaspiEx::connectTx", "connectTx"))]
     pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
         Sender::connect(self, T::DTYPE, tag, capacity)
     }
@@ -148,7 +149,7 @@ impl Peer {
     ///
     /// It does not wait for the peer's `connect_tx`. If that gave another type or capacity, the error comes from
     /// here or from the first read, and the messages stay for a receiver that agrees.
-    #[doc(alias = "connectRx")]
+    #[doc(alias("GaspiEx::connectRx", "connectRx"))]
     pub fn connect_rx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Receiver<T>> {
         Receiver::connect(self, T::DTYPE, tag, capacity)
     }

@@ -27,6 +27,7 @@ impl Pool {
     }
 
     /// Publishes `len` zeroed elements. Over shm this is the fastest kind of memory, because peers map it.
+    #[doc(alias("RdmaMemPool::Register", "Register"))]
     pub fn alloc<T: Element>(&self, name: &str, len: usize) -> Result<Segment<T>> {
         self.alloc_with(name, len, Options::new())
     }
@@ -44,7 +45,7 @@ impl Pool {
     ///
     /// The pool must own the memory, so anything else that converts to a vector is copied: an array, or a borrowed
     /// slice such as `&mut w[..]`. Peers then write the copy. [`register`](Self::register) publishes borrowed memory.
-    #[doc(alias = "RdmaMemPool::Register")]
+    #[doc(alias("RdmaMemPool::Register", "Register"))]
     pub fn adopt<T: Element>(&self, name: &str, values: impl Into<Vec<T>>) -> Result<Segment<T>, Rejected<T>> {
         self.adopt_with(name, values, Options::new())
     }
@@ -92,7 +93,7 @@ impl Pool {
     /// Peers may read it at any time meanwhile, and write it unless it is read-only, so no Rust reference may exist
     /// that those accesses would contradict.
     #[allow(unsafe_code)]
-    #[doc(alias = "RdmaMemPool::Register")]
+    #[doc(alias("RdmaMemPool::Register", "Register"))]
     pub unsafe fn register<T: Element>(
         &self,
         name: &str,

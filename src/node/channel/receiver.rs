@@ -64,7 +64,7 @@ impl<T: Element> Receiver<T> {
     ///
     /// If `buffer` is too short, that is an error and the message stays.
     #[inline(always)]
-    #[doc(alias = "readRemote")]
+    #[doc(alias("GaspiEx::readRemote", "readRemote"))]
     pub fn read_remote<'a>(&mut self, buffer: impl Destination<'a, T>) -> Result<usize> {
         let into = buffer.writable()?.span;
         let (ring, place) = self.end.next()?;

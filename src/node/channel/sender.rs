@@ -87,7 +87,7 @@ impl<T: Element> Sender<T> {
 
     /// Sends a message, and waits for room if the ring is full. The source may be reused when this returns.
     #[inline(always)]
-    #[doc(alias = "writeRemote")]
+    #[doc(alias("GaspiEx::writeRemote", "writeRemote"))]
     pub fn write_remote<'a>(&mut self, message: impl Source<'a, T>) -> Result<()> {
         let from = message.readable()?;
         if from.span.len() <= INLINE && self.end.send_inline_now(from.span) {
