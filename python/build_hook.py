@@ -50,14 +50,21 @@ def _file(artifacts: list[Artifact], name: str) -> str:
 
 
 def _licences(artifacts: list[Artifact], root: str) -> dict[str, str]:
-    """The licence files of the crates that were compiled, and the place of each in the wheel's metadata."""
+    """The licence files of all that was compiled in, and the place of each in the wheel's metadata."""
     crates = {Path(artifact["manifest_path"]).parent for artifact in artifacts}
-    return {
+    places = {
         str(file): f"crates/{crate.name}/{file.name}"
         for crate in crates
+        if not crate.samefile(root)
         for file in crate.iterdir()
-        if not crate.samefile(root) and file.name.upper().startswith(("LICEN", "COPYRIGHT", "COPYING", "NOTICE"))
+        # The manifest names the licence and the authors, which a few crates state nowhere else.
+        if file.name == "Cargo.toml" or file.name.upper().startswith(("LICEN", "COPYRIGHT", "COPYING", "NOTICE"))
     }
+    rustc = _program(os.environ.get("RUSTC", "rustc"), "install Rust with rustup")
+    sysroot = subprocess.check_output([rustc, "--print", "sysroot"], cwd=root, text=True).strip()
+    for file in Path(sysroot).glob("share/doc/rust*/COPYRIGHT-library.html"):
+        places[str(file)] = f"rust/{file.name}"
+    return places
 
 
 class CargoHook(BuildHookInterface):  # type: ignore[misc]
