@@ -74,10 +74,13 @@ some_tests_pass() {
 run_checks() {
   local directory=$1 check word began verdict passed=0 failed=0 summary=''
   shift
+  for word in "$@"; do
+    compgen -G "$directory/*$word*" >/dev/null ||
+      die "no check here matches '$word'. Usage: $0 [WORD...]. The checks are:"$'\n'"$(ls -d ci/checks/*/*)"
+  done
   # A build from cold gains nothing from the incremental cache, and is slower for writing it.
   export CARGO_INCREMENTAL=${CARGO_INCREMENTAL:-0}
   for check in "$directory"/*; do
-    [ -f "$check" ] && [ -x "$check" ] || continue
     for word in "${@:-}"; do
       [[ ${check##*/} == *"$word"* ]] || continue
       printf '\n== %s\n' "$check"
@@ -87,7 +90,6 @@ run_checks() {
       break
     done
   done
-  [ $# = 0 ] || [ -n "$summary" ] || die "no check in $directory matches: $*. ci/README.md lists the others."
   printf '%s\nchecks: %d passed, %d failed\n' "$summary" "$passed" "$failed"
   [ "$failed" = 0 ]
 }

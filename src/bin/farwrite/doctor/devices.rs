@@ -34,8 +34,8 @@ pub fn check(report: &mut Report, config: &Config) -> bool {
         }
         Err(reason) => report.add(None, "devices", reason).mark(
             Status::fail_if(is_asked_for),
-            "Other hosts need TCP. If this one has an RDMA NIC, load its driver and ib_uverbs, install libibverbs1 and \
-             ibverbs-providers, and give a container /dev/infiniband.",
+            "If this host has an RDMA NIC, load its driver and ib_uverbs, install libibverbs1 and ibverbs-providers, \
+             and give a container /dev/infiniband. Until then it reaches other hosts over TCP.",
         ),
     }
     for device in devices.iter().flatten() {

@@ -118,5 +118,6 @@ impl Library {
 
 fn cannot_load(error: &libloading::Error) -> String {
     let reason = error.source().unwrap_or(error);
-    format!("cannot load {FILE}: {reason}. It comes with rdma-core (Debian: libibverbs1 and ibverbs-providers)")
+    let remedy = "Install rdma-core (Debian: libibverbs1 and ibverbs-providers), or correct LD_LIBRARY_PATH";
+    format!("cannot load {FILE}: {reason}. {remedy}")
 }
