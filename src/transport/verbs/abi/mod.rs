@@ -337,7 +337,7 @@ structures! { WHOLE:
     }
 
     struct ibv_async_event {
-        _element: *mut c_void,
+        element: [usize; 1],
         event_type: c_uint,
     }
 }

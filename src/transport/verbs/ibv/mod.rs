@@ -381,7 +381,7 @@ impl Device for Ibv {
             while (self.library.ibv_get_cq_event)(self.channel, &mut cq, &mut context) == 0 {
                 (self.library.ibv_ack_cq_events)(cq, 1);
             }
-            let mut event = ibv_async_event { _element: null_mut(), event_type: 0 };
+            let mut event = ibv_async_event { element: [0], event_type: 0 };
             while (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) == 0 {
                 events.push(describe(event.event_type));
                 (self.library.ibv_ack_async_event)(&mut event);
