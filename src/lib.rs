@@ -16,7 +16,10 @@ mod ffi;
 mod job;
 mod memory;
 mod node;
+mod protocol;
+mod reactor;
 mod registry;
+mod sys;
 #[cfg(feature = "train")]
 pub mod train;
 mod transport;
@@ -26,15 +29,15 @@ pub use config::{Config, Transport};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use job::{Job, Launcher};
-pub use memory::{Deadline, interruptible, within};
 pub use node::{
     Destination, Duplex, Node, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected, Release,
     RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
 };
+pub use protocol::queue::Stats;
 pub use registry::{
     Bool, Byte, C32, C64, C128, DType, Element, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
 };
-pub use transport::Stats;
+pub use sys::{Deadline, interruptible, within};
 
 /// For the `farwrite` command and the benchmarks. Not a stable interface.
 #[doc(hidden)]

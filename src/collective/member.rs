@@ -8,9 +8,10 @@ use super::call::{Call, Kind};
 use super::links::{Links, Roster, SMALL, Step, malformed};
 use super::ring::{self, Ring, share};
 use super::{Reduce, Reducible};
+use crate::memory::heap;
 use crate::memory::reduce::Reducer;
-use crate::memory::{finally, heap};
 use crate::node::membership::{Part, job_closed};
+use crate::sys::finally;
 use crate::{Element, Error, Job, Result};
 
 /// It holds no [`Job`], so that a job can hold one.

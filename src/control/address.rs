@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use crate::address::{Address, Endpoint, MAX_ENDPOINTS};
 use crate::config::{Filter, Settings, bad_setting};
 use crate::error::{Error, Result};
-use crate::memory::{Deadline, thread};
+use crate::sys::{Deadline, thread};
 
 /// The resolver takes no deadline, so a name is looked up on a thread that may be left behind.
 pub(super) fn resolve(endpoint: &Endpoint, deadline: &Deadline) -> Result<Result<Vec<SocketAddr>, String>> {

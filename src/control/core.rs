@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr};
 
-use super::address;
 use super::exit::close_at_exit;
 use super::jobs::Jobs;
 use super::message::Identity;
@@ -17,14 +16,14 @@ use super::obligations::Obligations;
 use super::peers::Peers;
 use super::progress::Progress;
 use super::worker::Worker;
-use super::{Session, secret};
+use super::{Session, address, secret};
 use crate::address::Address;
 use crate::config::{Config, Settings, Transport};
 use crate::error::{Error, Result};
-use crate::memory::{Bell, Deadline, Socket, detached, lock, random, thread};
+use crate::reactor::{Reactor, Status, Wait};
 use crate::registry::Registry;
+use crate::sys::{Deadline, EventCount, Socket, detached, lock, random, thread};
 use crate::transport::verbs::Nics;
-use crate::transport::{Pump, Status, Wait};
 
 /// The kernel lowers this to its own limit.
 const LISTEN_QUEUE: i32 = 4096;
@@ -33,10 +32,10 @@ pub(crate) struct Core {
     pub identity: Identity,
     pub settings: Arc<Settings>,
     pub registry: Arc<Registry>,
-    pub pump: Arc<Pump>,
+    pub reactor: Arc<Reactor>,
     pub nics: Nics,
     /// Rung whenever the control plane has got further.
-    pub news: Bell,
+    pub news: EventCount,
     pub jobs: Jobs,
     pub(super) obligations: Mutex<Vec<Weak<Obligations>>>,
     pub(super) secret: Vec<u8>,
@@ -54,8 +53,8 @@ impl Core {
     pub fn start(listen: &str, config: &Config) -> Result<Arc<Self>> {
         let settings = Arc::new(Settings::new(config)?);
         let secret = secret::load(settings.config.secret.as_deref())?;
-        let (pump, registry) = (Pump::new(settings.timeout)?, Arc::new(Registry::new()?));
-        let nics = Nics::new(settings.clone(), pump.clone(), registry.clone());
+        let (reactor, registry) = (Reactor::new(settings.timeout)?, Arc::new(Registry::new()?));
+        let nics = Nics::new(settings.clone(), reactor.clone(), registry.clone());
         if settings.transport == Transport::Verbs {
             nics.ends().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
         }
@@ -85,9 +84,9 @@ impl Core {
             identity,
             settings,
             registry,
-            pump,
+            reactor,
             nics,
-            news: Bell::default(),
+            news: EventCount::default(),
             jobs: Jobs::default(),
             obligations: Mutex::default(),
             secret,
@@ -114,13 +113,13 @@ impl Core {
 
     /// Waits for the control plane.
     pub fn wait<T>(&self, what: impl Fn() -> String, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        self.pump.wait(Wait::Sleep, &self.news, what, |_| poll())
+        self.reactor.wait(Wait::Sleep, &self.news, what, |_| poll())
     }
 
     /// Fails unless the node takes new work.
     pub fn check_running(&self) -> Result<()> {
-        self.pump.epoch.check()?;
-        match self.pump.status() {
+        self.reactor.epoch.check()?;
+        match self.reactor.status() {
             Status::Running => Ok(()),
             Status::Closing | Status::Closed => Err(Error::node_closed()),
             Status::Aborted => Err(Error::Aborted),
@@ -133,7 +132,7 @@ impl Core {
 
     /// The next peer that dialled us and was not yet handed out.
     pub fn next_arrival(&self) -> Result<Option<Arc<Session>>> {
-        self.pump.epoch.check()?;
+        self.reactor.epoch.check()?;
         let mut peers = lock(&self.peers);
         self.check_running().map(|()| peers.arrivals.pop_front())
     }
@@ -161,7 +160,7 @@ impl Core {
 
     /// Delivers what was posted, takes leave of every peer, and stops the threads.
     pub fn close(self: &Arc<Self>) {
-        if !self.pump.epoch.is_current() {
+        if !self.reactor.epoch.is_current() {
             return;
         }
         // A user's destructor, running on one of our threads, may drop the last handle.
@@ -170,9 +169,9 @@ impl Core {
             return drop(thread::spawn("farwrite-close", move || core.close()));
         }
         let mut threads = lock(&self.threads);
-        if self.pump.advance(Status::Closing) {
+        if self.reactor.advance(Status::Closing) {
             self.jobs.end_all();
-            self.news.ring();
+            self.news.wake();
             let sessions = self.sessions();
             sessions.iter().for_each(|session| session.take_leave(Error::node_closed()));
             let all_ended = || Ok(sessions.iter().all(|session| session.has_ended()).then_some(()));
@@ -196,19 +195,19 @@ impl Core {
 
     /// Ends every wait and every connection now.
     pub fn abort(&self) {
-        if self.pump.epoch.is_current() {
+        if self.reactor.epoch.is_current() {
             self.halt(Status::Aborted);
         }
     }
 
     fn halt(&self, status: Status) {
-        self.pump.advance(status);
-        let error = self.pump.check().err().unwrap_or(Error::Aborted);
+        self.reactor.advance(status);
+        let error = self.reactor.check().err().unwrap_or(Error::Aborted);
         for session in self.sessions() {
             session.abandon(error.clone(), if status == Status::Aborted { "it was aborted" } else { "it closed" });
             session.fence();
         }
-        self.news.ring();
+        self.news.wake();
     }
 }
 

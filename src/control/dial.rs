@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockAddr;
 
-use super::address;
 use super::core::local_name;
 use super::handshake::{self, CHALLENGE, Challenge, Key, MAX_INTRODUCTION, Refusal};
 use super::message::{self, Message};
 use super::session::Connection;
-use super::{Core, Session};
+use super::{Core, Session, address};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Deadline, Socket, SpanMut, detached, lock, on_unwind, random};
+use crate::memory::SpanMut;
+use crate::sys::{Deadline, Socket, detached, lock, on_unwind, random};
 
 /// An address that says nothing for this long is dialled afresh.
 const ATTEMPT: Duration = Duration::from_secs(10);

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use super::Core;
-use crate::memory::fork::{self, Epoch};
-use crate::memory::{lock, thread};
+use crate::sys::fork::{self, Epoch};
+use crate::sys::{lock, thread};
 
 static OPEN: Mutex<Vec<(Epoch, Weak<Core>)>> = Mutex::new(Vec::new());
 
@@ -14,7 +14,7 @@ pub(super) fn close_at_exit(core: &Arc<Core>) {
     fork::without_forks(|| {
         let mut open = lock(&OPEN);
         open.retain(|(_, core)| core.strong_count() > 0);
-        open.push((core.pump.epoch, Arc::downgrade(core)));
+        open.push((core.reactor.epoch, Arc::downgrade(core)));
     });
 }
 

@@ -14,10 +14,12 @@ use super::session::Connection;
 use super::{Core, Session};
 use crate::address::Address;
 use crate::config::Config;
-use crate::memory::ring::{Layout, Reader};
-use crate::memory::{Access, Extent, Socket, Span, SpanMut, lock, within};
+use crate::memory::{Access, Extent, Span, SpanMut};
+use crate::protocol::channel::ring::{Layout, Reader};
+use crate::reactor::Reactor;
 use crate::registry::{self, Atomic, DType, Entry, Meta, Registry};
-use crate::transport::{Action, Atomics, Mark, Pump, Request, Target, tcp};
+use crate::sys::{Socket, lock, within};
+use crate::transport::{Action, Atomics, CompletionPoint, Operation, Target, stream};
 
 /// An input is cut to this, which a new socket takes whole.
 const MAX_INPUT: usize = 16 << 10;
@@ -43,14 +45,19 @@ impl Guarded {
     fn new(registry: &Registry, name: &str, len: usize, read_only: bool) -> Self {
         let surroundings = Extent::adopt(vec![UNTOUCHED; len + 2 * GUARD], Access::Everyone);
         let extent = surroundings.narrow(surroundings.span().part(GUARD, len)).expect("it lies inside");
-        let request =
-            registry::Request { name, meta: meta(len, read_only), any_shape: false, address: None, atomic_unit: None };
+        let request = registry::Publication {
+            name,
+            meta: meta(len, read_only),
+            any_shape: false,
+            address: None,
+            atomic_unit: None,
+        };
         Self { entry: registry.publish(request, |_| Ok(extent)).expect("the name is new"), surroundings }
     }
 
     /// One of each kind that the responder treats differently.
     fn all(registry: &Registry) -> Vec<Self> {
-        [("a", 64, false), ("b", 64, true), ("c", 0, false), ("d", tcp::SMALL + 8, false)]
+        [("a", 64, false), ("b", 64, true), ("c", 0, false), ("d", stream::SMALL + 8, false)]
             .map(|(name, len, read_only)| Self::new(registry, name, len, read_only))
             .into()
     }
@@ -69,7 +76,7 @@ struct Fixture {
     core: Arc<Core>,
     segments: Vec<Guarded>,
     /// No thread serves it, so an input takes the same path each time.
-    pump: Arc<Pump>,
+    reactor: Arc<Reactor>,
 }
 
 static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
@@ -83,9 +90,9 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let core = Core::start("127.0.0.1:0", &config).expect("a node starts");
     let segments = Guarded::all(&core.registry);
     let mapped =
-        registry::Request { name: "e", meta: meta(8, false), any_shape: false, address: None, atomic_unit: None };
+        registry::Publication { name: "e", meta: meta(8, false), any_shape: false, address: None, atomic_unit: None };
     core.registry.publish(mapped, |_| core.registry.alloc(8, false)).expect("the name is new");
-    Fixture { core, segments, pump: Pump::new(Duration::ZERO).expect("a pump starts") }
+    Fixture { core, segments, reactor: Reactor::new(Duration::ZERO).expect("a reactor starts") }
 });
 
 fn pair() -> (Socket, Socket) {
@@ -195,13 +202,13 @@ fn deliver(session: &Session, far: &Socket, body: &[u8], with_descriptor: bool) 
 
 /// A stream's commands, against segments 1 to 5.
 pub fn fuzz_commands(bytes: &[u8]) {
-    let (Fixture { core, segments, pump }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
+    let (Fixture { core, segments, reactor }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
     let (socket, far) = pair();
-    let responder =
-        tcp::Responder::new(socket, pump, core.registry.clone(), Duration::from_secs(1)).expect("a stream starts");
+    let responder = stream::Responder::new(socket, reactor, core.registry.clone(), Duration::from_secs(1))
+        .expect("a stream starts");
     let mut replies = vec![0; 64 << 10];
     trickle(&far, bytes, settings, || {
-        pump.drive();
+        reactor.drive();
         let _ = far.receive_span(SpanMut::new(&mut replies));
     });
     drop(responder);
@@ -210,14 +217,14 @@ pub fn fuzz_commands(bytes: &[u8]) {
 
 /// A stream's replies, to reads, an atomic and a flush that are under way.
 pub fn fuzz_replies(bytes: &[u8]) {
-    let (Fixture { core, segments, pump }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
+    let (Fixture { segments, reactor, .. }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
     let ((socket, far), local) = (pair(), &*segments[0].entry);
     let credit = (settings & 4 != 0).then(|| segments[2].entry.clone());
-    let liveness = tcp::Liveness { interval: Duration::from_secs(1), limit: Duration::MAX, outage: Arc::default() };
-    let poster = tcp::Poster::new(socket, pump, credit, liveness).expect("a stream starts");
+    let liveness = stream::Liveness { interval: Duration::from_secs(1), limit: Duration::MAX, outage: Arc::default() };
+    let poster = stream::Poster::new(socket, reactor, credit, liveness).expect("a stream starts");
     let target = Target {
         id: 1,
-        session: core.pump.token(),
+        session: crate::reactor::new_token(),
         name: "target".into(),
         meta: meta(64, false),
         address: 0,
@@ -231,12 +238,12 @@ pub fn fuzz_replies(bytes: &[u8]) {
     let whole = local.writable().expect("it is writable");
     let reads = [whole.after(63), whole].map(|into| Action::Read { into });
     let actions = [reads[0], Action::Atomic(Atomic::FetchAdd(1)), reads[1]];
-    let post = |action| poster.step(&mut Request::new(action, Some(local), &target, 0)).ok().flatten();
-    let mut marks: Vec<Mark> = actions.into_iter().filter_map(post).collect();
+    let post = |action| poster.step(&mut Operation::new(action, Some(local), &target, 0)).ok().flatten();
+    let mut marks: Vec<CompletionPoint> = actions.into_iter().filter_map(post).collect();
     marks.extend(poster.post_flush().ok());
     assert_eq!(marks.len(), 4);
     trickle(&far, bytes, settings, || {
-        pump.drive();
+        reactor.drive();
     });
     let done = marks.iter().map(|&mark| matches!(poster.is_done(mark), Ok(Some(()))));
     assert!(done.is_sorted_by(|earlier, later| earlier >= later), "operations completed out of order");
@@ -245,7 +252,7 @@ pub fn fuzz_replies(bytes: &[u8]) {
 
 /// A ring's headers, 8 bytes for each slot in turn.
 pub fn fuzz_ring(bytes: &[u8]) {
-    use crate::memory::ring::{HEADER, LINE, SLOTS};
+    use crate::protocol::channel::ring::{HEADER, LINE, SLOTS};
 
     let (settings, bytes) = settings_and_rest(bytes);
     let capacity = [0, 8, 56, 57, 1000, 70_000][usize::from(settings % 6)];

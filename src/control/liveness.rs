@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::message::Message;
-use super::wire::Wire;
+use super::socket::ControlSocket;
 use super::{Path, Session};
-use crate::memory::lock;
-use crate::transport::tcp::{Liveness, Outage};
+use crate::sys::lock;
+use crate::transport::stream::{Liveness, Outage};
 
 #[derive(Default)]
 pub(super) struct Vitals {
@@ -75,12 +75,12 @@ impl Session {
         // A queue pair reports its failure only to whoever polls it, and its poster may be waiting for something else.
         if matches!(self.path(), Path::Verbs(_)) {
             let session = self.arc();
-            self.core.worker.run(move || session.probe_links());
+            self.core.worker.run(move || session.probe_queues());
         }
     }
 
     pub(super) fn drop_if_clogged(&self) {
-        if !self.has_ended() && lock(&self.wire).as_ref().is_some_and(Wire::is_clogged) {
+        if !self.has_ended() && lock(&self.wire).as_ref().is_some_and(ControlSocket::is_clogged) {
             self.lose("it does not read its messages");
         }
     }

@@ -7,7 +7,7 @@ use super::jobs::{PartId, Scope};
 use super::message::{Message, RingSpec, Role};
 use super::{Inbound, Session};
 use crate::error::Result;
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// Tags from here up belong to jobs, groups, tables and services.
 const RESERVED_TAGS: u64 = 1 << 63;
@@ -198,7 +198,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if !self.session.core.pump.epoch.is_current() {
+        if !self.session.core.reactor.epoch.is_current() {
             return;
         }
         let mut served = lock(&self.session.served);
@@ -211,6 +211,6 @@ impl Drop for Claim {
             Some(ring) => self.session.tell_reader_gone(ring),
             None => self.session.discard_if_unwanted(self.tag, self.ticket.scope),
         }
-        self.session.core.news.ring();
+        self.session.core.news.wake();
     }
 }

@@ -182,7 +182,7 @@ pub(crate) struct RingSpec {
 }
 
 /// What a channel is for. A thread can wait for all the channels of one of the last two roles at once, since their
-/// messages ring one bell. Their credits ring the other's, because whoever writes requests reads replies.
+/// messages ring one event. Their credits ring the other's, because whoever writes requests reads replies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     Plain,
@@ -194,17 +194,17 @@ pub(crate) enum Role {
 impl Role {
     pub const WAITED_ON: [Self; 2] = [Self::Requests, Self::Replies];
 
-    /// The number of the shared bell that its messages ring.
-    pub fn readers_bell(self) -> Option<u64> {
+    /// The number of the shared event that its messages ring.
+    pub fn readers_event(self) -> Option<u64> {
         Self::WAITED_ON.iter().position(|&role| role == self).map(|number| number as u64)
     }
 
-    pub fn writers_bell(self) -> Option<u64> {
-        self.readers_bell().map(|number| 1 - number)
+    pub fn writers_event(self) -> Option<u64> {
+        self.readers_event().map(|number| 1 - number)
     }
 
     pub fn wake(self, core: &Core) {
-        self.readers_bell().inspect(|&bell| core.registry.table().numbered_bell(bell).ring());
+        self.readers_event().inspect(|&event| core.registry.table().numbered_event(event).wake());
     }
 }
 

@@ -6,14 +6,15 @@
 mod address;
 mod core;
 mod dial;
-mod directory;
+mod endpoints;
 mod exit;
+mod exports;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 pub(crate) mod handshake;
+mod imports;
+mod inbound;
 pub(crate) mod jobs;
-mod lane;
-mod lanes;
 mod liveness;
 mod mailbox;
 pub(crate) mod message;
@@ -23,19 +24,20 @@ pub(crate) mod obligations;
 mod open;
 mod peers;
 mod progress;
-mod quarantine;
+mod queue_handle;
+mod queues;
+mod requests;
 mod secret;
-mod serve;
 mod session;
 mod shutdown;
-mod wire;
+mod socket;
 mod worker;
 
 pub(crate) use dial::{Callee, connect};
-pub(crate) use lane::{Lane, OpenedRing};
+pub(crate) use exports::release;
+pub(crate) use inbound::Inbound;
 pub(crate) use mailbox::Claim;
-pub(crate) use quarantine::release;
-pub(crate) use serve::Inbound;
+pub(crate) use queue_handle::{OpenedRing, QueueHandle};
 pub(crate) use session::{Path, Session};
 
 pub(crate) use self::core::Core;

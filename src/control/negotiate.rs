@@ -9,9 +9,9 @@ use super::message::{Choice, Closing, Message, Reply, Request};
 use super::{Path, Session};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Deadline, finally, lock, within};
+use crate::reactor::Wait;
 use crate::registry::Table;
-use crate::transport::Wait;
+use crate::sys::{Deadline, finally, lock, within};
 use crate::transport::verbs::{Route, routes};
 
 /// How long a route has to answer a read. A working one takes microseconds.
@@ -94,7 +94,7 @@ impl Session {
     fn probe(&self, route: &Route) -> Result<()> {
         let queue = self.next_id();
         let outcome = self.open_verbs(queue, route, None).and_then(|(mut poster, _)| {
-            let (pump, mut read) = (&self.core.pump, None);
+            let (reactor, mut read) = (&self.core.reactor, None);
             let poll = |last| {
                 if last {
                     poster.arm();
@@ -102,7 +102,7 @@ impl Session {
                 read = read.map_or_else(|| poster.read_anchor(), |read| Ok(Some(read)))?;
                 Ok(read.map_or(Ok(None), |read| poster.is_done(read))?)
             };
-            within(PROBE, || pump.wait(Wait::Drive, &pump.completions, || "a read".into(), poll))
+            within(PROBE, || reactor.wait(Wait::Drive, &reactor.completions, || "a read".into(), poll))
         });
         self.send(&Message::CloseQueue { queue, how: Closing::Unused });
         outcome
@@ -144,6 +144,6 @@ impl Session {
         }
         tracing::info!(peer = self.name(), transport = path.transport().name(), "connected");
         let _ = self.path.set(path);
-        self.core.news.ring();
+        self.core.news.wake();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use super::Core;
 use crate::error::Error;
-use crate::memory::{detached, lock};
+use crate::sys::{detached, lock};
 
 /// A set of tasks, such as one job's adds to its tables.
 pub(crate) struct Obligations {
@@ -58,6 +58,6 @@ impl Obligations {
 impl Drop for Obligation {
     fn drop(&mut self) {
         self.0.met.fetch_add(1, SeqCst);
-        self.0.core.upgrade().inspect(|core| core.news.ring());
+        self.0.core.upgrade().inspect(|core| core.news.wake());
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::message::{Description, OpenPath, Reply, Request as Call, RingSpec};
 use super::{Session, dial};
 use crate::error::{Error, Result};
-use crate::memory::Socket;
 use crate::registry::Entry;
-use crate::transport::tcp;
+use crate::sys::Socket;
+use crate::transport::stream;
 use crate::transport::verbs::{self, QueuePair, Role, Route};
 
 /// The ring, if one was asked for, and over shm its memory file.
@@ -46,7 +46,7 @@ impl Session {
         &self,
         queue: u64,
         ring: Option<(RingSpec, &Arc<Entry>)>,
-    ) -> Result<(tcp::Poster, Opened)> {
+    ) -> Result<(stream::Poster, Opened)> {
         let id = self.next_id();
         let (socket, path, passed) = if self.is_local {
             let pair = Socket::pair().and_then(|(near, far)| Ok((near, far.try_clone()?.into())));
@@ -61,6 +61,6 @@ impl Session {
         };
         let (spec, credit) = ring.unzip();
         let (_, opened) = self.call_open(queue, path, spec, passed)?;
-        Ok((tcp::Poster::new(socket, &self.core.pump, credit.cloned(), self.liveness())?, opened))
+        Ok((stream::Poster::new(socket, &self.core.reactor, credit.cloned(), self.liveness())?, opened))
     }
 }

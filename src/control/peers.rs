@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Session;
-use crate::transport::Token;
+use crate::reactor::Token;
 
 #[derive(Default)]
 pub(super) struct Peers {

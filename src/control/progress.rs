@@ -14,8 +14,9 @@ use super::message::{self, Identity, Message};
 use super::session::Connection;
 use super::{Core, Session};
 use crate::error::{Error, Result};
-use crate::memory::{Socket, SpanMut, lock, random};
-use crate::transport::{Status, Token};
+use crate::memory::SpanMut;
+use crate::reactor::{Status, Token};
+use crate::sys::{Socket, lock, random};
 
 /// How many connections may be in their handshake, and for how long. The oldest makes way for a new one.
 const MAX_STRANGERS: usize = 256;
@@ -40,8 +41,8 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn new(core: Arc<Core>, listeners: Vec<Socket>) -> Result<Self> {
-        let listeners: Vec<_> = listeners.into_iter().map(|listener| (core.pump.token(), listener)).collect();
-        listeners.iter().try_for_each(|(token, listener)| core.pump.watch(listener.as_fd(), *token))?;
+        let listeners: Vec<_> = listeners.into_iter().map(|listener| (crate::reactor::new_token(), listener)).collect();
+        listeners.iter().try_for_each(|(token, listener)| core.reactor.poller.watch(listener.as_fd(), *token))?;
         Ok(Self { core, listeners, strangers: BTreeMap::new(), paused: false, has_warned: false })
     }
 
@@ -56,11 +57,11 @@ impl Progress {
     }
 
     fn serve(&mut self) {
-        let pump = self.core.pump.clone();
+        let reactor = self.core.reactor.clone();
         let (mut last_tick, mut lease_tick) = (Instant::now(), Instant::now());
-        while matches!(pump.status(), Status::Running | Status::Closing) {
+        while matches!(reactor.status(), Status::Running | Status::Closing) {
             let period = lock(&self.core.peers).shortest_tick.unwrap_or(LONGEST_TICK).min(LONGEST_TICK);
-            pump.turn(period.saturating_sub(last_tick.elapsed()), &mut lease_tick, |token| self.on_ready(token));
+            reactor.turn(period.saturating_sub(last_tick.elapsed()), &mut lease_tick, |token| self.on_ready(token));
             if last_tick.elapsed() >= period {
                 // Time for which this process was stopped is not the peers' silence.
                 self.tick(last_tick.elapsed().min(2 * period), period);
@@ -70,7 +71,7 @@ impl Progress {
     }
 
     fn tick(&mut self, elapsed: Duration, period: Duration) {
-        self.core.pump.tick_streams(elapsed, period);
+        self.core.reactor.poller.tick_streams(elapsed, period);
         let sessions = self.core.sessions();
         sessions.iter().for_each(|session| session.tick(elapsed, period));
         let mut peers = lock(&self.core.peers);
@@ -86,12 +87,14 @@ impl Progress {
     }
 
     fn listen(&self, interest: EventFlags) {
-        self.listeners.iter().for_each(|(token, listener)| self.core.pump.rewatch(listener.as_fd(), *token, interest));
+        self.listeners
+            .iter()
+            .for_each(|(token, listener)| self.core.reactor.poller.rewatch(listener.as_fd(), *token, interest));
     }
 
     fn drop_oldest_stranger(&mut self) -> bool {
         let Some((_, stranger)) = self.strangers.pop_first() else { return false };
-        self.core.pump.unwatch(stranger.socket.as_fd());
+        self.core.reactor.poller.unwatch(stranger.socket.as_fd());
         tracing::debug!(from = origin(&stranger.socket), "dropped a connection that did not finish its handshake");
         true
     }
@@ -130,8 +133,8 @@ impl Progress {
         let challenge = Challenge { node: *id, fingerprint, nonce: random()? };
         let _ = socket.set_tcp_nodelay(true);
         if socket.send_whole(&challenge.encode()).is_ok() {
-            let token = self.core.pump.token();
-            self.core.pump.watch(socket.as_fd(), token)?;
+            let token = crate::reactor::new_token();
+            self.core.reactor.poller.watch(socket.as_fd(), token)?;
             self.strangers.insert(token, Stranger { socket, greeter: Greeter::new(challenge), since: Instant::now() });
             if self.strangers.len() > MAX_STRANGERS {
                 self.drop_oldest_stranger();
@@ -161,7 +164,7 @@ impl Progress {
                 Greeting::Done(key, introduction) => break Some((key, *introduction)),
             }
         };
-        self.core.pump.unwatch(socket.as_fd());
+        self.core.reactor.poller.unwatch(socket.as_fd());
         match introduction {
             Some((key, Message::Hello(mut peer))) => {
                 peer.age.at = stranger.since;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::config::as_text;
 use crate::error::{Error, Result};
-use crate::memory::random;
+use crate::sys::random;
 
 const MAX_FILE: u64 = 64 << 10;
 

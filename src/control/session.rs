@@ -9,21 +9,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::Core;
-use super::directory::Directory;
+use super::endpoints::Served;
+use super::exports::Exports;
 use super::handshake::Key;
+use super::imports::Imports;
 use super::jobs::Generations;
-use super::lanes::Lanes;
 use super::liveness::Vitals;
 use super::message::{Choice, Failure, Identity, Message, Reply, Request};
-use super::quarantine::Loans;
-use super::serve::Served;
+use super::queues::Queues;
 use super::shutdown::Parting;
-use super::wire::{Received, Wire};
+use super::socket::{ControlSocket, Received};
 use crate::config::Transport;
 use crate::error::{Error, Result};
-use crate::memory::{Socket, finally, lock};
+use crate::reactor::Token;
 use crate::registry::{Table, User};
-use crate::transport::Token;
+use crate::sys::{Socket, finally, lock};
 use crate::transport::verbs::Route;
 
 /// How much of the reason that a peer gives for leaving goes into errors and logs.
@@ -78,11 +78,11 @@ pub(crate) struct Session {
     pub is_local: bool,
     pub(super) path: OnceLock<Path>,
     pub(super) counters: Mutex<Option<Arc<Table>>>,
-    pub(super) wire: Mutex<Option<Wire>>,
+    pub(super) wire: Mutex<Option<ControlSocket>>,
     pub(super) parting: Parting,
-    pub(super) directory: Mutex<Directory>,
-    pub(super) loans: Mutex<Loans>,
-    pub(super) lanes: Mutex<Lanes>,
+    pub(super) imports: Mutex<Imports>,
+    pub(super) exports: Mutex<Exports>,
+    pub(super) queues: Mutex<Queues>,
     pub(super) served: Mutex<Served>,
     pub(super) calls: Mutex<HashMap<u64, Option<Answer>>>,
     pub(super) is_watching: AtomicBool,
@@ -94,7 +94,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(super) fn new(core: &Arc<Core>, peer: Identity, connection: Connection) -> Arc<Self> {
-        let token = core.pump.token();
+        let token = crate::reactor::new_token();
         Arc::new_cyclic(|me| Self {
             core: core.clone(),
             peer,
@@ -106,11 +106,16 @@ impl Session {
             is_local: connection.is_local,
             path: OnceLock::new(),
             counters: Mutex::default(),
-            wire: Mutex::new(Some(Wire::new(connection.socket, connection.far_end, core.pump.clone(), token))),
+            wire: Mutex::new(Some(ControlSocket::new(
+                connection.socket,
+                connection.far_end,
+                core.reactor.clone(),
+                token,
+            ))),
             parting: Parting::default(),
-            directory: Mutex::default(),
-            loans: Mutex::default(),
-            lanes: Mutex::default(),
+            imports: Mutex::default(),
+            exports: Mutex::default(),
+            queues: Mutex::default(),
             served: Mutex::default(),
             calls: Mutex::default(),
             is_watching: AtomicBool::new(false),
@@ -128,14 +133,14 @@ impl Session {
         let shared = self.is_local.then(|| self.core.registry.table().share()).transpose();
         let started = shared.and_then(|table| {
             table.into_iter().for_each(|table| self.send_with(&Message::Ready(Choice::Shm), Some(table)));
-            lock(&self.wire).as_ref().map_or(Ok(()), Wire::watch)
+            lock(&self.wire).as_ref().map_or(Ok(()), ControlSocket::watch)
         });
         if let Err(error) = started.and_then(|()| self.core.check_running()) {
             self.abandon(error.clone(), &error.to_string());
             self.hung_up();
         }
         // The peer may want to hear from us more often than the others do.
-        self.core.pump.wake();
+        self.core.reactor.poller.wake();
     }
 
     pub(super) fn arc(&self) -> Arc<Self> {
@@ -172,7 +177,7 @@ impl Session {
 
     fn label(&self) -> Label {
         // In a forked child the lock may be held by a thread that no longer exists.
-        if self.core.pump.epoch.is_current() { lock(&self.label).clone() } else { Default::default() }
+        if self.core.reactor.epoch.is_current() { lock(&self.label).clone() } else { Default::default() }
     }
 
     /// The error that says that this peer is lost.
@@ -266,7 +271,7 @@ impl Session {
                 self.lose(&cause.to_string());
             }
             Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
-                lock(&self.wire).iter_mut().for_each(Wire::skip_input)
+                lock(&self.wire).iter_mut().for_each(ControlSocket::skip_input)
             }
             Err(cause) => {
                 self.end_because(&match cause.kind() {
@@ -278,7 +283,7 @@ impl Session {
                 self.hung_up();
             }
         }
-        self.core.news.ring();
+        self.core.news.wake();
     }
 
     fn handle(&self, (message, descriptor): Received) {
@@ -295,11 +300,11 @@ impl Session {
                     *answer = Some((reply, descriptor));
                 }
             }
-            Message::Published => lock(&self.directory).publications += 1,
+            Message::Published => lock(&self.imports).publications += 1,
             Message::Revoke { segment } => self.on_revoke(segment),
             Message::Revoked { segment } => self.on_revoked(segment),
             Message::CloseQueue { queue, how } => self.on_close_queue(queue, how),
-            Message::ReaderGone { queue } => lock(&self.lanes).reader_gone(queue),
+            Message::ReaderGone { queue } => lock(&self.queues).reader_gone(queue),
             Message::Hello(_)
             | Message::Welcome(_)
             | Message::Duplicate
@@ -319,7 +324,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if self.core.pump.epoch.is_current() {
+        if self.core.reactor.epoch.is_current() {
             self.core.registry.remove_user(self.user);
         }
     }

@@ -13,11 +13,11 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::Session;
-use super::lanes::Drain;
 use super::message::Message;
-use super::wire::Wire;
+use super::queues::Drain;
+use super::socket::ControlSocket;
 use crate::error::{Error, Result};
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// How long we serve a silent peer after our goodbye.
 const LINGER: Duration = Duration::from_secs(5);
@@ -64,7 +64,7 @@ impl Session {
     }
 
     pub fn error(&self) -> Error {
-        match (self.core.pump.check(), self.parting.reason.get()) {
+        match (self.core.reactor.check(), self.parting.reason.get()) {
             (Err(error), _) => error,
             (_, Some(Reason::Ours(error))) => error.clone(),
             (_, Some(Reason::Theirs(reason))) => self.loss(reason),
@@ -73,7 +73,7 @@ impl Session {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         if self.is_open() { Ok(()) } else { Err(self.error()) }
     }
 
@@ -89,7 +89,7 @@ impl Session {
 
     /// Leaves in good order, and waits until nothing more from the peer can land.
     pub fn close(&self) -> Result<()> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         self.take_leave(Error::Closed(format!("the connection to {} is closed", self.name())));
         let is_cut_off = || Ok(self.parting.cut_off.load(SeqCst).then_some(()));
         self.core.wait(|| format!("{} to stop writing", self.name()), is_cut_off)
@@ -180,7 +180,7 @@ impl Session {
             return;
         }
         let rings = self.stop_serving();
-        lock(&self.directory).revoke_all();
+        lock(&self.imports).revoke_all();
         *lock(&self.counters) = None;
         let mut peers = lock(&self.core.peers);
         self.parting.ended.store(true, SeqCst);
@@ -190,9 +190,9 @@ impl Session {
             tracing::warn!(peer = evicted.name(), "dropped the unread messages of a peer that was never accepted");
         }
         self.core.jobs.lose_session(self);
-        rings.iter().for_each(|ring| ring.entry.counters.bell().ring());
-        self.core.pump.completions.ring();
-        self.core.news.ring();
+        rings.iter().for_each(|ring| ring.entry.counters.event().wake());
+        self.core.reactor.completions.wake();
+        self.core.news.wake();
         tracing::info!(peer = self.name(), "disconnected");
         let session = self.arc();
         self.core.worker.run(move || session.fence());
@@ -200,18 +200,18 @@ impl Session {
 
     /// Stops our own queues. It blocks while a poster is in the middle of a copy.
     pub(super) fn fence(&self) {
-        self.stop_lanes();
-        lock(&self.directory).detach_mappings();
-        lock(&self.wire).iter_mut().for_each(Wire::finish_sending);
+        self.stop_queues();
+        lock(&self.imports).detach_mappings();
+        lock(&self.wire).iter_mut().for_each(ControlSocket::finish_sending);
         self.parting.fenced.store(true, SeqCst);
-        self.core.pump.completions.ring();
+        self.core.reactor.completions.wake();
         self.cut_off_if_safe();
     }
 
     /// The peer's half of the control socket has closed.
     pub(super) fn hung_up(&self) {
         self.parting.hung_up.store(true, SeqCst);
-        lock(&self.wire).iter().for_each(Wire::unwatch);
+        lock(&self.wire).iter().for_each(ControlSocket::unwatch);
         let session = self.arc();
         self.core.worker.run(move || session.cut_off_if_safe());
     }
@@ -220,18 +220,18 @@ impl Session {
         let parting = &self.parting;
         if self.has_ended() && parting.fenced.load(SeqCst) && (!self.is_local || parting.hung_up.load(SeqCst)) {
             *lock(&self.wire) = None;
-            let loans = std::mem::take(&mut *lock(&self.loans));
+            let exports = std::mem::take(&mut *lock(&self.exports));
             let _session = lock(&self.core.peers).all.remove(&self.token);
-            drop(loans);
+            drop(exports);
             parting.cut_off.store(true, SeqCst);
-            self.core.news.ring();
+            self.core.news.wake();
         }
     }
 
     /// Lets go of everything, once the node's threads have stopped.
     pub(super) fn discard(&self) {
-        self.stop_lanes();
+        self.stop_queues();
         *lock(&self.wire) = None;
-        let _loans = std::mem::take(&mut *lock(&self.loans));
+        let _loans = std::mem::take(&mut *lock(&self.exports));
     }
 }

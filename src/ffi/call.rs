@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::arguments::give;
 use super::handle::{self, fw_handle};
-use crate::memory::thread;
+use crate::sys::thread;
 use crate::{Deadline, Error, ErrorKind, Result, interruptible, within};
 
 /// `FW_OK`, or a negative code such as `FW_TIMEOUT`, whose cause `fw_last_error` tells. Releases may add codes.

@@ -14,7 +14,7 @@ use super::arguments::{check_array, fw_string};
 use super::call::{FW_DEFAULT_TIMEOUT, FW_OK, blocking, fw_last_error};
 use super::handle::{self, Exclusive, Object, get};
 use super::signals;
-use crate::memory::fork::at_exit;
+use crate::sys::fork::at_exit;
 use crate::{Config, Error, Job, Launcher, RawSlice, Receiver, Result, Sender};
 
 /// A handle, in the place of a pointer.

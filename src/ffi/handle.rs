@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use super::arguments::{give, required};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status, in_background, watch};
-use crate::memory::fork::{self, Epoch};
-use crate::memory::{heap, lock, thread};
+use crate::memory::heap;
+use crate::sys::fork::{self, Epoch};
+use crate::sys::{lock, thread};
 use crate::{Config, Deadline, Error, Result};
 
 /// Names an object until it is given to `fw_free`. It is never 0, and any thread may use it.

@@ -11,7 +11,7 @@ use super::arguments::required;
 use super::call::{call, fw_status};
 use super::handle::{self, Blob, PerProcess, create_if_any, fw_handle};
 use super::signals;
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// Makes the waits of `main_thread` run Python's signal handlers, and queues log events up to `log_level`.
 #[unsafe(no_mangle)]

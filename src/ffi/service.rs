@@ -28,7 +28,7 @@ struct Worker(Desk);
 impl Drop for Worker {
     fn drop(&mut self) {
         // The last reference may go inside a call that freeing the worker has interrupted.
-        crate::memory::detached(std::time::Duration::MAX, || self.0.close());
+        crate::sys::detached(std::time::Duration::MAX, || self.0.close());
     }
 }
 

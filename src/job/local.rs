@@ -6,8 +6,8 @@ use std::thread;
 
 use super::launcher::MOST_RANKS;
 use super::{Job, address_with_id};
-use crate::memory::thread::not_started;
 use crate::node::membership::Membership;
+use crate::sys::thread::not_started;
 use crate::{Config, Error, Node, Result};
 
 impl Job {

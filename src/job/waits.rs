@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::memory::thread::spawn_scoped;
+use crate::sys::thread::spawn_scoped;
 use crate::{Deadline, Element, Error, ReadGuard, Receiver, Result, within};
 
 /// How often a rank that waits for one looks at the others, since the one may be late for long after another has died.

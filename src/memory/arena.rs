@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::fork::Epoch;
-use super::{Access, Extent, Mapping, Ranges, Region, lock};
+use super::{Access, Extent, Mapping, Ranges, Region};
 use crate::error::Result;
+use crate::sys::fork::Epoch;
+use crate::sys::lock;
 
 const ALIGNMENT: usize = 64;
 /// Arenas double from this size, so that a small program stays under a small locked-memory limit.

@@ -9,11 +9,11 @@ use rustix::io::Errno;
 use rustix::mm::Advice;
 use rustix::process::{Resource, getrlimit};
 
-use super::Bell;
 use super::available::refuse_more_than_is_free;
-use super::fork::Epoch;
 use super::pages::{HUGE_PAGE, Pages};
 use crate::error::{Error, Result, bytes};
+use crate::sys::EventCount;
+use crate::sys::fork::Epoch;
 
 /// `MADV_COLLAPSE`, which the `libc` crate has for glibc alone.
 const COLLAPSE: i32 = 25;
@@ -189,10 +189,10 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.ptr.cast(), if self.writable { self.len / 8 } else { 0 }) }
     }
 
-    /// A bell in the first half of word `index`, which must be used as nothing else.
+    /// An event count in the first half of word `index`, which must be used as nothing else.
     #[inline]
-    pub fn bell(&self, index: usize) -> &Bell {
-        // SAFETY: a `Bell` is a transparent `AtomicU32`, which fits in the word and needs less alignment.
+    pub fn event(&self, index: usize) -> &EventCount {
+        // SAFETY: an `EventCount` is a transparent `AtomicU32`, which fits in the word and needs less alignment.
         unsafe { &*std::ptr::from_ref(&self.words()[index]).cast() }
     }
 }

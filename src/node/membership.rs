@@ -12,7 +12,7 @@ use crate::control::jobs::{Ending, JobState, PartId, Scope};
 pub(crate) use crate::control::message::Role;
 use crate::control::{self, Callee, Core, Session};
 use crate::error::{Error, Result};
-use crate::memory::{Deadline, detached, lock, thread};
+use crate::sys::{Deadline, detached, lock, thread};
 
 /// How long a job that ends may take to tell the ranks that may never have made it, and how many it tells at once.
 const TELLING: Duration = Duration::from_secs(2);
@@ -219,7 +219,7 @@ impl Part {
 
     /// Ends the part, and tells the members who is to blame.
     pub fn fail(&self, loss: Loss) {
-        if self.core.pump.epoch.is_current() {
+        if self.core.reactor.epoch.is_current() {
             self.job.end_part(self.id, Some(loss));
         }
     }
@@ -232,7 +232,7 @@ impl Part {
 
 impl Drop for Part {
     fn drop(&mut self) {
-        if self.core.pump.epoch.is_current() {
+        if self.core.reactor.epoch.is_current() {
             self.job.end_part(self.id, None);
         }
     }

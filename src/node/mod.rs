@@ -32,7 +32,7 @@ use crate::control::jobs::{Ending, JobState};
 use crate::control::message::Role;
 use crate::control::{self, Callee, Core, Session};
 use crate::error::Result;
-use crate::memory::Deadline;
+use crate::sys::Deadline;
 
 /// Keeps a node open, or a job on it. The node's own threads hold the core but not this, so the last user's handle
 /// ends it.
@@ -153,7 +153,7 @@ impl Node {
 
     /// The peers that are connected now.
     pub fn peers(&self) -> Vec<Peer> {
-        let sessions = self.core().pump.check().map(|()| self.core().sessions()).unwrap_or_default();
+        let sessions = self.core().reactor.check().map(|()| self.core().sessions()).unwrap_or_default();
         sessions.into_iter().filter(|session| session.is_connected()).map(|session| self.peer(session)).collect()
     }
 
@@ -189,11 +189,11 @@ impl Node {
         mut poll: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         let core = self.core();
-        core.pump.epoch.check()?;
-        let bell = role.readers_bell().map_or(&core.news, |bell| core.registry.table().numbered_bell(bell));
+        core.reactor.epoch.check()?;
+        let event = role.readers_event().map_or(&core.news, |event| core.registry.table().numbered_event(event));
         let mut value = poll()?;
         if value.is_none() {
-            core.pump.wait_long(crate::transport::Wait::Drive, bell, what, &mut |_| {
+            core.reactor.wait_long(crate::reactor::Wait::Drive, event, what, &mut |_| {
                 value = poll()?;
                 Ok(value.is_some())
             })?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Tensor;
 use super::tensor::{Memory, Walk};
-use crate::control::{Lane, Session};
+use crate::control::{QueueHandle, Session};
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span};
 use crate::registry::Entry;
@@ -55,27 +55,27 @@ pub(super) fn push<'n>(
         false => plan(session, tensor, target),
     };
     let transfers = tensors.into_iter().zip(targets).map(checked).collect::<Result<Vec<_>>>()?;
-    session.with_lane(|lane| {
+    session.with_spare_queue(|handle| {
         let mut staging = Vec::new();
-        lane.set_holding(true);
-        transfers.into_iter().try_for_each(|transfer| write(lane, transfer, &mut staging))?;
-        notify.iter().try_for_each(|(target, id)| lane.write(Span::EMPTY, None, target, 0, Some(*id)).map(drop))?;
-        lane.set_holding(false);
-        lane.flush()
+        handle.set_holding(true);
+        transfers.into_iter().try_for_each(|transfer| write(handle, transfer, &mut staging))?;
+        notify.iter().try_for_each(|(target, id)| handle.write(Span::EMPTY, None, target, 0, Some(*id)).map(drop))?;
+        handle.set_holding(false);
+        handle.flush()
     })
 }
 
-fn write(lane: &mut Lane, transfer: Transfer<'_>, staging: &mut Vec<u8>) -> Result<()> {
+fn write(handle: &mut QueueHandle, transfer: Transfer<'_>, staging: &mut Vec<u8>) -> Result<()> {
     let piece = transfer.piece();
     let Transfer { memory, mut local, mut remote, target } = transfer;
     while remote.left > 0 {
         let (offset, len) = remote.take(piece.unwrap_or(STAGING));
         if piece.is_some() {
-            lane.write(memory.span.part(local.take(len).0, len), memory.entry, &target, offset, None)?;
+            handle.write(memory.span.part(local.take(len).0, len), memory.entry, &target, offset, None)?;
         } else {
             staging.clear();
             local.take_all(len, |from, _, len| memory.span.part(from, len).append_to(staging));
-            lane.write(Span::new(staging), None, &target, offset, None)?;
+            handle.write(Span::new(staging), None, &target, offset, None)?;
         }
     }
     Ok(())
@@ -90,23 +90,23 @@ pub(super) fn pull(session: &Arc<Session>, names: Vec<&str>, tensors: Vec<Tensor
         transfer.memory.writable.ok_or_else(refusal).map(drop).map(|()| transfer)
     };
     let mut transfers = tensors.into_iter().zip(resolve(session, &names)?).map(checked).collect::<Result<Vec<_>>>()?;
-    session.with_lane(|lane| {
+    session.with_spare_queue(|handle| {
         let mut staged = Staged::default();
-        lane.set_holding(true);
+        handle.set_holding(true);
         for index in 0..transfers.len() {
             while transfers[index].remote.left > 0 {
-                read_piece(lane, &mut transfers[index], index, &mut staged)?;
+                read_piece(handle, &mut transfers[index], index, &mut staged)?;
                 if staged.bytes == STAGING {
-                    staged.deliver(lane, &mut transfers)?;
+                    staged.deliver(handle, &mut transfers)?;
                 }
             }
         }
-        lane.set_holding(false);
-        staged.deliver(lane, &mut transfers)
+        handle.set_holding(false);
+        staged.deliver(handle, &mut transfers)
     })
 }
 
-/// Reads in flight to a lane's scratch memory. A read into plain memory would block, a round trip each.
+/// Reads in flight to a handle's scratch memory. A read into plain memory would block, a round trip each.
 #[derive(Default)]
 struct Staged {
     /// Which transfer each run of the scratch memory is for, and its length.
@@ -114,16 +114,16 @@ struct Staged {
     bytes: usize,
 }
 
-fn read_piece(lane: &mut Lane, transfer: &mut Transfer<'_>, index: usize, staged: &mut Staged) -> Result<()> {
+fn read_piece(handle: &mut QueueHandle, transfer: &mut Transfer<'_>, index: usize, staged: &mut Staged) -> Result<()> {
     let never_blocks = transfer.memory.entry.is_some() || transfer.target.shared.is_some();
     let piece = transfer.piece().filter(|&piece| never_blocks || piece >= STAGING / 4);
     let (offset, len) = transfer.remote.take(piece.unwrap_or(STAGING - staged.bytes));
     if let Some(whole) = transfer.memory.writable.filter(|_| piece.is_some()) {
         let into = whole.part(transfer.local.take(len).0, len);
-        return lane.post(Action::Read { into }, transfer.memory.entry, &transfer.target, offset).map(drop);
+        return handle.post(Action::Read { into }, transfer.memory.entry, &transfer.target, offset).map(drop);
     }
-    let scratch = scratch(lane)?;
-    lane.post(
+    let scratch = scratch(handle)?;
+    handle.post(
         Action::Read { into: scratch.writable()?.part(staged.bytes, len) },
         Some(&scratch),
         &transfer.target,
@@ -134,19 +134,19 @@ fn read_piece(lane: &mut Lane, transfer: &mut Transfer<'_>, index: usize, staged
     Ok(())
 }
 
-fn scratch(lane: &mut Lane) -> Result<Arc<Entry>> {
-    if let Some(scratch) = &lane.scratch {
+fn scratch(handle: &mut QueueHandle) -> Result<Arc<Entry>> {
+    if let Some(scratch) = &handle.scratch {
         return Ok(scratch.clone());
     }
-    let scratch = lane.session.core.registry.unnamed("a pull's staging buffer", Extent::new(STAGING)?)?;
-    lane.gate.enter(|link| link.keep(scratch.clone()));
-    Ok(lane.scratch.insert(scratch).clone())
+    let scratch = handle.session.core.registry.unnamed("a pull's staging buffer", Extent::new(STAGING)?)?;
+    handle.state.enter(|link| link.keep(scratch.clone()));
+    Ok(handle.scratch.insert(scratch).clone())
 }
 
 impl Staged {
-    fn deliver(&mut self, lane: &mut Lane, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        lane.flush()?;
-        let mut rest = lane.scratch.as_ref().map_or(Span::EMPTY, |scratch| scratch.extent.span());
+    fn deliver(&mut self, handle: &mut QueueHandle, transfers: &mut [Transfer<'_>]) -> Result<()> {
+        handle.flush()?;
+        let mut rest = handle.scratch.as_ref().map_or(Span::EMPTY, |scratch| scratch.extent.span());
         for (index, len) in std::mem::take(self).runs {
             let Transfer { memory, local, .. } = &mut transfers[index];
             let into = memory.writable.expect("it was checked");

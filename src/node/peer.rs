@@ -11,8 +11,8 @@ use crate::control::jobs::Scope;
 use crate::control::message::Role;
 use crate::control::{Path, Session};
 use crate::error::Result;
+use crate::protocol::queue::Stats;
 use crate::registry::{Byte, DType, Element};
-use crate::transport::Stats;
 
 /// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
 ///
@@ -70,14 +70,14 @@ impl Peer {
 
     /// Gives it a name for errors and logs, such as `rank 3`.
     pub fn set_label(&self, label: impl Into<String>) {
-        if self.life.core.pump.epoch.is_current() {
+        if self.life.core.reactor.epoch.is_current() {
             self.session.set_label(label.into());
         }
     }
 
     /// What this node has done towards it. Counting costs a post two additions; reading takes microseconds.
     pub fn stats(&self) -> Result<Stats> {
-        self.life.core.pump.epoch.check().map(|()| self.session.stats())
+        self.life.core.reactor.epoch.check().map(|()| self.session.stats())
     }
 
     /// Its segment of this name. Waits until the name is published.

@@ -9,7 +9,7 @@ use super::{Life, Options, Segment, Slice};
 use crate::control::{self, Core};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, RegionIndex};
-use crate::registry::{Element, Request, check_name};
+use crate::registry::{Element, Publication, check_name};
 
 /// A node's registered memory, keyed by variable name. Peers reach whatever is in it.
 ///
@@ -135,7 +135,7 @@ impl Pool {
             return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
         }
         let atomic_unit = if nic_atomics { core.nics.atomic_unit()? } else { None };
-        let request = Request { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
+        let request = Publication { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
         let entry = core.registry.publish(request, memory)?;
         core.announce();
         Ok(Segment::new(entry, core))
@@ -144,7 +144,7 @@ impl Pool {
     /// The segment of this name, if there is one. It is an error if it holds another type.
     #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<Segment<T>>> {
-        self.core().pump.check()?;
+        self.core().reactor.check()?;
         check_name(name)?;
         let Some(entry) = self.core().registry.find(name)? else { return Ok(None) };
         entry.meta.dtype.check(T::DTYPE, name)?;
@@ -153,7 +153,7 @@ impl Pool {
 
     /// The published names, oldest first.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.core().pump.check()?;
+        self.core().reactor.check()?;
         Ok(self.core().registry.names(0, usize::MAX)?.into_iter().map(|(_, name)| name).collect())
     }
 
@@ -161,7 +161,7 @@ impl Pool {
     ///
     /// Operations of peers that looked it up may still land until the returned [`Release`] is done.
     pub fn release(&self, name: &str) -> Result<Release> {
-        self.core().pump.check()?;
+        self.core().reactor.check()?;
         check_name(name)?;
         let over = control::release(self.core(), name)?;
         Ok(Release { core: self.core().clone(), name: name.into(), over })

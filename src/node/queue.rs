@@ -7,16 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::local::Range;
 use super::{Destination, Life, Peer, RemoteSegment, RemoteSlice, Source};
-use crate::control::Lane;
+use crate::control::QueueHandle;
 use crate::error::{Error, Result};
 use crate::memory::Span;
+use crate::reactor::Token;
 use crate::registry::{Atomic, Element};
-use crate::transport::{Action, Mark, Target, Token};
+use crate::transport::{Action, CompletionPoint, Target};
 
 /// A posted operation. When it is [done](Queue::wait), its source may be reused, or the data read has arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
-    mark: Mark,
+    mark: CompletionPoint,
     queue: u32,
 }
 
@@ -46,7 +47,7 @@ pub struct Ticket {
 /// # Ok::<(), farwrite::Error>(())
 /// ```
 pub struct Queue {
-    lane: Lane,
+    handle: QueueHandle,
     session: Token,
     serial: u32,
     /// Declared last, so that the queue is flushed before its node may close.
@@ -56,8 +57,8 @@ pub struct Queue {
 impl Queue {
     pub(super) fn new(peer: &Peer) -> Result<Self> {
         static NEXT_SERIAL: AtomicU32 = AtomicU32::new(0);
-        let (lane, serial) = (Lane::open(&peer.session)?, NEXT_SERIAL.fetch_add(1, Relaxed));
-        Ok(Self { lane, session: peer.session.token, serial, _life: peer.life.clone() })
+        let (handle, serial) = (QueueHandle::open(&peer.session)?, NEXT_SERIAL.fetch_add(1, Relaxed));
+        Ok(Self { handle, session: peer.session.token, serial, _life: peer.life.clone() })
     }
 
     /// Copies `source` to `destination`, which must be as long.
@@ -105,7 +106,7 @@ impl Queue {
         source: impl Source<'a, T>,
         to: RemoteSlice<'_, T>,
         notify: Option<u32>,
-    ) -> Option<Mark> {
+    ) -> Option<CompletionPoint> {
         let (from, target) = (source.readable_now()?, to.target);
         let (offset, len) = to.range.within::<T>(target.meta.bytes)?;
         // The link checks the target's session and access, but lets a notification alone reach a read-only one.
@@ -113,7 +114,7 @@ impl Queue {
         if len != from.span.len() || is_refused {
             return None;
         }
-        self.lane.post_now(Action::Write { from: from.span, notify }, from.entry, target, offset)
+        self.handle.post_now(Action::Write { from: from.span, notify }, from.entry, target, offset)
     }
 
     #[cold]
@@ -131,7 +132,7 @@ impl Queue {
         let offset = destination.offset(from.span.len(), true)?;
         self.check(target, true)?;
         notify.map_or(Ok(()), |id| target.meta.check_counter(&target.name, id))?;
-        let mark = self.lane.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
+        let mark = self.handle.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
         Ok(Ticket { mark, queue: self.serial })
     }
 
@@ -142,7 +143,7 @@ impl Queue {
         self.check(target, false)?;
         target.meta.check_counter(&target.name, id)?;
         Ok(Ticket {
-            mark: self.lane.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
+            mark: self.handle.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
             queue: self.serial,
         })
     }
@@ -157,7 +158,7 @@ impl Queue {
         let (source, into) = (source.into(), destination.writable()?);
         let offset = source.offset(into.span.len(), false)?;
         self.check(source.target, false)?;
-        let mark = self.lane.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
+        let mark = self.handle.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
         Ok(Ticket { mark, queue: self.serial })
     }
 
@@ -182,8 +183,8 @@ impl Queue {
     fn atomic(&mut self, target: &Target, index: usize, size: usize, atomic: Atomic) -> Result<u64> {
         let offset = target.meta.check_word(&target.name, target.address as usize, index, size)?;
         self.check(target, true)?;
-        match self.lane.post(Action::Atomic(atomic), None, target, offset)? {
-            Mark::Value(old) => Ok(old),
+        match self.handle.post(Action::Atomic(atomic), None, target, offset)? {
+            CompletionPoint::Value(old) => Ok(old),
             _ => unreachable!("an atomic ends with its value"),
         }
     }
@@ -202,7 +203,7 @@ impl Queue {
         Error::InvalidArgument(format!(
             "{:?} was not looked up at {}, this queue's peer",
             target.name,
-            self.lane.session.name()
+            self.handle.session.name()
         ))
     }
 
@@ -215,10 +216,10 @@ impl Queue {
         impl Drop for Restore<'_> {
             #[inline]
             fn drop(&mut self) {
-                self.0.lane.set_holding(self.1);
+                self.0.handle.set_holding(self.1);
             }
         }
-        let was_holding = self.lane.set_holding(true);
+        let was_holding = self.handle.set_holding(true);
         body(Restore(self, was_holding).0)
     }
 
@@ -226,24 +227,24 @@ impl Queue {
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<()> {
         match self.mark(ticket)? {
-            Mark::Done => Ok(()),
+            CompletionPoint::Done => Ok(()),
             mark => self.wait_for(mark),
         }
     }
 
     #[inline(never)]
-    fn wait_for(&mut self, mark: Mark) -> Result<()> {
-        self.lane.until(&|| "an operation".into(), |link| link.is_done(mark))
+    fn wait_for(&mut self, mark: CompletionPoint) -> Result<()> {
+        self.handle.until(&|| "an operation".into(), |link| link.is_done(mark))
     }
 
     /// As [`wait`](Self::wait), without waiting.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         let mark = self.mark(ticket)?;
-        self.lane.poll(|link| link.is_done(mark)).map(|done| done.is_some())
+        self.handle.poll(|link| link.is_done(mark)).map(|done| done.is_some())
     }
 
     #[inline(always)]
-    fn mark(&self, ticket: Ticket) -> Result<Mark> {
+    fn mark(&self, ticket: Ticket) -> Result<CompletionPoint> {
         if ticket.queue == self.serial {
             Ok(ticket.mark)
         } else {
@@ -253,19 +254,19 @@ impl Queue {
 
     /// Waits until everything posted is visible at the target, and every read has arrived.
     pub fn flush(&mut self) -> Result<()> {
-        self.lane.flush()
+        self.handle.flush()
     }
 
     /// Starts a [`flush`](Self::flush), or goes on with one, and says whether it is complete.
     pub fn try_flush(&mut self) -> Result<bool> {
-        self.lane.check_whole()?;
-        let step = self.lane.flush_step();
-        self.lane.poll(step).map(|done| done.is_some())
+        self.handle.check_whole()?;
+        let step = self.handle.flush_step();
+        self.handle.poll(step).map(|done| done.is_some())
     }
 }
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Queue(to process {})", self.lane.session.peer.pid)
+        write!(f, "Queue(to process {})", self.handle.session.peer.pid)
     }
 }

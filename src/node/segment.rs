@@ -9,8 +9,8 @@ use super::{Destination, Peer, Slice, Source, local};
 use crate::control::Core;
 use crate::error::{Error, Result};
 use crate::memory::heap;
+use crate::reactor::Wait;
 use crate::registry::{Atomic, DType, Element, Entry};
-use crate::transport::Wait;
 
 /// One named, typed, shaped entry of a [`Pool`](crate::Pool), with its notification counters.
 ///
@@ -82,7 +82,7 @@ impl<T: Element> Segment<T> {
     /// Nothing may write them while the view lives: no peer, no read in flight, and no other handle or name.
     #[allow(unsafe_code)]
     pub unsafe fn view(&self) -> Result<&[T]> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         // SAFETY: the memory is aligned and valid while `self` is, and the caller rules out writers.
         Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
     }
@@ -93,7 +93,7 @@ impl<T: Element> Segment<T> {
     /// Nothing else may read or write them while the view lives.
     #[allow(unsafe_code, clippy::mut_from_ref)]
     pub unsafe fn view_mut(&self) -> Result<&mut [T]> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         self.entry.writable()?;
         // SAFETY: the memory is aligned, writable and valid while `self` is, and the caller rules out other access.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
@@ -101,15 +101,15 @@ impl<T: Element> Segment<T> {
 
     /// Registers the memory with this node's RDMA device now, not at its first use. With no device it does nothing.
     pub fn pin(&self) -> Result<()> {
-        self.core.pump.check()?;
+        self.core.reactor.check()?;
         self.core.nics.preferred()?.map_or(Ok(()), |(_, nic)| nic.keys(&self.entry).map(drop))
     }
 
     /// How many notifications counter `id` has had. This is the form of the waits that does not block.
     pub fn count(&self, id: u32) -> Result<u64> {
         self.check_counter(id)?;
-        self.core.pump.drive();
-        self.core.pump.collect();
+        self.core.reactor.drive();
+        self.core.reactor.collect();
         Ok(self.entry.counters.get(id))
     }
 
@@ -120,7 +120,7 @@ impl<T: Element> Segment<T> {
 
     #[inline]
     fn check_counter(&self, id: u32) -> Result<()> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         self.entry.meta.check_counter(&self.entry.name, id)
     }
 
@@ -168,7 +168,7 @@ impl<T: Element> Segment<T> {
 
     #[inline]
     fn wait_until<R>(&self, peer: Option<&Peer>, what: impl Fn() -> String, poll: impl Fn() -> Option<R>) -> Result<R> {
-        self.core.pump.wait(Wait::Drive, self.entry.counters.bell(), what, |last| {
+        self.core.reactor.wait(Wait::Drive, self.entry.counters.event(), what, |last| {
             if !last {
                 return Ok(poll());
             }
@@ -188,7 +188,7 @@ impl<T: Element> Segment<T> {
     }
 
     fn atomic(&self, index: usize, atomic: Atomic) -> Result<u64> {
-        self.core.pump.epoch.check()?;
+        self.core.reactor.epoch.check()?;
         let entry = &self.entry;
         entry.apply(entry.meta.check_word(&entry.name, entry.extent.address(), index, size_of::<T>())?, atomic)
     }

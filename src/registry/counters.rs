@@ -6,22 +6,23 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::error::{Error, Result};
-use crate::memory::fork::Epoch;
-use crate::memory::{Bell, Mapping, Ranges, lock};
+use crate::memory::{Mapping, Ranges};
+use crate::sys::fork::Epoch;
+use crate::sys::{EventCount, lock};
 
 /// A slot's number fits in the low 24 bits of an immediate.
 pub(crate) const SLOT_BITS: u32 = 24;
 const SLOTS: usize = 1 << SLOT_BITS;
 /// Counters are handed out in blocks, so that two segments never share a cache line.
 const BLOCK: usize = 16;
-const BELLS: usize = 256;
-/// The first bells are given to no segment by turns. Channels share them on purpose.
-const SHARED_BELLS: u64 = 2;
+const EVENTS: usize = 256;
+/// The first events are given to no segment by turns. Channels share them on purpose.
+const SHARED_EVENTS: u64 = 2;
 const WORDS_PER_LINE: usize = 8;
 
-// The table in words: the bells, a line each; then for each block the number of its bell; then the counters.
-const BELL_NUMBERS: usize = BELLS * WORDS_PER_LINE;
-const COUNTERS: usize = BELL_NUMBERS + SLOTS / BLOCK;
+// The table in words: the events, a line each; then for each block the number of its event; then the counters.
+const EVENT_NUMBERS: usize = EVENTS * WORDS_PER_LINE;
+const COUNTERS: usize = EVENT_NUMBERS + SLOTS / BLOCK;
 const BYTES: usize = (COUNTERS + SLOTS) * 8;
 
 /// A node's table, ours or a shm peer's. Only the pages in use take memory.
@@ -45,25 +46,25 @@ impl Table {
         &self.0.words()[COUNTERS + slot as usize % SLOTS]
     }
 
-    /// The bell that all counters of this slot's segment share.
+    /// The event that all counters of this slot's segment share.
     #[inline]
-    pub fn bell(&self, slot: u32) -> &Bell {
-        self.numbered_bell(self.bell_number(slot).load(Relaxed))
+    pub fn event(&self, slot: u32) -> &EventCount {
+        self.numbered_event(self.event_number(slot).load(Relaxed))
     }
 
     #[inline]
-    fn bell_number(&self, slot: u32) -> &AtomicU64 {
-        &self.0.words()[BELL_NUMBERS + slot as usize % SLOTS / BLOCK]
+    fn event_number(&self, slot: u32) -> &AtomicU64 {
+        &self.0.words()[EVENT_NUMBERS + slot as usize % SLOTS / BLOCK]
     }
 
     #[inline]
-    pub fn numbered_bell(&self, number: u64) -> &Bell {
-        self.0.bell(number as usize % BELLS * WORDS_PER_LINE)
+    pub fn numbered_event(&self, number: u64) -> &EventCount {
+        self.0.event(number as usize % EVENTS * WORDS_PER_LINE)
     }
 
     #[inline]
     pub fn add(&self, slot: u32, amount: u64) {
-        self.bell(slot).add_and_ring(self.counter(slot), amount);
+        self.event(slot).add_and_wake(self.counter(slot), amount);
     }
 }
 
@@ -76,14 +77,14 @@ pub(crate) struct Allocator {
 struct State {
     free: Ranges,
     committed_blocks: usize,
-    next_bell: u64,
+    next_event: u64,
 }
 
 impl Allocator {
     pub fn new() -> Result<Arc<Self>> {
         let mapping = Mapping::sparse(BYTES)?;
-        mapping.commit(0, BELL_NUMBERS * 8)?;
-        let state = State { free: Ranges::new(SLOTS / BLOCK), committed_blocks: 0, next_bell: 0 };
+        mapping.commit(0, EVENT_NUMBERS * 8)?;
+        let state = State { free: Ranges::new(SLOTS / BLOCK), committed_blocks: 0, next_event: 0 };
         Ok(Arc::new(Self { table: Table(mapping), state: Mutex::new(state), epoch: Epoch::now() }))
     }
 
@@ -98,16 +99,16 @@ impl Allocator {
         if first + blocks > state.committed_blocks {
             let (from, to) = (state.committed_blocks, (first + blocks).next_multiple_of(32));
             mapping
-                .commit((BELL_NUMBERS + from) * 8, (to - from) * 8)
+                .commit((EVENT_NUMBERS + from) * 8, (to - from) * 8)
                 .and_then(|()| mapping.commit((COUNTERS + from * BLOCK) * 8, (to - from) * BLOCK * 8))
                 .inspect_err(|_| _ = state.free.give_back(first, blocks))?;
             state.committed_blocks = to;
         }
-        state.next_bell += 1;
+        state.next_event += 1;
         let fill = |start: usize, len, value| {
             mapping.words()[start..][..len].iter().for_each(|word| word.store(value, Relaxed))
         };
-        fill(BELL_NUMBERS + first, blocks, SHARED_BELLS + state.next_bell % (BELLS as u64 - SHARED_BELLS));
+        fill(EVENT_NUMBERS + first, blocks, SHARED_EVENTS + state.next_event % (EVENTS as u64 - SHARED_EVENTS));
         fill(COUNTERS + first * BLOCK, count as usize, 0);
         Ok(Counters { allocator: self.clone(), first: (first * BLOCK) as u32, count, served_at: OnceLock::new() })
     }
@@ -137,9 +138,9 @@ impl Counters {
         self.allocator.table.add(self.first + id, amount);
     }
 
-    /// Makes the first counter ring one of the shared bells. It is called before anything can add to that counter.
-    pub fn share_bell(&self, number: u64) {
-        self.allocator.table.bell_number(self.first).store(number, Relaxed);
+    /// Makes the first counter ring one of the shared events. It is called before anything can add to that counter.
+    pub fn share_event(&self, number: u64) {
+        self.allocator.table.event_number(self.first).store(number, Relaxed);
     }
 
     /// Chooses the counter among `ready` that has waited longest since it was last chosen.
@@ -152,8 +153,8 @@ impl Counters {
     }
 
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        self.allocator.table.bell(self.first)
+    pub fn event(&self) -> &EventCount {
+        self.allocator.table.event(self.first)
     }
 }
 

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::users::{User, Users};
 use super::{Counters, DType};
 use crate::error::{Error, Result};
-use crate::memory::fork::Epoch;
 use crate::memory::{Extent, SpanMut};
+use crate::sys::fork::Epoch;
 
 /// What the owner and its peers both know of a segment.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

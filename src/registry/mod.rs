@@ -20,8 +20,9 @@ pub(crate) use users::User;
 use users::Users;
 
 use crate::error::{Error, Result};
-use crate::memory::fork::Epoch;
-use crate::memory::{Access, Arenas, Extent, Ranges, RegionIndex, lock};
+use crate::memory::{Access, Arenas, Extent, Ranges, RegionIndex};
+use crate::sys::fork::Epoch;
+use crate::sys::lock;
 
 pub(crate) const MAX_NAME: usize = 1024;
 pub(crate) const MAX_DIMENSIONS: usize = 64;
@@ -39,7 +40,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 }
 
 /// What is asked of [`Registry::publish`].
-pub(crate) struct Request<'a> {
+pub(crate) struct Publication<'a> {
     pub name: &'a str,
     pub meta: Meta,
     /// The caller gave a length and no shape, so an existing entry of any shape will do.
@@ -113,7 +114,7 @@ impl Registry {
     /// Publishes a name, unless it is already published as the same thing. Nothing can fail after `memory` is called.
     pub fn publish(
         &self,
-        request: Request<'_>,
+        request: Publication<'_>,
         memory: impl FnOnce(&RegionIndex) -> Result<Extent>,
     ) -> Result<Arc<Entry>> {
         let mut regions = lock(&self.regions);
@@ -228,7 +229,7 @@ impl Registry {
     }
 }
 
-fn same_again(existing: Arc<Entry>, request: &Request<'_>) -> Result<Arc<Entry>> {
+fn same_again(existing: Arc<Entry>, request: &Publication<'_>) -> Result<Arc<Entry>> {
     let shape = if request.any_shape { &existing.meta.shape } else { &request.meta.shape };
     let address = existing.extent.address();
     if existing.meta == (Meta { shape: shape.clone(), ..request.meta })

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub(crate) use crate::memory::thread::spawn;
+pub(crate) use crate::sys::thread::spawn;
 use crate::{Deadline, Error, Node, Result, within};
 
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);

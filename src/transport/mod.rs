@@ -1,25 +1,25 @@
 //! The seam between the transports and all that is above them.
 //!
-//! A [`Link`] is the posting end of one queue and an [`Endpoint`] its far end. Neither blocks: a step that cannot go
-//! on returns `None`, and the caller waits in the [`Pump`].
+//! A queue state is the posting end of one queue and an [`Endpoint`] its far end. Neither blocks: a step that cannot go
+//! on returns `None`, and the caller waits in the [reactor](crate::reactor).
 
-mod link;
-mod pump;
 pub(crate) mod shm;
-pub(crate) mod tcp;
+pub(crate) mod stream;
 pub(crate) mod verbs;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use link::Stats;
-pub(crate) use link::{Direct, Flush, Link};
-pub(crate) use pump::{Pump, Status, Token, Wait};
+use crate::protocol::queue::Flush;
 
 use crate::error::Error;
-use crate::memory::{Extent, Loan, Span, SpanMut};
+use crate::memory::{BorrowedBuffer, Extent, Span, SpanMut};
+use crate::reactor::Token;
 use crate::registry::{Atomic, Entry, Meta};
+
+/// The most credit that a channel's reader returns at once.
+pub(crate) const MAX_CREDIT: u64 = 256;
 
 /// A peer's segment, and how to reach it.
 pub(crate) struct Target {
@@ -53,7 +53,7 @@ impl Target {
 
     /// Whether `session` may write `len` bytes to it now. A read-only segment takes a notification alone.
     #[inline(always)]
-    fn takes_write(&self, session: Token, len: usize) -> bool {
+    pub fn takes_write(&self, session: Token, len: usize) -> bool {
         self.writer.load(Relaxed) == session || len == 0 && self.session == session && !self.is_revoked()
     }
 }
@@ -82,7 +82,7 @@ pub(crate) enum Action<'a> {
 
 impl Action<'_> {
     #[inline]
-    fn len(self) -> usize {
+    pub fn len(self) -> usize {
         match self {
             Self::Write { from, .. } => from.len(),
             Self::Read { into } => into.len(),
@@ -92,24 +92,24 @@ impl Action<'_> {
 }
 
 /// One operation, checked against its target, and how far it has got.
-pub(crate) struct Request<'a> {
+pub(crate) struct Operation<'a> {
     pub action: Action<'a>,
     /// The pool entry that the local bytes lie in. Without one they are the caller's again when the call returns.
     pub entry: Option<&'a Entry>,
     pub target: &'a Target,
     pub offset: usize,
     pub local_key: u32,
-    pub loan: Option<&'a Loan>,
+    pub loan: Option<&'a BorrowedBuffer>,
     /// Some part has been handed to a transport, so giving up now leaves the queue in an unknown state.
     pub accepted: bool,
     /// Bytes handed over so far.
     pub done: usize,
     /// All is handed over, and the call may return once this completes.
-    pub awaits: Option<Mark>,
+    pub awaits: Option<CompletionPoint>,
     pub flush: Flush,
 }
 
-impl<'a> Request<'a> {
+impl<'a> Operation<'a> {
     pub fn new(action: Action<'a>, entry: Option<&'a Entry>, target: &'a Target, offset: usize) -> Self {
         let flush = Flush::default();
         Self { action, entry, target, offset, local_key: 0, loan: None, accepted: false, done: 0, awaits: None, flush }
@@ -122,7 +122,7 @@ impl<'a> Request<'a> {
 
 /// A point in a link's history.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Mark {
+pub(crate) enum CompletionPoint {
     Done,
     /// A work request's number.
     Verbs(u64),
@@ -162,7 +162,7 @@ pub(crate) type Step<T> = Result<Option<T>, Fault>;
 /// The far end of a peer's queue.
 pub(crate) enum Endpoint {
     Verbs(Box<verbs::Poster>),
-    Stream(tcp::Responder),
+    Stream(stream::Responder),
 }
 
 impl Endpoint {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::config::Transport;
 use crate::control::handshake::{self, Challenge, Key};
 use crate::control::message::{self, Choice, Identity, Message, OpenPath, Reply, Request, RingSpec};
-use crate::memory::random;
 use crate::registry::DType;
+use crate::sys::random;
 
 /// A TCP peer with blocking calls and no threads, for tests of a node's limits. It never pings.
 #[derive(Debug)]

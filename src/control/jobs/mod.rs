@@ -21,7 +21,7 @@ use past::Past;
 pub(crate) use state::{Ending, JobState};
 
 use super::Session;
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// How much is kept of what one peer says about jobs that are not made yet.
 const MAX_EARLY: usize = 1024;

@@ -13,7 +13,7 @@ use super::parts::{Part, Parts};
 use crate::control::Session;
 use crate::control::message::Role;
 use crate::error::Error;
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// A rank that has gone may have done its share of a call first. If so everyone has come, and the call ends within this.
 const GRACE: Duration = Duration::from_millis(500);
@@ -162,7 +162,7 @@ impl JobState {
 
     fn note_change(&self, session: &Session) {
         self.changes.fetch_add(1, Release);
-        session.core.news.ring();
+        session.core.news.wake();
         Role::WAITED_ON.iter().for_each(|role| role.wake(&session.core));
     }
 

@@ -8,7 +8,7 @@ use etcd_client::{Client, Compare, CompareOp, PutOptions, Txn, TxnOp};
 
 use crate::address::{Endpoint, EtcdAddress};
 use crate::job::waits::GLANCE;
-use crate::memory::thread::spawn_scoped;
+use crate::sys::thread::spawn_scoped;
 use crate::{Deadline, Error, Result};
 
 /// How long one server gets for one request.

@@ -14,7 +14,7 @@ use super::{
 use crate::address::Endpoint;
 use crate::job::address_with_id;
 use crate::job::place::Place;
-use crate::memory::thread::spawn_scoped;
+use crate::sys::thread::spawn_scoped;
 use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, within};
 
 /// How often the host looks for lost guests and at the board.

@@ -11,7 +11,7 @@ pub use sender::{Sender, WriteGuard};
 
 use super::{Destination, Source};
 use crate::error::{Error, Result};
-use crate::memory::ring::Layout;
+use crate::protocol::channel::ring::Layout;
 use crate::registry::{DType, Element};
 
 /// What both ends of a channel must agree on.

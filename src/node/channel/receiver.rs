@@ -9,12 +9,13 @@ use super::Terms;
 use crate::control::message::{Closing, RingSpec};
 use crate::control::{Claim, Inbound, Session};
 use crate::error::{Error, Result};
-use crate::memory::ring::{Place, Reader};
-use crate::memory::{SpanMut, lock};
+use crate::memory::SpanMut;
 use crate::node::membership::Seat;
 use crate::node::{Destination, Life, Peer};
+use crate::protocol::channel::ring::{Place, Reader};
+use crate::reactor::Wait;
 use crate::registry::{DType, Element, Table};
-use crate::transport::Wait;
+use crate::sys::lock;
 
 /// The receiving end of a channel; see [`Sender`](crate::Sender).
 ///
@@ -40,7 +41,7 @@ struct Ring {
     inbound: Arc<Inbound>,
     reader: Reader,
     is_mapped: bool,
-    /// Over shm, the sender's table, for its bell.
+    /// Over shm, the sender's table, for its event.
     counters: Option<Arc<Table>>,
 }
 
@@ -48,7 +49,7 @@ impl<T: Element> Receiver<T> {
     pub(in crate::node) fn connect(peer: &Peer, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
         let (terms, session) = (Terms { tag, dtype, capacity }, peer.session.clone());
         terms.layout()?;
-        session.core.pump.check()?;
+        session.core.reactor.check()?;
         let (claim, seat) = (Claim::new(&session, tag, peer.scope()), peer.scope().and(peer.seat.clone()));
         let mut end = End { claim, seat, session, terms, ring: None, _life: peer.life.clone() };
         end.try_bind()?;
@@ -129,7 +130,11 @@ impl End {
         if self.try_bind()? {
             return Ok(Some(()));
         }
-        if had_ended { Err(self.session.error()) } else { self.session.core.pump.check().and(may_come).map(|()| None) }
+        if had_ended {
+            Err(self.session.error())
+        } else {
+            self.session.core.reactor.check().and(may_come).map(|()| None)
+        }
     }
 
     #[cold]
@@ -161,7 +166,7 @@ impl End {
     }
 
     fn try_next(&mut self, drives: bool) -> Result<Option<(&mut Ring, Place)>> {
-        self.session.core.pump.epoch.check()?;
+        self.session.core.reactor.epoch.check()?;
         if self.ring.is_none() {
             self.poll_bind()?;
         }
@@ -204,7 +209,7 @@ fn peek_or_end(session: &Session, inbound: &Inbound, reader: &Reader, is_mapped:
     if place.is_some() || !had_ended && closed.is_none() {
         return Ok(place);
     }
-    session.core.pump.check()?;
+    session.core.reactor.check()?;
     let (tag, error) = (inbound.spec.tag, session.error());
     Err(match (closed, &error) {
         (Some(Closing::Failed | Closing::Unused), _) => {
@@ -223,7 +228,7 @@ fn return_credit(inbound: &Inbound, reader: &mut Reader, counters: Option<&Table
     }
     if let Some(counters) = counters {
         reader.publish_credit();
-        counters.bell(slot).ring();
+        counters.event(slot).wake();
     } else if lock(&inbound.endpoint).as_mut().is_some_and(|endpoint| !endpoint.send_credit(slot, owed)) {
         // The next read tries again, before it sleeps.
         return;
@@ -237,14 +242,14 @@ impl Ring {
         let Self { inbound, reader, is_mapped, counters } = self;
         let how = if *is_mapped { Wait::Spin } else { Wait::Drive };
         let what = || format!("a message on channel {} from {}", inbound.spec.tag, session.name());
-        session.core.pump.wait(how, inbound.entry.counters.bell(), what, |last| match last {
+        session.core.reactor.wait(how, inbound.entry.counters.event(), what, |last| match last {
             false => peek(session, inbound, reader, *is_mapped),
             true => {
                 return_credit(inbound, reader, counters.as_deref());
                 let place = peek_or_end(session, inbound, reader, *is_mapped)?;
                 // The program's own channels outlast a job once they are connected.
                 match seat.filter(|seat| place.is_none() && seat.scope.part.is_some()) {
-                    Some(seat) => session.core.pump.check().and(seat.check_open()).map(|()| None),
+                    Some(seat) => session.core.reactor.check().and(seat.check_open()).map(|()| None),
                     None => Ok(place),
                 }
             }
@@ -261,7 +266,7 @@ impl Ring {
         if !self.is_mapped && peek(session, &self.inbound, &self.reader, false)?.is_none() {
             self.return_credit_if_due();
             if drives {
-                session.core.pump.drive();
+                session.core.reactor.drive();
             }
         }
         peek_or_end(session, &self.inbound, &self.reader, self.is_mapped)
@@ -336,16 +341,16 @@ impl<T> fmt::Debug for ReadGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::Lane;
+    use crate::control::QueueHandle;
     use crate::{Config, Node, Transport};
 
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
     fn fail_to_connect(peer: &Peer, receiver: &mut Receiver<u8>) -> Result<()> {
         let terms @ Terms { tag, dtype, capacity } = receiver.end.terms;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.role };
-        let (mut lane, _ring) = Lane::open_ring(&peer.session, spec, terms.layout()?.bytes())?;
+        let (mut handle, _ring) = QueueHandle::open_ring(&peer.session, spec, terms.layout()?.bytes())?;
         assert!(receiver.try_peek()?.is_none() && receiver.end.ring.is_some());
-        lane.stop(Error::Closed(String::new()), Closing::Unused);
+        handle.stop(Error::Closed(String::new()), Closing::Unused);
         Ok(())
     }
 

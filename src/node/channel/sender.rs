@@ -7,13 +7,16 @@ use std::sync::Arc;
 
 use super::Terms;
 use crate::control::message::RingSpec;
-use crate::control::{Lane, OpenedRing};
+use crate::control::{OpenedRing, QueueHandle};
 use crate::error::{Error, Result};
-use crate::memory::ring::{self, HEADER, INLINE, LINE, Layout, Place, Writer};
-use crate::memory::{Extent, Span, SpanMut, finally, on_unwind};
+use crate::memory::{Extent, Span, SpanMut};
 use crate::node::{Life, Peer, Source};
+use crate::protocol::channel::ring::{self, HEADER, INLINE, LINE, Layout, Place, Writer};
+use crate::protocol::queue::QueueState;
+use crate::reactor::Wait;
 use crate::registry::{DType, Element, Entry, Table};
-use crate::transport::{Link, Target, Wait};
+use crate::sys::{finally, on_unwind};
+use crate::transport::Target;
 
 /// Up to this size a payload and its header go to the transport together.
 const BATCHED: usize = 64 << 10;
@@ -48,12 +51,12 @@ pub struct Sender<T> {
 }
 
 struct End {
-    lane: Lane,
+    handle: QueueHandle,
     terms: Terms,
     layout: Layout,
     writer: Writer,
     ring: OpenedRing,
-    /// Over shm, the receiver's table, for its bell.
+    /// Over shm, the receiver's table, for its event.
     counters: Option<Arc<Table>>,
     /// Otherwise, a local copy of the ring for guards to fill, made when first needed.
     mirror: Option<Arc<Entry>>,
@@ -65,10 +68,10 @@ impl<T: Element> Sender<T> {
         let terms = Terms { tag, dtype, capacity };
         let layout = terms.layout()?;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: peer.scope(), role: peer.role };
-        let (lane, ring) = Lane::open_ring(&peer.session, spec, layout.bytes())?;
+        let (handle, ring) = QueueHandle::open_ring(&peer.session, spec, layout.bytes())?;
         let counters = ring.target.shared.as_ref().map(|_| peer.session.counters()).transpose()?;
         let end = End {
-            lane,
+            handle,
             terms,
             layout,
             writer: Writer::new(layout),
@@ -116,7 +119,7 @@ impl<T: Element> Sender<T> {
     pub fn try_reserve(&mut self, len: usize) -> Result<Option<WriteGuard<'_, T>>> {
         let (end, bytes) = (&mut self.end, len.saturating_mul(size_of::<T>()));
         end.check(bytes)?;
-        if end.counters.is_none() && end.lane.poll(|link| link.has_room(bytes).map(Some))? != Some(true) {
+        if end.counters.is_none() && end.handle.poll(|link| link.has_room(bytes).map(Some))? != Some(true) {
             return Ok(None);
         }
         room(&mut end.writer, &end.ring, bytes).map(|place| self.guard(place)).transpose()
@@ -132,17 +135,17 @@ impl<T: Element> Sender<T> {
     ///
     /// After a time-out it can be called again. The reader gets [`Error::Closed`] after the last message.
     pub fn close(&mut self) -> Result<()> {
-        self.end.lane.close()
+        self.end.handle.close()
     }
 
     #[cfg(feature = "train")]
     pub(crate) fn is_reader_gone(&self) -> bool {
-        self.end.lane.is_reader_gone()
+        self.end.handle.is_reader_gone()
     }
 
     /// Drops it without waiting for the peer. What was written is still delivered.
     pub(crate) fn close_in_background(mut self) {
-        self.end.lane.close_in_background();
+        self.end.handle.close_in_background();
     }
 }
 
@@ -154,25 +157,25 @@ fn room(writer: &mut Writer, ring: &OpenedRing, bytes: usize) -> Option<Place> {
 }
 
 #[inline(always)]
-fn is_writable(lane: &Lane) -> bool {
-    lane.epoch.is_current() && !lane.is_reader_gone() && lane.session.is_open()
+fn is_writable(handle: &QueueHandle) -> bool {
+    handle.epoch.is_current() && !handle.is_reader_gone() && handle.session.is_open()
 }
 
-fn reader_gone(lane: &Lane, tag: u64) -> Error {
-    Error::Closed(format!("the receiver of channel {tag} at {} is closed", lane.session.name()))
+fn reader_gone(handle: &QueueHandle, tag: u64) -> Error {
+    Error::Closed(format!("the receiver of channel {tag} at {} is closed", handle.session.name()))
 }
 
 impl End {
     /// Over shm, a message that fits its header's line, if nothing stands in its way. After false nothing has happened.
     #[inline(always)]
     fn send_inline_now(&mut self, message: Span<'_>) -> bool {
-        let Self { lane, writer, ring, terms, counters, .. } = self;
+        let Self { handle, writer, ring, terms, counters, .. } = self;
         let (Some(shared), Some(counters)) = (&ring.target.shared, counters) else { return false };
-        if !(terms.takes(message.len()) && is_writable(lane)) {
+        if !(terms.takes(message.len()) && is_writable(handle)) {
             return false;
         }
         let Some(place) = room(writer, ring, message.len()) else { return false };
-        let sent = lane.gate.try_enter(
+        let sent = handle.state.try_enter(
             #[inline(always)]
             |link| {
                 let is_open = link.refusal().is_none();
@@ -186,15 +189,15 @@ impl End {
         ) == Some(true);
         if sent {
             writer.commit(&place);
-            counters.bell(ring.target.first_counter).ring();
+            counters.event(ring.target.first_counter).wake();
         }
         sent
     }
 
     #[inline]
     fn check(&mut self, bytes: usize) -> Result<()> {
-        if self.terms.takes(bytes) && is_writable(&self.lane) {
-            return self.lane.gate.enter(|link| link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone())));
+        if self.terms.takes(bytes) && is_writable(&self.handle) {
+            return self.handle.state.enter(|link| link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone())));
         }
         Err(self.refusal(bytes))
     }
@@ -206,10 +209,10 @@ impl End {
             Error::MessageTooLarge { len: bytes.div_ceil(dtype.size()), capacity }
         } else if !bytes.is_multiple_of(dtype.size()) {
             Error::InvalidArgument(format!("{bytes} bytes are not a whole number of {dtype} elements"))
-        } else if self.lane.is_reader_gone() && self.lane.epoch.is_current() {
-            reader_gone(&self.lane, tag)
+        } else if self.handle.is_reader_gone() && self.handle.epoch.is_current() {
+            reader_gone(&self.handle, tag)
         } else {
-            self.lane.session.error()
+            self.handle.session.error()
         }
     }
 
@@ -220,30 +223,30 @@ impl End {
 
     #[inline(never)]
     fn stall(&mut self, bytes: usize) -> Result<Place> {
-        self.lane.gate.enter(|link| link.stats.stalls += 1);
-        let Self { lane, writer, ring, terms, .. } = self;
+        self.handle.state.enter(|link| link.stats.stalls += 1);
+        let Self { handle, writer, ring, terms, .. } = self;
         let how = if ring.target.shared.is_some() { Wait::Spin } else { Wait::Drive };
-        let session = lane.session.clone();
+        let session = handle.session.clone();
         let what = || format!("{} to read from channel {}", session.name(), terms.tag);
-        let place = session.core.pump.wait(how, ring.credit.counters.bell(), what, |last| {
-            if last && lane.is_reader_gone() {
-                return Err(reader_gone(lane, terms.tag));
+        let place = session.core.reactor.wait(how, ring.credit.counters.event(), what, |last| {
+            if last && handle.is_reader_gone() {
+                return Err(reader_gone(handle, terms.tag));
             }
             if last {
                 // No credit will come for messages that a failed path did not deliver.
-                lane.poll(Link::health)?;
+                handle.poll(QueueState::health)?;
                 session.check()?;
             }
             Ok(room(writer, ring, bytes))
         });
-        place.inspect_err(|error| lane.count_error(error))
+        place.inspect_err(|error| handle.count_error(error))
     }
 
     fn ensure_memory(&mut self) -> Result<()> {
         if self.counters.is_none() && self.mirror.is_none() {
             let mirror =
-                self.lane.session.core.registry.unnamed(&self.ring.target.name, Extent::new(self.layout.bytes())?)?;
-            self.lane.gate.enter(|link| link.keep(mirror.clone()));
+                self.handle.session.core.registry.unnamed(&self.ring.target.name, Extent::new(self.layout.bytes())?)?;
+            self.handle.state.enter(|link| link.keep(mirror.clone()));
             self.mirror = Some(mirror);
         }
         Ok(())
@@ -259,7 +262,7 @@ impl End {
             self.writer.fill_shared(shared, place, message);
             return self.publish(place);
         }
-        let user = self.lane.user;
+        let user = self.handle.user;
         let entry = entry.filter(|entry| place.len >= IN_PLACE && entry.mark(user).is_ok());
         self.post(place, Payload { span: message, entry, must_leave: entry.is_some() })
     }
@@ -267,30 +270,30 @@ impl End {
     #[inline]
     fn publish(&mut self, place: &Place) -> Result<()> {
         let shared = memory(&self.ring, &self.mirror);
-        self.lane.gate.enter(|link| {
+        self.handle.state.enter(|link| {
             link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone()))?;
             place.publish(shared);
             link.count(place.len);
             Ok::<_, Error>(())
         })?;
         self.writer.commit(place);
-        self.counters.as_ref().inspect(|counters| counters.bell(self.ring.target.first_counter).ring());
+        self.counters.as_ref().inspect(|counters| counters.event(self.ring.target.first_counter).wake());
         Ok(())
     }
 
     fn post(&mut self, place: &Place, payload: Payload<'_>) -> Result<()> {
-        let (lane, target) = (&mut self.lane, &self.ring.target);
+        let (handle, target) = (&mut self.handle, &self.ring.target);
         // A time-out has no effect here, but between a message's two writes it would fail the channel.
-        let has_room = |link: &mut Link| Ok(link.has_room(place.len)?.then_some(()));
-        if place.len > INLINE && lane.poll(has_room)?.is_none() {
-            lane.gate.enter(|link| link.stats.stalls += 1);
-            lane.until(&|| "room for a message".into(), has_room)?;
+        let has_room = |link: &mut QueueState| Ok(link.has_room(place.len)?.then_some(()));
+        if place.len > INLINE && handle.poll(has_room)?.is_none() {
+            handle.state.enter(|link| link.stats.stalls += 1);
+            handle.until(&|| "room for a message".into(), has_room)?;
         }
         // After an unwind the message may have left, and the next one would overwrite it under its reader's guard.
-        let fail = |lane: &mut Lane| drop(lane.give_up(Error::Interrupted, None));
-        on_unwind(lane, |lane| write_message(lane, target, place, payload), fail)?;
+        let fail = |handle: &mut QueueHandle| drop(handle.give_up(Error::Interrupted, None));
+        on_unwind(handle, |handle| write_message(handle, target, place, payload), fail)?;
         self.writer.commit(place);
-        lane.gate.enter(|link| link.discount_header(HEADER, place.len > INLINE));
+        handle.state.enter(|link| link.discount_header(HEADER, place.len > INLINE));
         Ok(())
     }
 }
@@ -305,45 +308,46 @@ struct Payload<'a> {
 }
 
 /// The last of a message's writes notifies, so one that is given up is never seen.
-fn write_message(lane: &mut Lane, target: &Target, place: &Place, payload: Payload<'_>) -> Result<()> {
+fn write_message(handle: &mut QueueHandle, target: &Target, place: &Place, payload: Payload<'_>) -> Result<()> {
     let mut line = [0; LINE];
     line[..HEADER].copy_from_slice(&place.header.to_ne_bytes());
     if place.len <= INLINE {
         SpanMut::new(&mut line[HEADER..]).copy_from(payload.span);
-        return lane.write(Span::new(&line[..HEADER + place.len]), None, target, place.slot, Some(0)).map(drop);
+        return handle.write(Span::new(&line[..HEADER + place.len]), None, target, place.slot, Some(0)).map(drop);
     }
-    let header = |lane: &mut Lane, notify| lane.write(Span::new(&line[..HEADER]), None, target, place.slot, notify);
+    let header =
+        |handle: &mut QueueHandle, notify| handle.write(Span::new(&line[..HEADER]), None, target, place.slot, notify);
     // A payload that cannot be held back goes second, and takes the header with it.
-    let header_leads = lane.gate.enter(|link| link.sends_at_once(place.len));
-    lane.set_holding(header_leads || place.len <= BATCHED);
+    let header_leads = handle.state.enter(|link| link.sends_at_once(place.len));
+    handle.set_holding(header_leads || place.len <= BATCHED);
     let written = match header_leads {
-        true => header(lane, None).and_then(|_| write_payload(lane, target, place, payload, Some(0))),
-        false => write_payload(lane, target, place, payload, None).and_then(|()| match header(lane, Some(0)) {
+        true => header(handle, None).and_then(|_| write_payload(handle, target, place, payload, Some(0))),
+        false => write_payload(handle, target, place, payload, None).and_then(|()| match header(handle, Some(0)) {
             // The next message takes this one's place, and could be overtaken by the payload that went ahead.
             // But a session that is leaving sends none, and must still deliver the earlier ones.
-            Err(error) if lane.session.is_open() => lane.give_up(error, None),
+            Err(error) if handle.session.is_open() => handle.give_up(error, None),
             outcome => outcome.map(drop),
         }),
     };
-    lane.set_holding(false);
+    handle.set_holding(false);
     written
 }
 
 fn write_payload(
-    lane: &mut Lane,
+    handle: &mut QueueHandle,
     target: &Target,
     place: &Place,
     payload: Payload<'_>,
     notify: Option<u32>,
 ) -> Result<()> {
-    let mark = lane.write(payload.span, payload.entry, target, place.payload, notify)?;
+    let mark = handle.write(payload.span, payload.entry, target, place.payload, notify)?;
     if !payload.must_leave {
         return Ok(());
     }
     finally(
-        lane,
-        |lane| lane.until(&|| "a message to leave".into(), |link| link.is_done(mark)),
-        |lane, left| left.or_else(|error| lane.give_up(error, Some(mark))),
+        handle,
+        |handle| handle.until(&|| "a message to leave".into(), |link| link.is_done(mark)),
+        |handle, left| left.or_else(|error| handle.give_up(error, Some(mark))),
     )
 }
 

@@ -12,10 +12,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
 use super::chunk::{CHUNK_LIMIT, Records, Stored};
-use super::files;
 use super::reader::Chunks;
 use super::sample::{Sample, Schema, describe, read_header};
-use super::{Batch, Owner, check_range};
+use super::{Batch, Owner, check_range, files};
 use crate::train::disk::corrupt;
 use crate::train::threads::{SLICE, spawn};
 use crate::{Config, Deadline, Error, Result};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{REPLIES, REQUESTS, Refusal, ReplyHead, SIGN, Tensors, Verb};
-use crate::memory::finally;
+use crate::sys::finally;
 use crate::train::Pending;
 use crate::train::message::{Inbox, Outbox, blame};
 use crate::train::pending::Promise;

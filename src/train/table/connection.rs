@@ -6,8 +6,8 @@ use std::mem::take;
 use std::sync::{Arc, Mutex};
 
 use super::protocol::{Head, IN_TURN, REQUESTS, Reply, Request, reply_tag};
-use crate::memory::detached;
 use crate::node::membership::{Membership, Role};
+use crate::sys::detached;
 use crate::train::buffer::Buffer;
 use crate::train::message::{Assembly, CAPACITY, Chunk, Outgoing};
 use crate::train::threads::lock;

@@ -46,5 +46,5 @@ pub use typed::{ArrayTable, KvTable};
 pub use value::{Key, Value};
 
 fn random_id() -> crate::Result<u64> {
-    crate::memory::random().map(u64::from_ne_bytes)
+    crate::sys::random().map(u64::from_ne_bytes)
 }

@@ -11,7 +11,7 @@ const BYTES: usize = 512 << 10;
 pub(super) const CHUNK: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
-struct Lease {
+struct Chunk {
     /// The work request that uses it.
     request: u64,
     start: usize,
@@ -20,22 +20,22 @@ struct Lease {
     destination: Option<usize>,
 }
 
-/// A ring whose leases end in the order of their work requests.
+/// A circular buffer whose parts are given back in the order of their work requests.
 pub(super) struct Bounce {
     memory: Extent,
     pub key: u32,
-    leases: VecDeque<Lease>,
+    chunks: VecDeque<Chunk>,
 }
 
 impl Bounce {
     pub fn new(nic: &Nic, depth: usize) -> Result<Self> {
         let (memory, key) = nic.private_memory(BYTES, "a queue's bounce buffer")?;
-        Ok(Self { memory, key, leases: VecDeque::with_capacity(depth + 1) })
+        Ok(Self { memory, key, chunks: VecDeque::with_capacity(depth + 1) })
     }
 
     /// `len` bytes, at most a chunk, for work request `request`.
-    pub fn lease(&mut self, len: usize, request: u64, destination: Option<usize>) -> Option<SpanMut<'_>> {
-        let start = match (self.leases.front(), self.leases.back()) {
+    pub fn reserve(&mut self, len: usize, request: u64, destination: Option<usize>) -> Option<SpanMut<'_>> {
+        let start = match (self.chunks.front(), self.chunks.back()) {
             (Some(oldest), Some(newest)) => {
                 let next = (newest.start + newest.len).next_multiple_of(64);
                 if oldest.start > newest.start {
@@ -48,25 +48,25 @@ impl Bounce {
             }
             _ => 0,
         };
-        self.leases.push_back(Lease { request, start, len, destination });
+        self.chunks.push_back(Chunk { request, start, len, destination });
         self.memory.span_mut()?.get(start, len)
     }
 
     pub fn oldest_request(&self) -> Option<u64> {
-        self.leases.front().map(|lease| lease.request)
+        self.chunks.front().map(|chunk| chunk.request)
     }
 
-    /// Ends the leases of completed requests, and copies what they read to `into`.
-    pub fn release(&mut self, completed: u64, into: Option<SpanMut<'_>>) {
-        while let Some(lease) = self.leases.pop_front_if(|lease| lease.request <= completed) {
-            if let Some((into, at)) = into.zip(lease.destination) {
-                into.after(at).copy_from(self.memory.span().part(lease.start, lease.len));
+    /// Frees the chunks of completed requests, and copies what they read to `into`.
+    pub fn reclaim(&mut self, completed: u64, into: Option<SpanMut<'_>>) {
+        while let Some(chunk) = self.chunks.pop_front_if(|chunk| chunk.request <= completed) {
+            if let Some((into, at)) = into.zip(chunk.destination) {
+                into.after(at).copy_from(self.memory.span().part(chunk.start, chunk.len));
             }
         }
     }
 
     /// Drops the claims of a read that was given up, so that its bytes never reach a later one's slice.
     pub fn forget_destinations(&mut self) {
-        self.leases.iter_mut().for_each(|lease| lease.destination = None);
+        self.chunks.iter_mut().for_each(|chunk| chunk.destination = None);
     }
 }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use super::{End, Nic, Poster, QueuePair, Role, Route};
 use crate::error::Result;
-use crate::memory::lock;
 use crate::registry::{Atomic, AtomicUnit, Entry};
+use crate::sys::lock;
 
 /// A queue pair from a device to itself, through which the owner does NIC atomics for itself and for other peers.
 pub(super) struct Loopback {

@@ -27,11 +27,11 @@ pub(crate) use route::{End, Route, routes};
 
 use self::device::Device;
 use self::route::Port;
-use super::Pump;
 use crate::config::{Config, Filter, Settings, Transport};
 use crate::error::{Error, Result};
-use crate::memory::lock;
+use crate::reactor::Reactor;
 use crate::registry::{AtomicUnit, Registry};
+use crate::sys::lock;
 
 /// A device's name, and the device or why it was not opened.
 type Opened = (String, Result<Arc<dyn Device>, String>);
@@ -81,7 +81,7 @@ fn ports(device: &dyn Device, filter: &Filter, config: &Config) -> Vec<(u8, Resu
 /// A node's devices. They are opened when a peer first needs one, and get their queues when one is chosen.
 pub(crate) struct Nics {
     settings: Arc<Settings>,
-    pump: Arc<Pump>,
+    reactor: Arc<Reactor>,
     registry: Arc<Registry>,
     state: Mutex<State>,
 }
@@ -95,15 +95,15 @@ struct State {
 }
 
 impl Nics {
-    pub fn new(settings: Arc<Settings>, pump: Arc<Pump>, registry: Arc<Registry>) -> Self {
-        Self { settings, pump, registry, state: Mutex::default() }
+    pub fn new(settings: Arc<Settings>, reactor: Arc<Reactor>, registry: Arc<Registry>) -> Self {
+        Self { settings, reactor, registry, state: Mutex::default() }
     }
 
     /// What this node offers now, its own choice first, or why it has nothing to offer.
     pub fn ends(&self) -> Result<Vec<End>, String> {
         let config = &self.settings.config;
         let mut state = lock(&self.state);
-        self.pump.check().map_err(|error| error.to_string())?;
+        self.reactor.check().map_err(|error| error.to_string())?;
         if let Some((_, ends)) = state.ends.as_ref().filter(|(found, _)| found.elapsed() < PORTS_STAY_FRESH) {
             return Ok(ends.clone());
         }
@@ -138,14 +138,14 @@ impl Nics {
     /// The device of an end that [`ends`](Self::ends) gave.
     pub fn nic(&self, number: u32) -> Result<Arc<Nic>> {
         let mut state = lock(&self.state);
-        self.pump.check()?;
+        self.reactor.check()?;
         if let Some(nic) = state.nics.iter().find(|nic| nic.number == number) {
             return Ok(nic.clone());
         }
         let Some((_, Ok(device))) = state.devices.get(number as usize) else {
             return Err(Error::Unavailable(format!("RDMA device {number} is not open")));
         };
-        let nic = Nic::new(device.clone(), number, self.settings.clone(), self.registry.clone(), &self.pump)?;
+        let nic = Nic::new(device.clone(), number, self.settings.clone(), self.registry.clone(), &self.reactor)?;
         state.nics.push(nic.clone());
         Ok(nic)
     }
@@ -154,7 +154,7 @@ impl Nics {
     pub fn preferred(&self) -> Result<Option<(End, Arc<Nic>)>> {
         let ends = self.settings.transport.allows(Transport::Verbs).then(|| self.ends().ok()).flatten();
         // A closed node has no ends either.
-        self.pump.check()?;
+        self.reactor.check()?;
         ends.into_iter().flatten().next().map(|end| self.nic(end.device).map(|nic| (end, nic))).transpose()
     }
 
@@ -168,7 +168,7 @@ impl Nics {
         };
         let unit = Arc::new(loopback::Loopback::new(&nic, end)?);
         let mut state = lock(&self.state);
-        self.pump.check().map(|()| Some(state.atomic_unit.get_or_insert(unit).clone()))
+        self.reactor.check().map(|()| Some(state.atomic_unit.get_or_insert(unit).clone()))
     }
 
     pub fn close(&self) {

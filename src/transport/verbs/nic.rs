@@ -13,10 +13,11 @@ use super::abi::IBV_WC_SUCCESS;
 use super::device::{Completion, Device, Handle, Keys, Object, QpSpec, Severity, Transition, access};
 use crate::config::Settings;
 use crate::error::{Error, Result, bytes};
-use crate::memory::fork::Epoch;
-use crate::memory::{Access, Extent, Span, lock};
+use crate::memory::{Access, Extent, Span};
+use crate::reactor::{self, Reactor};
 use crate::registry::{Entry, Registry, SLOT_BITS};
-use crate::transport::pump::{self, Pump};
+use crate::sys::fork::Epoch;
+use crate::sys::lock;
 
 const SHARED_RECEIVES: usize = 4096;
 /// Without a shared receive queue: the receives of one queue pair, and of all.
@@ -89,7 +90,7 @@ pub(crate) struct Nic {
     /// For each depth of queue, the inline limit that creation was found to accept.
     inline_limits: Mutex<HashMap<usize, usize>>,
     has_failed: AtomicBool,
-    pump: Weak<Pump>,
+    reactor: Weak<Reactor>,
 }
 
 #[derive(Default)]
@@ -106,7 +107,7 @@ impl Nic {
         number: u32,
         settings: Arc<Settings>,
         registry: Arc<Registry>,
-        pump: &Arc<Pump>,
+        reactor: &Arc<Reactor>,
     ) -> Result<Arc<Self>> {
         static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
         let info = device.info();
@@ -137,11 +138,11 @@ impl Nic {
             cq_entries,
             inline_limits: Mutex::default(),
             has_failed: AtomicBool::new(false),
-            pump: Arc::downgrade(pump),
+            reactor: Arc::downgrade(reactor),
         };
         nic.anchor_key = nic.register(&nic.anchor, "a queue's bookkeeping", nic.rights_of_everyone())?.remote;
         let nic = Arc::new(nic);
-        pump.add_device(Arc::<Self>::downgrade(&nic), &nic.device.descriptors())?;
+        reactor.poller.add_device(Arc::<Self>::downgrade(&nic), &nic.device.descriptors())?;
         Ok(nic)
     }
 
@@ -307,7 +308,7 @@ impl Nic {
     }
 }
 
-impl pump::Device for Nic {
+impl reactor::Device for Nic {
     fn collect(&self, surely: bool) -> bool {
         let receives = if surely { Some(lock(&self.receives)) } else { self.receives.try_lock().ok() };
         receives.is_some_and(|mut receives| self.drain(&mut receives))
@@ -329,8 +330,8 @@ impl pump::Device for Nic {
                     tracing::error!(device = self.name(), "{}", event.description);
                     self.has_failed.store(true, Relaxed);
                     // The descriptors of a device that was removed stay readable for ever.
-                    if let Some(pump) = self.pump.upgrade() {
-                        self.device.descriptors().into_iter().for_each(|descriptor| pump.unwatch(descriptor));
+                    if let Some(reactor) = self.reactor.upgrade() {
+                        self.device.descriptors().into_iter().for_each(|descriptor| reactor.poller.unwatch(descriptor));
                     }
                 }
             }

@@ -10,7 +10,7 @@ use super::{QpAddress, QueuePair};
 use crate::error::Result;
 use crate::memory::{Extent, Span, SpanMut};
 use crate::registry::{Atomic, Entry, SLOT_BITS};
-use crate::transport::{Action, Fault, Mark, Request, Step, Target};
+use crate::transport::{Action, CompletionPoint, Fault, Operation, Step, Target};
 
 /// A write of this size is signalled, since its sender probably waits to reuse the source.
 const SIGNAL_FROM: usize = 16 << 10;
@@ -80,7 +80,7 @@ impl Poster {
     #[inline(always)]
     fn write_inline(&mut self, signal: u32, from: Span<'_>, remote: (u64, u32), immediate: Option<u32>) -> bool {
         let flags = signal | flag::INLINE;
-        if self.queue.rings_next() {
+        if self.queue.submits_next() {
             self.stage_write(flags, Local::new(from, 0), remote, immediate);
             return self.queue.commit();
         }
@@ -127,17 +127,18 @@ impl Poster {
         target: &Target,
         offset: usize,
         notify: Option<u32>,
-    ) -> Option<Mark> {
+    ) -> Option<CompletionPoint> {
         if from.len() <= self.inline {
             let signal = self.queue.claim_slot()?;
             return self
                 .write_inline(signal, from, remote(target, offset), immediate(target, notify))
-                .then_some(Mark::Done);
+                .then_some(CompletionPoint::Done);
         }
         let key = Nic::cached_key(self.nic_serial, entry?)
             .filter(|_| from.len() <= self.max_message && self.queue.has_slot())?;
         let (remote, immediate) = (remote(target, offset), immediate(target, notify));
-        self.write_registered(Local::new(from, key), remote, immediate).then_some(Mark::Verbs(self.queue.posted))
+        self.write_registered(Local::new(from, key), remote, immediate)
+            .then_some(CompletionPoint::Verbs(self.queue.posted))
     }
 
     pub fn has_room_for_message(&mut self, len: usize) -> Result<bool, Fault> {
@@ -184,12 +185,12 @@ impl Poster {
     }
 
     /// A write's completion does not prove that the remote CPU sees it. That of a later read does.
-    pub fn post_flush(&mut self, covers: &mut Option<u64>) -> Step<Mark> {
+    pub fn post_flush(&mut self, covers: &mut Option<u64>) -> Step<CompletionPoint> {
         if self.last_flush < *covers.get_or_insert(self.queue.posted) && self.read_anchor()?.is_none() {
             self.owes_flush = true;
             return Ok(None);
         }
-        Ok(Some(Mark::Verbs(self.last_flush)))
+        Ok(Some(CompletionPoint::Verbs(self.last_flush)))
     }
 
     /// Proves that the path works, once the mark is done.
@@ -200,7 +201,7 @@ impl Poster {
         }
         self.queue.stage_signalled(opcode::READ, scratch, self.far.anchor);
         self.queue.commit();
-        self.queue.ring();
+        self.queue.submit();
         (self.last_flush, self.owes_flush) = (self.queue.posted, false);
         self.queue.check().map(|()| Some(self.queue.posted))
     }
@@ -230,33 +231,39 @@ impl Poster {
         self.queue.check().map(Some)
     }
 
-    pub fn step(&mut self, request: &mut Request<'_>) -> Step<Mark> {
-        if self.owes_flush && request.awaits.is_none() && self.read_anchor()?.is_none() {
+    pub fn step(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
+        if self.owes_flush && operation.awaits.is_none() && self.read_anchor()?.is_none() {
             return Ok(None);
         }
-        let step = match request.action {
-            Action::Write { from, notify } => self.write(request, from, immediate(request.target, notify)),
-            Action::Read { into } => self.read(request, into),
+        let step = match operation.action {
+            Action::Write { from, notify } => self.write(operation, from, immediate(operation.target, notify)),
+            Action::Read { into } => self.read(operation, into),
             Action::Atomic(atomic) => {
-                let step = self.atomic(remote(request.target, request.offset), atomic, &mut request.awaits);
-                request.accepted = request.awaits.is_some();
-                step.map(|old| old.map(Mark::Value))
+                let step = self.atomic(remote(operation.target, operation.offset), atomic, &mut operation.awaits);
+                operation.accepted = operation.awaits.is_some();
+                step.map(|old| old.map(CompletionPoint::Value))
             }
         };
         self.queue.check().and(step)
     }
 
-    fn write(&mut self, request: &mut Request<'_>, from: Span<'_>, immediate: Option<u32>) -> Step<Mark> {
+    fn write(
+        &mut self,
+        operation: &mut Operation<'_>,
+        from: Span<'_>,
+        immediate: Option<u32>,
+    ) -> Step<CompletionPoint> {
         while self.queue.has_room(1)? {
-            let (rest, remote) = (from.after(request.done), remote(request.target, request.offset + request.done));
+            let (rest, remote) =
+                (from.after(operation.done), remote(operation.target, operation.offset + operation.done));
             if from.len() <= self.inline {
-                request.accepted = true;
+                operation.accepted = true;
                 let signal = self.queue.signal(false);
                 self.write_inline(signal, from, remote, immediate);
-                return Ok(Some(Mark::Done));
+                return Ok(Some(CompletionPoint::Done));
             }
-            let local = if request.entry.is_some() {
-                Local::new(rest.part(0, rest.len().min(self.max_message)), request.local_key)
+            let local = if operation.entry.is_some() {
+                Local::new(rest.part(0, rest.len().min(self.max_message)), operation.local_key)
             } else {
                 let chunk = rest.part(0, rest.len().min(CHUNK).min(self.max_message));
                 let Some(local) = self.bounce(chunk.len(), Some(chunk), None)? else { return Ok(None) };
@@ -264,41 +271,52 @@ impl Poster {
             };
             let is_last = local.len == rest.len();
             self.write_registered(local, remote, immediate.filter(|_| is_last));
-            (request.accepted, request.done) = (true, request.done + local.len);
+            (operation.accepted, operation.done) = (true, operation.done + local.len);
             if is_last {
-                return Ok(Some(request.entry.map_or(Mark::Done, |_| Mark::Verbs(self.queue.posted))));
+                return Ok(Some(
+                    operation.entry.map_or(CompletionPoint::Done, |_| CompletionPoint::Verbs(self.queue.posted)),
+                ));
             }
         }
         Ok(None)
     }
 
-    fn read(&mut self, request: &mut Request<'_>, into: SpanMut<'_>) -> Step<Mark> {
-        if let Some(bounce) = self.bounce.as_mut().filter(|_| !request.accepted) {
+    fn read(&mut self, operation: &mut Operation<'_>, into: SpanMut<'_>) -> Step<CompletionPoint> {
+        if let Some(bounce) = self.bounce.as_mut().filter(|_| !operation.accepted) {
             bounce.forget_destinations();
         }
-        while request.done < into.len() {
+        while operation.done < into.len() {
             if !self.queue.has_room(1)? {
                 return Ok(None);
             }
-            let len = (into.len() - request.done).min(self.max_message);
-            let local = match request.entry {
-                Some(_) => Some(Local::new(into.as_span().part(request.done, len), request.local_key)),
-                None => self.bounce(len.min(CHUNK), None, Some((into, request.done)))?,
+            let len = (into.len() - operation.done).min(self.max_message);
+            let local = match operation.entry {
+                Some(_) => Some(Local::new(into.as_span().part(operation.done, len), operation.local_key)),
+                None => self.bounce(len.min(CHUNK), None, Some((into, operation.done)))?,
             };
             let Some(local) = local else { return Ok(None) };
-            self.queue.stage_signalled(opcode::READ, local, remote(request.target, request.offset + request.done));
+            self.queue.stage_signalled(
+                opcode::READ,
+                local,
+                remote(operation.target, operation.offset + operation.done),
+            );
             self.queue.commit();
-            (self.last_read, request.accepted, request.done) = (self.queue.posted, true, request.done + local.len);
+            (self.last_read, operation.accepted, operation.done) =
+                (self.queue.posted, true, operation.done + local.len);
         }
-        if request.entry.is_some() || into.len() == 0 {
-            return Ok(Some(if into.len() == 0 { Mark::Done } else { Mark::Verbs(self.last_read) }));
+        if operation.entry.is_some() || into.len() == 0 {
+            return Ok(Some(if into.len() == 0 {
+                CompletionPoint::Done
+            } else {
+                CompletionPoint::Verbs(self.last_read)
+            }));
         }
-        request.awaits = Some(Mark::Verbs(self.last_read));
+        operation.awaits = Some(CompletionPoint::Verbs(self.last_read));
         let done = self.is_done(self.last_read)?;
         if let Some(bounce) = &mut self.bounce {
-            bounce.release(self.queue.completed, Some(into));
+            bounce.reclaim(self.queue.completed, Some(into));
         }
-        Ok(done.map(|()| Mark::Done))
+        Ok(done.map(|()| CompletionPoint::Done))
     }
 
     /// Bounce memory for the next work request: a copy of `source`, or room for what belongs at `destination`.
@@ -312,9 +330,9 @@ impl Poster {
             Some(bounce) => bounce,
             empty => empty.insert(Bounce::new(&self.queue.pair.nic, self.queue.pair.depth)?),
         };
-        bounce.release(self.queue.completed, destination.map(|(into, _)| into));
+        bounce.reclaim(self.queue.completed, destination.map(|(into, _)| into));
         let key = bounce.key;
-        if let Some(span) = bounce.lease(len, self.queue.posted + 1, destination.map(|(_, at)| at)) {
+        if let Some(span) = bounce.reserve(len, self.queue.posted + 1, destination.map(|(_, at)| at)) {
             source.inspect(|&source| span.copy_from(source));
             return Ok(Some(Local::new(span.as_span(), key)));
         }
@@ -326,7 +344,12 @@ impl Poster {
     }
 
     /// Posts an atomic, notes it in `awaits`, and gives the old value once it is back.
-    pub(super) fn atomic(&mut self, word: (u64, u32), atomic: Atomic, awaits: &mut Option<Mark>) -> Step<u64> {
+    pub(super) fn atomic(
+        &mut self,
+        word: (u64, u32),
+        atomic: Atomic,
+        awaits: &mut Option<CompletionPoint>,
+    ) -> Step<u64> {
         if awaits.is_none() {
             let (probe, result) = (self.scratch(2)?, self.scratch(1)?);
             if !self.queue.has_room(2)? {
@@ -341,9 +364,9 @@ impl Poster {
             if was_flushed {
                 self.last_flush = self.queue.posted;
             }
-            *awaits = Some(Mark::Verbs(self.queue.posted));
+            *awaits = Some(CompletionPoint::Verbs(self.queue.posted));
         }
-        let Some(Mark::Verbs(number)) = *awaits else { return Ok(None) };
+        let Some(CompletionPoint::Verbs(number)) = *awaits else { return Ok(None) };
         if self.is_done(number)?.is_none() {
             return Ok(None);
         }

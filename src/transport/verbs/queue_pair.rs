@@ -9,8 +9,9 @@ use super::device::{Object, Transition, access};
 use super::nic::{Nic, Owned, explain};
 use super::{Poster, Route};
 use crate::error::Result;
-use crate::memory::fork::Epoch;
-use crate::memory::{random, ring};
+use crate::sys::fork::Epoch;
+use crate::sys::random;
+use crate::transport::MAX_CREDIT;
 
 const DEFAULT_DEPTH: usize = 256;
 /// rxe takes 7 to mean for ever.
@@ -55,7 +56,7 @@ impl QueuePair {
         let wanted = match role {
             Role::Operations => nic.settings.config.queue_depth.unwrap_or(DEFAULT_DEPTH),
             // A credit is at least one message, so this many are never all in flight.
-            Role::Credits => ring::SLOTS as usize,
+            Role::Credits => MAX_CREDIT as usize,
             Role::Nothing => 4,
         };
         let depth = wanted.min(info.max_qp_depth).min(info.max_cq_entries);

@@ -6,10 +6,9 @@
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
-use super::abi;
 use super::device::{Completion, Device, Gather, Handle, WorkRequest, flag};
 use super::nic::MAX_INLINE;
-use super::{QueuePair, Role, Route};
+use super::{QueuePair, Role, Route, abi};
 use crate::memory::{Span, SpanMut};
 use crate::transport::Fault;
 
@@ -47,7 +46,7 @@ pub(super) struct SendQueue {
     capacity: usize,
     /// The cell to fill next. Those before it wait for the doorbell.
     next: *mut Cell,
-    /// The doorbell rings when this cell is filled: the first, or the last while posts are held.
+    /// Filling this cell submits the list. It is the first, or the last while posts are held.
     last: *mut Cell,
     pub posted: u64,
     /// The highest number that may be posted: the depth beyond the last completion, or 0 after a failure.
@@ -104,7 +103,7 @@ impl SendQueue {
 
     /// Whether the next request goes to the device as soon as it is committed.
     #[inline(always)]
-    pub fn rings_next(&self) -> bool {
+    pub fn submits_next(&self) -> bool {
         self.next == self.last
     }
 
@@ -118,7 +117,7 @@ impl SendQueue {
         self.batch_until = 0;
     }
 
-    /// Whether the next request has a slot, needs no signal and does not ring: one comparison for all three.
+    /// Whether the next request has a slot, needs no signal, and can wait for a later doorbell.
     #[inline(always)]
     pub fn batch_has_room(&self) -> bool {
         self.posted < self.batch_until
@@ -178,16 +177,16 @@ impl SendQueue {
     #[inline(always)]
     pub fn commit(&mut self) -> bool {
         if self.next == self.last {
-            return self.ring_up_to(self.next);
+            return self.submit_up_to(self.next);
         }
         self.defer();
         true
     }
 
-    /// Leaves the staged cell, which is not the one that [rings](Self::rings_next), for its batch's doorbell.
+    /// Leaves the staged cell, which is not the one that [submits](Self::submits_next), for its batch's doorbell.
     #[inline(always)]
     pub fn defer(&mut self) {
-        debug_assert!(!self.rings_next());
+        debug_assert!(!self.submits_next());
         self.next = self.next.wrapping_add(1);
     }
 
@@ -201,7 +200,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn ring_up_to(&mut self, tail: *mut Cell) -> bool {
+    fn submit_up_to(&mut self, tail: *mut Cell) -> bool {
         self.next = self.cells.as_ptr();
         // SAFETY: the cells up to `tail` are filled. Their memory is inline, or ours until the queue pair stops, or a
         // pool entry's, whose release waits for a flush of this queue.
@@ -222,15 +221,15 @@ impl SendQueue {
         self.fail(&format!("cannot post: {}", std::io::Error::from_raw_os_error(code.abs())));
     }
 
-    pub fn ring(&mut self) {
+    pub fn submit(&mut self) {
         if self.next != self.cells.as_ptr() {
-            self.ring_up_to(self.next.wrapping_sub(1));
+            self.submit_up_to(self.next.wrapping_sub(1));
         }
     }
 
     pub fn hold(&mut self, holding: bool) {
         if !holding {
-            self.ring();
+            self.submit();
             self.close_batch();
         }
         self.last = self.cells.as_ptr().wrapping_add(if holding { self.capacity - 1 } else { 0 });
@@ -269,7 +268,7 @@ impl SendQueue {
     }
 
     pub fn reap(&mut self) -> Result<(), Fault> {
-        self.ring();
+        self.submit();
         let mut batch = [MaybeUninit::<Completion>::uninit(); 16];
         while self.failure.is_none() && self.completed < self.posted {
             // SAFETY: the completion queue lives as long as `self.pair`.

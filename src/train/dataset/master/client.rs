@@ -8,10 +8,9 @@ use super::line::Line;
 use super::plan::{FileName, MAX_PATH_BYTES, Task};
 use super::protocol::{MasterStatus, Reply, Report, Request};
 use super::tasks::{Lease, Outcome};
-use crate::train::dataset::Owner;
 use crate::train::dataset::chunk::{Records, Stored};
-use crate::train::dataset::files;
 use crate::train::dataset::reader::Chunks;
+use crate::train::dataset::{Owner, files};
 use crate::train::disk::corrupt;
 use crate::{Config, Deadline, Error, Result};
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::{self, Link, Reply, Report, Request, VERSION};
 use crate::address::after_scheme;
-use crate::memory::finally;
+use crate::sys::finally;
 use crate::train::threads::{SLICE, lock};
 use crate::{Config, Deadline, Error, ErrorKind, Node, Peer, Result, within};
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use super::super::abi::*;
-use crate::memory::fork;
+use crate::sys::fork;
 
 const FILE: &str = "libibverbs.so.1";
 

@@ -17,7 +17,7 @@ use self::library::Library;
 use super::abi::*;
 use super::device::{Completion, Device, Event, Handle, Info, Keys, Object, QpSpec, Severity, Transition, WorkRequest};
 use super::route::{Gid, Port};
-use crate::memory::fork::{self, Epoch};
+use crate::sys::fork::{self, Epoch};
 
 const BROADCOM: u32 = 0x14e4;
 /// The shortest wait, 0.01 ms, would flood a link while a receiver refills its queue. This is 0.12 ms.

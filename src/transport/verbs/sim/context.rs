@@ -8,14 +8,16 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::mm::{MsyncFlags, msync};
 
-use super::super::device::{Completion, Device, Event, Gather, Handle, Info, Keys, Object, QpSpec, Transition};
-use super::super::device::{WorkRequest, access, flag};
+use super::super::device::{
+    Completion, Device, Event, Gather, Handle, Info, Keys, Object, QpSpec, Transition, WorkRequest, access, flag,
+};
 use super::super::route::Port;
 use super::hardware::Hardware;
 use super::wire::FLUSHED;
 use super::world::{self, Cq, Memory, Owner, Qp, Receives, Sends, Setup, Side, Stage, Work, World};
 use super::{Dice, Sabotage, SimNic, SimProfile, breach, require, rules};
-use crate::memory::{Span, lock};
+use crate::memory::Span;
+use crate::sys::lock;
 
 const MAX_CQ_ENTRIES: usize = 1 << 20;
 const MAX_SRQ_ENTRIES: usize = 32_767;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::super::route::{Gid, Port};
 use super::{Dice, PREFIX, SimAddress, SimGid, SimProfile, world};
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// Every NIC so far, by its number less one.
 static ALL: Mutex<Vec<Weak<Hardware>>> = Mutex::new(Vec::new());

@@ -12,7 +12,7 @@ use super::super::device::{
 };
 use super::super::route::Port;
 use super::{SimNic, SimProfile, context};
-use crate::memory::lock;
+use crate::sys::lock;
 
 pub(super) const NAME: &str = "sim/null";
 

@@ -12,7 +12,7 @@ use super::super::device::{Completion, Event, Gather, Handle, QpSpec, Severity, 
 use super::super::route::Path;
 use super::hardware::Hardware;
 use super::{Dice, breach, require};
-use crate::memory::lock;
+use crate::sys::lock;
 
 /// While no thread polls, the NICs take this many turns after each pause.
 const TURNS: usize = 32;
@@ -67,7 +67,7 @@ impl World {
     /// Sees to it that `qp` goes on with no further call.
     pub fn wake(&mut self, qp: Handle) {
         static THREAD: Once = Once::new();
-        THREAD.call_once(|| drop(crate::memory::thread::spawn("farwrite-sim", keep_moving)));
+        THREAD.call_once(|| drop(crate::sys::thread::spawn("farwrite-sim", keep_moving)));
         if !self.busy.contains(&qp) {
             self.busy.push(qp);
         }

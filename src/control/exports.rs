@@ -12,8 +12,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::message::{Description, Message, Placement, Reply};
 use super::{Core, Path, Session};
 use crate::error::Result;
-use crate::memory::{Access, lock};
+use crate::memory::Access;
 use crate::registry::Entry;
+use crate::sys::lock;
 use crate::transport::Atomics;
 use crate::transport::verbs::Nic;
 
@@ -26,24 +27,24 @@ struct Quarantine {
 impl Drop for Quarantine {
     fn drop(&mut self) {
         // A notification still in a completion queue would otherwise count for the slot's next owner.
-        self.core.pump.collect();
+        self.core.reactor.collect();
         if let Some(entry) = self.entry.take() {
             self.core.registry.retire(entry.id);
         }
         // When the node stops, quarantines end with no proof that the peers have.
-        self.over.store(self.core.pump.check().is_ok(), SeqCst);
-        self.core.news.ring();
+        self.over.store(self.core.reactor.check().is_ok(), SeqCst);
+        self.core.news.wake();
     }
 }
 
 /// The segments that a peer has looked up, each with its quarantine once it is released.
 #[derive(Default)]
-pub(super) struct Loans(HashMap<u64, Option<Arc<Quarantine>>>);
+pub(super) struct Exports(HashMap<u64, Option<Arc<Quarantine>>>);
 
 /// Unpublishes `name`, and returns a flag that is set when its quarantine is over.
 pub(crate) fn release(core: &Arc<Core>, name: &str) -> Result<Arc<AtomicBool>> {
     let entry = core.registry.unpublish(name)?;
-    entry.counters.bell().ring();
+    entry.counters.event().wake();
     let (segment, over) = (entry.id, Arc::new(AtomicBool::new(false)));
     let quarantine = Arc::new(Quarantine { core: core.clone(), entry: Some(entry.clone()), over: over.clone() });
     let sessions = core.sessions();
@@ -51,7 +52,7 @@ pub(crate) fn release(core: &Arc<Core>, name: &str) -> Result<Arc<AtomicBool>> {
     // The quarantine's must be the last reference of ours, for its end says that the memory is free.
     drop(entry);
     for (session, is_user) in sessions.iter().zip(is_user) {
-        if let Some(loan) = lock(&session.loans).0.get_mut(&segment) {
+        if let Some(loan) = lock(&session.exports).0.get_mut(&segment) {
             *loan = Some(quarantine.clone());
             session.send(&Message::Revoke { segment });
         }
@@ -75,8 +76,8 @@ impl Session {
             let Some(entry) = self.core.registry.find(name)? else { return Ok(None) };
             let description = self.describe(&entry, nic.as_deref())?;
             // A release marks the entry and then takes this lock, so it finds the loan or we find the mark.
-            let mut loans = lock(&self.loans);
-            Ok((!entry.is_released()).then(|| loans.0.entry(entry.id).or_default()).map(|_| description))
+            let mut exports = lock(&self.exports);
+            Ok((!entry.is_released()).then(|| exports.0.entry(entry.id).or_default()).map(|_| description))
         };
         names.iter().map(lend).collect::<Result<_>>().map(Reply::Found)
     }
@@ -112,7 +113,7 @@ impl Session {
     }
 
     pub(super) fn on_revoked(&self, segment: u64) {
-        if let Some(Some(quarantine)) = lock(&self.loans).0.remove(&segment) {
+        if let Some(Some(quarantine)) = lock(&self.exports).0.remove(&segment) {
             self.core.worker.run(move || drop(quarantine));
         }
     }

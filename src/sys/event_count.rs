@@ -15,14 +15,18 @@ pub(crate) trait Futex {
     fn wake_all(&self);
 }
 
-/// The low bit says that someone may be asleep, and the other bits count the rings.
+/// A word that threads sleep on until some condition may have changed. It carries no data and belongs to no lock.
 ///
-/// A waiter calls [`arm`](Self::arm), checks its condition once more, and calls [`sleep`](Self::sleep).
+/// A waiter calls [`arm`](Self::arm), checks its condition once more, and calls [`sleep`](Self::sleep). Whoever changes
+/// the condition calls [`wake`](Self::wake) afterwards. Then either the waiter's last check sees the change, or its
+/// sleep ends. It works between processes if it lies in shared memory.
+///
+/// The low bit says that someone may be asleep. The other bits count the wake-ups.
 #[derive(Debug, Default)]
 #[repr(transparent)]
-pub(crate) struct Bell<F = AtomicU32>(F);
+pub(crate) struct EventCount<F = AtomicU32>(F);
 
-impl<F: Futex> Bell<F> {
+impl<F: Futex> EventCount<F> {
     pub fn arm(&self) -> u32 {
         let armed = self.0.set_bits(1) | 1;
         F::fence();
@@ -35,22 +39,22 @@ impl<F: Futex> Bell<F> {
 
     /// Wakes whoever may have missed what this thread has just stored.
     #[inline]
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         F::fence();
-        self.wake();
+        self.wake_sleepers();
     }
 
-    /// Adds to a counter and rings. The addition is sequentially consistent, which saves the fence.
+    /// Adds to a counter and wakes. The addition is sequentially consistent, which saves the fence.
     #[inline]
-    pub fn add_and_ring(&self, counter: &AtomicU64, amount: u64) {
+    pub fn add_and_wake(&self, counter: &AtomicU64, amount: u64) {
         counter.fetch_add(amount, SeqCst);
-        self.wake();
+        self.wake_sleepers();
     }
 
     #[inline]
-    fn wake(&self) {
+    fn wake_sleepers(&self) {
         let state = self.0.get();
-        // If the exchange fails, another thread has rung since.
+        // If the exchange fails, another thread has woken the sleepers since.
         if state & 1 == 1 && self.0.replace(state, state.wrapping_add(1)) {
             self.0.wake_all();
         }
@@ -127,41 +131,41 @@ mod tests {
         }
     }
 
-    fn check(waiters: usize, ringers: u32) {
+    fn check(waiters: usize, wakers: u32) {
         let mut model = loom::model::Builder::new();
         model.preemption_bound = Some(3);
         model.check(move || {
-            let shared = Arc::new((Bell(Model::default()), AtomicU32::new(0)));
-            let wait = move |(bell, count): &(Bell<Model>, AtomicU32)| loop {
-                let armed = bell.arm();
+            let shared = Arc::new((EventCount(Model::default()), AtomicU32::new(0)));
+            let wait = move |(event, count): &(EventCount<Model>, AtomicU32)| loop {
+                let armed = event.arm();
                 match count.load(Relaxed) {
-                    seen if seen == ringers => return seen,
-                    _ => bell.sleep(armed, Duration::MAX),
+                    seen if seen == wakers => return seen,
+                    _ => event.sleep(armed, Duration::MAX),
                 }
             };
-            for _ in 0..ringers {
+            for _ in 0..wakers {
                 let shared = shared.clone();
                 loom::thread::spawn(move || {
                     shared.1.fetch_add(1, Relaxed);
-                    shared.0.ring();
+                    shared.0.wake();
                 });
             }
             let spawn = |shared: Arc<_>| loom::thread::spawn(move || wait(&shared));
             let others: Vec<_> = (1..waiters).map(|_| spawn(shared.clone())).collect();
-            assert_eq!(wait(&shared), ringers);
+            assert_eq!(wait(&shared), wakers);
             for other in others {
-                assert_eq!(other.join().unwrap(), ringers);
+                assert_eq!(other.join().unwrap(), wakers);
             }
         });
     }
 
     #[test]
-    fn no_wake_up_is_lost_between_two_ringers() {
+    fn no_wake_up_is_lost_between_two_wakers() {
         check(1, 2);
     }
 
     #[test]
-    fn one_ring_wakes_every_sleeper() {
+    fn one_wake_reaches_every_sleeper() {
         check(2, 1);
     }
 }

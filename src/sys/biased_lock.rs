@@ -29,13 +29,16 @@ struct Inner<T> {
 // SAFETY: the protocol below lets one thread at a time reach the value, as a mutex does.
 unsafe impl<T: Send> Sync for Inner<T> {}
 
-/// The owner's handle.
-pub(crate) struct Gate<T>(Arc<Inner<T>>);
+/// A mutex that is biased towards one thread at a time: whoever has this handle, which cannot be cloned.
+///
+/// Other threads reach the value through a [`Visitor`]. A visit takes microseconds, and waits while the owner is inside.
+/// The value lives until the owner's handle and all visitors are dropped.
+pub(crate) struct BiasedLock<T>(Arc<Inner<T>>);
 
-/// Anyone else's handle.
+/// A handle to a [`BiasedLock`] for any thread but its owner.
 pub(crate) struct Visitor<T>(Arc<Inner<T>>);
 
-/// Stores a value in a flag when dropped, so that a panic leaves the gate open.
+/// Stores a value in a flag when dropped, so that a panic releases the lock.
 struct Leave<'a>(&'a AtomicBool, bool);
 
 impl Drop for Leave<'_> {
@@ -45,7 +48,7 @@ impl Drop for Leave<'_> {
     }
 }
 
-impl<T> Gate<T> {
+impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         Self(Arc::new(Inner {
             owner_inside: AtomicBool::new(false),
@@ -120,14 +123,14 @@ mod tests {
     #[test]
     fn owner_and_visitor_exclude_each_other() {
         let bump = |count: &mut u64| *count = std::hint::black_box(*count) + 1;
-        let mut gate = Gate::new(0);
-        let visitor = gate.visitor();
+        let mut owner = BiasedLock::new(0);
+        let visitor = owner.visitor();
         let visits = std::thread::spawn(move || (0..500).for_each(|_| visitor.visit(bump)));
         let mut entries = 0;
         while !visits.is_finished() {
-            gate.enter(bump);
+            owner.enter(bump);
             entries += 1;
         }
-        assert_eq!(gate.enter(|count| *count), entries + 500);
+        assert_eq!(owner.enter(|count| *count), entries + 500);
     }
 }

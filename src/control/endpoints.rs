@@ -1,31 +1,25 @@
-//! Answering a peer's calls, and holding the far ends of its queues and the rings of its channels.
+//! The far ends of a peer's queues and channels.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::discriminant;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
+use super::Session;
+use super::inbound::{Inbound, Usage};
 use super::mailbox::Mailboxes;
-use super::message::{Closing, MAX_NAMES, OpenPath, Placement, Reply, Request, RingSpec};
-use super::{Path, Session, dial};
+use super::message::{Closing, OpenPath, Placement, Reply, RingSpec};
 use crate::config::Transport;
-use crate::error::{Error, Result, bytes};
-use crate::memory::fork::Epoch;
-use crate::memory::ring::{self, Layout};
-use crate::memory::{Extent, Mapping, Socket, SpanMut, lock, thread, within};
-use crate::registry::{Entry, Registry};
+use crate::error::{Error, Result};
+use crate::memory::SpanMut;
+use crate::sys::{Socket, lock};
 use crate::transport::verbs::{QueuePair, Role};
-use crate::transport::{Endpoint, tcp};
+use crate::transport::{Endpoint, stream};
 
 /// What one peer may make us hold, beside the bytes of its rings.
 const MAX_QUEUES: usize = 4096;
-const MAX_RINGS: usize = 4096;
 const MAX_PARKED: usize = 256;
-const MAX_SLOW_CALLS: usize = 1024;
-const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Served {
@@ -33,9 +27,9 @@ pub(super) struct Served {
     /// Data connections that no queue has asked for yet, oldest first.
     parked: VecDeque<(u64, Socket, Instant)>,
     pub mailboxes: Mailboxes,
-    ring_usage: Arc<Usage>,
+    pub ring_usage: Arc<Usage>,
     /// One clone for each call that is with the worker.
-    slow_calls: Arc<()>,
+    pub slow_calls: Arc<()>,
     closed: bool,
 }
 
@@ -43,49 +37,6 @@ pub(super) struct Served {
 struct FarEnd {
     endpoints: Vec<Endpoint>,
     ring: Option<Arc<Inbound>>,
-}
-
-#[derive(Default)]
-struct Usage {
-    rings: AtomicUsize,
-    bytes: AtomicUsize,
-}
-
-/// The receiving end of one incarnation of a channel.
-pub(crate) struct Inbound {
-    /// Declared first, so that it stops before the ring's memory and counter go.
-    pub endpoint: Mutex<Option<Endpoint>>,
-    pub spec: RingSpec,
-    pub layout: Layout,
-    /// Its counter counts the messages that have arrived, except over shm, where headers say so.
-    pub entry: Arc<Entry>,
-    /// Set when the sender has closed.
-    pub closed: OnceLock<Closing>,
-    pub epoch: Epoch,
-    pub(super) queue: u64,
-    usage: Arc<Usage>,
-    registry: Arc<Registry>,
-}
-
-impl Inbound {
-    pub(super) fn has_had_messages(&self) -> bool {
-        !ring::was_never_written(&self.entry.extent)
-    }
-
-    /// A closed ring waits for its receiver, which may never come. If it holds nothing, it needs no pages for that.
-    fn free_if_empty(&self) {
-        let region = &self.entry.extent.region;
-        if !self.has_had_messages() && lock(&region.attachments).is_empty() {
-            region.mapping.iter().for_each(|mapping| mapping.discard(0, mapping.len()));
-        }
-    }
-}
-
-impl Drop for Inbound {
-    fn drop(&mut self) {
-        self.usage.rings.fetch_sub(1, Relaxed);
-        self.usage.bytes.fetch_sub(self.layout.bytes(), Relaxed);
-    }
 }
 
 impl FarEnd {
@@ -96,60 +47,14 @@ impl FarEnd {
             *lock(&ring.endpoint) = None;
             ring.registry.retire(ring.entry.id);
             how.map(|how| ring.closed.set(how));
-            ring.entry.counters.bell().ring();
+            ring.entry.counters.event().wake();
         })
     }
 }
 
-type Outcome = Result<(Reply, Option<OwnedFd>)>;
+pub(super) type Outcome = Result<(Reply, Option<OwnedFd>)>;
 
 impl Session {
-    pub(super) fn serve(&self, id: u64, request: Request, descriptor: Option<OwnedFd>) {
-        let is_quick = match &request {
-            Request::Lookup { names, .. } => names.is_empty() || !matches!(self.path(), Path::Verbs(_)),
-            other => matches!(other, Request::Names { .. } | Request::Map { .. }),
-        };
-        if is_quick {
-            return self.reply(id, self.answer(request, descriptor));
-        }
-        let slot = lock(&self.served).slow_calls.clone();
-        if Arc::strong_count(&slot) > MAX_SLOW_CALLS + 1 {
-            return self.reply(id, Err(Error::Exhausted(format!("a peer may have {MAX_SLOW_CALLS} calls unanswered"))));
-        }
-        let (session, dials) = (self.arc(), matches!(request, Request::DialBack { .. }));
-        let job = move || {
-            session.reply(id, session.answer(request, descriptor));
-            drop(slot);
-        };
-        // Dialling waits on the peer, and the worker must wait on none.
-        if !dials {
-            self.core.worker.run(job);
-        } else if let Err(error) = thread::spawn("farwrite-dial", job) {
-            self.reply(id, Err(error));
-        }
-    }
-
-    fn answer(&self, request: Request, descriptor: Option<OwnedFd>) -> Outcome {
-        let core = &self.core;
-        let reply = match request {
-            Request::Ends => Reply::Ends(core.nics.ends().map_err(Error::Unavailable)?),
-            Request::Lookup { names, watch } => self.lend(&names, watch)?,
-            Request::Names { after } => Reply::Names(core.registry.names(after, MAX_NAMES)?),
-            Request::Map { segment } => {
-                let entry = core.registry.reach(segment).filter(|_| self.is_local);
-                let file = entry.and_then(|entry| entry.extent.region.mapping.as_ref().map(Mapping::share));
-                return Ok((Reply::Done, Some(file.ok_or_else(|| Error::Protocol("no such memory".into()))??)));
-            }
-            Request::DialBack { socket } => {
-                let to = self.dialled.ok_or_else(|| Error::Protocol("this side did not dial".into()))?;
-                self.park(socket, within(DIAL_BACK_LIMIT, || dial::attach(self, to, socket))?);
-                Reply::Done
-            }
-            Request::Open { queue, path, ring } => return self.open(queue, path, ring, descriptor),
-        };
-        Ok((reply, None))
-    }
-
     pub(super) fn park(&self, id: u64, socket: Socket) {
         let mut served = lock(&self.served);
         if served.parked.len() == MAX_PARKED {
@@ -158,7 +63,7 @@ impl Session {
         if !served.closed {
             served.parked.push_back((id, socket, Instant::now()));
         }
-        self.core.news.ring();
+        self.core.news.wake();
     }
 
     pub(super) fn unpark(&self, id: u64) -> Option<Socket> {
@@ -176,13 +81,20 @@ impl Session {
         }
     }
 
-    fn open(&self, queue: u64, path: OpenPath, spec: Option<RingSpec>, descriptor: Option<OwnedFd>) -> Outcome {
+    pub(super) fn open(
+        &self,
+        queue: u64,
+        path: OpenPath,
+        spec: Option<RingSpec>,
+        descriptor: Option<OwnedFd>,
+    ) -> Outcome {
         let (core, served) = (&self.core, lock(&self.served));
         if served.queues.len() >= MAX_QUEUES && !served.queues.contains_key(&queue) {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
         drop(served);
-        let responder = |socket| tcp::Responder::new(socket, &core.pump, core.registry.clone(), self.tick_period());
+        let responder =
+            |socket| stream::Responder::new(socket, &core.reactor, core.registry.clone(), self.tick_period());
         let stream = |socket| responder(socket).map(Endpoint::Stream);
         let (mut nic, mut qp) = (None, None);
         let endpoint = match path {
@@ -230,38 +142,9 @@ impl Session {
         if let Some(spec) = spec {
             self.discard_if_unwanted(spec.tag, spec.scope);
             spec.role.wake(core);
-            core.news.ring();
+            core.news.wake();
         }
         Ok((Reply::Opened { qp, ring: description }, file))
-    }
-
-    /// A ring has a memory file of its own that is never reused, so a shm sender's guard cannot outlive its bytes.
-    fn make_ring(&self, queue: u64, spec: RingSpec) -> Result<(Arc<Inbound>, Option<OwnedFd>)> {
-        let (usage, budget) = (lock(&self.served).ring_usage.clone(), self.core.settings.channel_budget);
-        let layout = spec.capacity.checked_mul(spec.dtype.size()).and_then(Layout::new);
-        let used = usage.bytes.load(Relaxed);
-        let Some(layout) = layout.filter(|layout| layout.bytes() <= budget.saturating_sub(used)) else {
-            return Err(Error::Exhausted(format!(
-                "a channel of {} {} elements needs a ring of twice that size, and {} of the {} that one peer may use \
-                 are taken. Close channels, or raise Config::channel_budget at the receiver.",
-                spec.capacity,
-                spec.dtype,
-                bytes(used as u64),
-                bytes(budget as u64)
-            )));
-        };
-        if usage.rings.load(Relaxed) >= MAX_RINGS {
-            return Err(Error::Exhausted(format!("a peer may have {MAX_RINGS} channels that are open or unread")));
-        }
-        let mut mapping = Mapping::new(layout.bytes())?;
-        let (file, registry) = (mapping.take_file(), self.core.registry.clone());
-        let extent = Extent::of(mapping, layout.bytes()).expect("the mapping was made that long");
-        let entry = registry.unnamed(&format!("channel {}", spec.tag), extent)?;
-        spec.role.readers_bell().inspect(|&bell| entry.counters.share_bell(bell));
-        usage.rings.fetch_add(1, Relaxed);
-        usage.bytes.fetch_add(layout.bytes(), Relaxed);
-        let (endpoint, closed, epoch) = (Mutex::default(), OnceLock::new(), self.core.pump.epoch);
-        Ok((Arc::new(Inbound { endpoint, spec, layout, entry, closed, epoch, queue, usage, registry }), file))
     }
 
     pub(super) fn on_close_queue(&self, queue: u64, how: Closing) {

@@ -8,9 +8,10 @@ use super::frame::{Command, Reply};
 use super::heartbeat::Timer;
 use super::wire::{SMALL, Wire};
 use crate::error::Result;
-use crate::memory::{Held, Socket, Span, lock};
+use crate::memory::{Held, Span};
+use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
-use crate::transport::pump::{Pump, Stream};
+use crate::sys::{Socket, lock};
 
 /// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
 const CLOSING_TURNS: usize = 64;
@@ -39,8 +40,8 @@ struct Arriving {
 }
 
 impl Responder {
-    pub fn new(socket: Socket, pump: &Arc<Pump>, registry: Arc<Registry>, interval: Duration) -> Result<Self> {
-        let (wire, timer) = (Wire::new(socket, pump.clone()), Timer::default());
+    pub fn new(socket: Socket, reactor: &Arc<Reactor>, registry: Arc<Registry>, interval: Duration) -> Result<Self> {
+        let (wire, timer) = (Wire::new(socket, reactor.clone()), Timer::default());
         let state = State { wire, registry, entry: None, arriving: None, interval, timer, acknowledged: 0 };
         let shared = Arc::new(Shared(Mutex::new(Some(state))));
         if let Some(state) = &*lock(&shared.0) {

@@ -1,49 +1,12 @@
-//! Non-blocking sockets that a forked child does not inherit, and that move bytes straight to and from spans.
+//! Moving bytes straight between a socket and spans.
 
 use std::io;
-use std::mem::ManuallyDrop;
-use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
-use socket2::{Domain, Type};
-
-use super::fork::{self, Epoch};
 use super::{Span, SpanMut};
-
-#[derive(Debug)]
-pub(crate) struct Socket {
-    inner: ManuallyDrop<socket2::Socket>,
-    epoch: Epoch,
-}
+use crate::sys::Socket;
 
 impl Socket {
-    pub fn new(domain: Domain) -> io::Result<Self> {
-        fork::without_forks(|| socket2::Socket::new(domain, Type::STREAM.nonblocking(), None).map(Self::listed))
-    }
-
-    pub fn pair() -> io::Result<(Self, Self)> {
-        fork::without_forks(|| {
-            let (near, far) = socket2::Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-            Ok((Self::listed(near), Self::listed(far)))
-        })
-    }
-
-    pub fn accept(&self) -> io::Result<Self> {
-        fork::without_forks(|| Ok(Self::listed(self.inner.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?.0)))
-    }
-
-    /// A socket that a peer has passed to us.
-    pub fn received(descriptor: OwnedFd) -> io::Result<Self> {
-        let socket = fork::without_forks(|| Self::listed(descriptor.into()));
-        socket.set_nonblocking(true)?;
-        Ok(socket)
-    }
-
-    fn listed(inner: socket2::Socket) -> Self {
-        fork::list(inner.as_raw_fd(), true);
-        Self { inner: ManuallyDrop::new(inner), epoch: Epoch::now() }
-    }
-
     /// Sends as much of the two spans as fits now.
     pub fn send_spans(&self, first: Span<'_>, second: Span<'_>) -> io::Result<usize> {
         let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
@@ -91,31 +54,4 @@ fn counted(result: isize) -> io::Result<usize> {
         cause if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
         cause => Err(cause),
     })
-}
-
-impl Deref for Socket {
-    type Target = socket2::Socket;
-
-    fn deref(&self) -> &socket2::Socket {
-        &self.inner
-    }
-}
-
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inner.as_fd()
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // In a child the descriptor was closed at the fork, and its number may be someone else's by now.
-        if self.epoch.is_current() {
-            fork::without_forks(|| {
-                fork::list(self.inner.as_raw_fd(), false);
-                // SAFETY: `inner` is not used again.
-                unsafe { ManuallyDrop::drop(&mut self.inner) }
-            });
-        }
-    }
 }

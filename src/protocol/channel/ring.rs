@@ -3,13 +3,13 @@
 //! A ring is 256 slots of one cache line each, a word of credit for shm senders, and a data area. A slot holds a header word and, if it fits, the
 //! message. Larger messages lie in the data area, each in one piece, at places that both ends work out from the
 //! lengths. Headers have lines of their own, so an old payload is never taken for one.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::copy::Handover;
-use super::{Extent, Span, SpanMut};
+use crate::memory::{Extent, Handover, Span, SpanMut};
 
-pub(crate) const SLOTS: u64 = 256;
+pub(crate) const SLOTS: u64 = crate::transport::MAX_CREDIT;
 pub(crate) const LINE: usize = 64;
 pub(crate) const HEADER: usize = 8;
 /// The largest message that travels on its header's line.

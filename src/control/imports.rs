@@ -7,12 +7,13 @@ use std::sync::{Arc, Weak};
 use super::Session;
 use super::message::{Description, MAX_NAMES, Message, Placement, Reply, Request};
 use crate::error::{Error, Result};
-use crate::memory::{Access, Deadline, Extent, Mapping, Region, finally, lock};
+use crate::memory::{Access, Extent, Mapping, Region};
 use crate::registry::{MAX_COUNTERS, check_name};
+use crate::sys::{Deadline, finally, lock};
 use crate::transport::Target;
 
 #[derive(Default)]
-pub(super) struct Directory {
+pub(super) struct Imports {
     by_name: HashMap<Arc<str>, Arc<Target>>,
     by_id: HashMap<u64, Arc<Target>>,
     /// A mapping lasts as long as some target lies in it.
@@ -24,7 +25,7 @@ pub(super) struct Directory {
     closed: bool,
 }
 
-impl Directory {
+impl Imports {
     pub fn revoke_all(&mut self) {
         self.by_id.values().for_each(|target| target.revoke());
         let regions = std::mem::take(&mut self.regions);
@@ -45,11 +46,11 @@ impl Session {
         self.check()?;
         Deadline::after(self.core.settings.timeout).enter(|| {
             loop {
-                let seen = lock(&self.directory).publications;
+                let seen = lock(&self.imports).publications;
                 if let Some(target) = self.look_up(&[name], true)?.pop().flatten() {
                     return Ok(target);
                 }
-                let news = || self.unless_ended(|| (lock(&self.directory).publications != seen).then_some(()));
+                let news = || self.unless_ended(|| (lock(&self.imports).publications != seen).then_some(()));
                 self.core.wait(|| format!("{} to publish {name:?}", self.name()), news)?;
             }
         })
@@ -59,9 +60,9 @@ impl Session {
     /// follows every revocation that the peer sent before this call.
     pub fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
         self.look_up(&[], false)?;
-        let directory = lock(&self.directory);
-        let mut targets: Vec<_> = names.iter().map(|&name| directory.by_name.get(name).cloned()).collect();
-        drop(directory);
+        let imports = lock(&self.imports);
+        let mut targets: Vec<_> = names.iter().map(|&name| imports.by_name.get(name).cloned()).collect();
+        drop(imports);
         let unknown: Vec<_> = (0..names.len()).filter(|&index| targets[index].is_none()).collect();
         for page in unknown.chunks(MAX_NAMES) {
             let found = self.look_up(&page.iter().map(|&index| names[index]).collect::<Vec<_>>(), false)?;
@@ -73,12 +74,12 @@ impl Session {
     pub fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         names.iter().try_for_each(|name| check_name(name))?;
         self.check()?;
-        lock(&self.directory).lookups += 1;
+        lock(&self.imports).lookups += 1;
         let finish = |_: &mut (), targets| {
-            let mut directory = lock(&self.directory);
-            directory.lookups -= 1;
-            if directory.lookups == 0 {
-                directory.revoked_meanwhile = HashSet::new();
+            let mut imports = lock(&self.imports);
+            imports.lookups -= 1;
+            if imports.lookups == 0 {
+                imports.revoked_meanwhile = HashSet::new();
             }
             targets
         };
@@ -100,20 +101,20 @@ impl Session {
 
     pub(super) fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
         let id = description.id;
-        if let Some(known) = lock(&self.directory).by_id.get(&id) {
+        if let Some(known) = lock(&self.imports).by_id.get(&id) {
             return Ok(Some(known.clone()));
         }
         let shared = description.placement.map(|placement| self.map(id, placement, description.meta.bytes)).transpose();
         let target = shared.and_then(|shared| self.target(name, description, shared));
-        let mut directory = lock(&self.directory);
-        if directory.revoked_meanwhile.contains(&id) {
+        let mut imports = lock(&self.imports);
+        if imports.revoked_meanwhile.contains(&id) {
             return Ok(None);
         }
-        if directory.closed {
+        if imports.closed {
             return Err(self.error());
         }
-        let target = directory.by_id.entry(id).or_insert(Arc::new(target?)).clone();
-        directory.by_name.insert(target.name.clone(), target.clone());
+        let target = imports.by_id.entry(id).or_insert(Arc::new(target?)).clone();
+        imports.by_name.insert(target.name.clone(), target.clone());
         Ok(Some(target))
     }
 
@@ -139,22 +140,22 @@ impl Session {
     }
 
     fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
-        let known = lock(&self.directory).regions.get(&placement.region).and_then(Weak::upgrade);
+        let known = lock(&self.imports).regions.get(&placement.region).and_then(Weak::upgrade);
         if let Some(region) = known {
             return self.place(&region, placement, len);
         }
         let (_, file) = self.call(&|| "shared memory".into(), Request::Map { segment }, None)?;
         let extent = self.map_file(file, placement, len)?;
-        let mut directory = lock(&self.directory);
+        let mut imports = lock(&self.imports);
         // Another thread may have mapped it meanwhile, and only a listed mapping is let go of with the peer.
-        if let Some(region) = directory.regions.get(&placement.region).and_then(Weak::upgrade) {
-            drop(directory);
+        if let Some(region) = imports.regions.get(&placement.region).and_then(Weak::upgrade) {
+            drop(imports);
             return self.place(&region, placement, len);
         }
-        if directory.regions.len() == directory.regions.capacity() {
-            directory.regions.retain(|_, region| region.strong_count() > 0);
+        if imports.regions.len() == imports.regions.capacity() {
+            imports.regions.retain(|_, region| region.strong_count() > 0);
         }
-        directory.regions.insert(placement.region, Arc::downgrade(&extent.region));
+        imports.regions.insert(placement.region, Arc::downgrade(&extent.region));
         Ok(extent)
     }
 
@@ -184,18 +185,18 @@ impl Session {
     }
 
     pub(super) fn on_revoke(&self, segment: u64) {
-        let mut directory = lock(&self.directory);
-        if directory.lookups > 0 {
-            directory.revoked_meanwhile.insert(segment);
+        let mut imports = lock(&self.imports);
+        if imports.lookups > 0 {
+            imports.revoked_meanwhile.insert(segment);
         }
-        let Some(target) = directory.by_id.remove(&segment) else {
+        let Some(target) = imports.by_id.remove(&segment) else {
             return self.send(&Message::Revoked { segment });
         };
         target.revoke();
-        if directory.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
-            directory.by_name.remove(&target.name);
+        if imports.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
+            imports.by_name.remove(&target.name);
         }
-        drop(directory);
+        drop(imports);
         let session = self.arc();
         self.after_drain(Box::new(move || {
             drop(target);

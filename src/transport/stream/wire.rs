@@ -8,8 +8,9 @@ use std::sync::{Arc, Weak};
 use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
-use crate::memory::{Held, Socket, Span, SpanMut};
-use crate::transport::pump::{Pump, Stream, Token};
+use crate::memory::{Held, Span, SpanMut};
+use crate::reactor::{Reactor, Stream, Token};
+use crate::sys::Socket;
 
 /// Up to this size a payload is copied into the output buffer. Larger ones go from where they are.
 pub(crate) const SMALL: usize = 16 << 10;
@@ -30,7 +31,7 @@ struct Piece {
 
 pub(super) struct Wire {
     socket: Socket,
-    pump: Arc<Pump>,
+    reactor: Arc<Reactor>,
     token: Token,
     interest: EventFlags,
     output: Vec<u8>,
@@ -61,7 +62,7 @@ struct Intake {
 }
 
 impl Wire {
-    pub fn new(socket: Socket, pump: Arc<Pump>) -> Self {
+    pub fn new(socket: Socket, reactor: Arc<Reactor>) -> Self {
         // Each of these applies to one kind of socket. TCP sizes its own buffers better than we could.
         let is_tcp = socket.set_tcp_nodelay(true).is_ok();
         if !is_tcp {
@@ -69,8 +70,8 @@ impl Wire {
         }
         Self {
             socket,
-            token: pump.token(),
-            pump,
+            token: crate::reactor::new_token(),
+            reactor,
             interest: EventFlags::IN,
             output: Vec::with_capacity(2 * SMALL),
             output_sent: 0,
@@ -86,7 +87,7 @@ impl Wire {
     }
 
     pub fn register(&self, stream: Weak<dyn Stream>) -> Result<()> {
-        self.pump.add_stream(self.socket.as_fd(), self.token, stream)
+        self.reactor.poller.add_stream(self.socket.as_fd(), self.token, stream)
     }
 
     /// Asks to be served when output can go, and, if `reading`, when input has come.
@@ -96,16 +97,16 @@ impl Wire {
         interest.set(EventFlags::OUT, !self.is_idle());
         if interest != self.interest {
             self.interest = interest;
-            self.pump.set_interest(self.socket.as_fd(), self.token, interest);
+            self.reactor.poller.set_interest(self.socket.as_fd(), self.token, interest);
         }
     }
 
     /// Asks to be served within a tick.
     pub fn defer(&self) {
-        self.pump.defer(self.token);
+        self.reactor.poller.defer(self.token);
     }
 
-    /// Whether the pump will send what is queued.
+    /// Whether the reactor will send what is queued.
     pub fn is_watched_for_output(&self) -> bool {
         self.interest.contains(EventFlags::OUT)
     }
@@ -259,8 +260,8 @@ impl Intake {
 impl Drop for Wire {
     fn drop(&mut self) {
         // A forked child shares its parent's epoll set.
-        if self.pump.epoch.is_current() {
-            self.pump.remove_stream(self.socket.as_fd(), self.token);
+        if self.reactor.epoch.is_current() {
+            self.reactor.poller.remove_stream(self.socket.as_fd(), self.token);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A session's lanes as a whole: draining, stopping and counting them without their posters.
+//! A session's queues as a whole: draining, stopping and counting them without their posters.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,20 +6,21 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::message::{Closing, Message};
-use super::{Lane, Session};
+use super::{QueueHandle, Session};
 use crate::error::{Error, Result};
-use crate::memory::{Visitor, finally, lock};
-use crate::transport::{Fault, Flush, Link, Stats};
+use crate::protocol::queue::{Flush, QueueState, Stats};
+use crate::sys::{Visitor, finally, lock};
+use crate::transport::Fault;
 
-/// Lanes kept open between the calls that borrow one.
+/// Queues kept open between the calls that borrow one.
 const MAX_SPARE: usize = 4;
 
-/// A session's open lanes.
+/// A session's open queues.
 #[derive(Default)]
-pub(super) struct Lanes {
-    pub open: HashMap<u64, (Visitor<Link>, Arc<AtomicBool>)>,
-    spare: Vec<Lane>,
-    /// The counts of lanes that have closed.
+pub(super) struct Queues {
+    pub open: HashMap<u64, (Visitor<QueueState>, Arc<AtomicBool>)>,
+    spare: Vec<QueueHandle>,
+    /// The counts of queues that have closed.
     past: Stats,
     after_drain: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -28,7 +29,7 @@ pub(super) fn closed() -> Error {
     Error::Closed("this queue or channel is closed".into())
 }
 
-impl Lanes {
+impl Queues {
     pub fn unlist(&mut self, queue: u64, stats: Stats) {
         self.open.remove(&queue);
         self.past.add(stats);
@@ -41,7 +42,7 @@ impl Lanes {
 
 /// A flush of all of a session's links, made without their posters.
 pub(super) struct Drain {
-    pending: Vec<(Visitor<Link>, Flush)>,
+    pending: Vec<(Visitor<QueueState>, Flush)>,
     to_the_end: bool,
 }
 
@@ -50,7 +51,7 @@ impl Drain {
         Self::of(session.links())
     }
 
-    fn of(links: Vec<Visitor<Link>>) -> Self {
+    fn of(links: Vec<Visitor<QueueState>>) -> Self {
         Self { pending: links.into_iter().map(|link| (link, Flush::default())).collect(), to_the_end: false }
     }
 
@@ -79,30 +80,30 @@ impl Drain {
 }
 
 impl Session {
-    fn links(&self) -> Vec<Visitor<Link>> {
-        lock(&self.lanes).open.values().map(|(link, _)| link.clone()).collect()
+    fn links(&self) -> Vec<Visitor<QueueState>> {
+        lock(&self.queues).open.values().map(|(link, _)| link.clone()).collect()
     }
 
     pub fn stats(&self) -> Stats {
-        let lanes = lock(&self.lanes);
-        let (mut total, links) = (lanes.past, lanes.open.values().map(|(link, _)| link.clone()).collect::<Vec<_>>());
-        drop(lanes);
+        let queues = lock(&self.queues);
+        let (mut total, links) = (queues.past, queues.open.values().map(|(link, _)| link.clone()).collect::<Vec<_>>());
+        drop(queues);
         links.iter().for_each(|link| total.add(link.visit(|link| link.stats)));
         total
     }
 
     /// Runs `then` on the worker once all that was posted to this peer has landed. Calls share one drain.
     pub(super) fn after_drain(&self, then: Box<dyn FnOnce() + Send>) {
-        let mut lanes = lock(&self.lanes);
-        lanes.after_drain.push(then);
-        if lanes.after_drain.len() > 1 {
+        let mut queues = lock(&self.queues);
+        queues.after_drain.push(then);
+        if queues.after_drain.len() > 1 {
             return;
         }
-        drop(lanes);
+        drop(queues);
         let (session, mut started) = (self.arc(), None);
         self.core.worker.repeat(move || {
             let (waiting, drain) = started.get_or_insert_with(|| {
-                let waiting = std::mem::take(&mut lock(&session.lanes).after_drain);
+                let waiting = std::mem::take(&mut lock(&session.queues).after_drain);
                 (waiting, Drain::new(&session))
             });
             drain.is_done(&session).then(|| waiting.drain(..).for_each(|then| then())).is_some()
@@ -111,38 +112,38 @@ impl Session {
 
     /// Stops a link, and tells the peer. It is called inside the link's gate, so that the peer hears of it before any
     /// acknowledgement that counts on it.
-    pub(super) fn stop_link(&self, link: &mut Link, queue: u64, error: Error, how: Closing) {
+    pub(super) fn stop_queue(&self, link: &mut QueueState, queue: u64, error: Error, how: Closing) {
         if link.stop(error) {
             self.send(&Message::CloseQueue { queue, how });
         }
     }
 
     /// Stops a link that takes no more posts, once all that it has posted has landed.
-    pub(super) fn stop_when_drained(&self, link: Visitor<Link>, queue: u64, how: Closing) {
+    pub(super) fn stop_when_drained(&self, link: Visitor<QueueState>, queue: u64, how: Closing) {
         let (session, mut drain) = (self.arc(), Drain::of(vec![link.clone()]));
         self.core.worker.repeat(move || {
             let is_done = drain.is_done(&session);
             if is_done {
-                link.visit(|link| session.stop_link(link, queue, closed(), how));
-                session.core.pump.completions.ring();
+                link.visit(|link| session.stop_queue(link, queue, closed(), how));
+                session.core.reactor.completions.wake();
             }
             is_done
         });
     }
 
-    /// Takes the link of a lane that has been dropped off the list, once it has stopped.
-    pub(super) fn unlist_when_stopped(&self, link: Visitor<Link>, queue: u64) {
+    /// Takes the link of a handle that has been dropped off the list, once it has stopped.
+    pub(super) fn unlist_when_stopped(&self, link: Visitor<QueueState>, queue: u64) {
         let session = self.arc();
         self.core.worker.repeat(move || {
             let stats = link.visit(|link| link.is_stopped().then_some(link.stats));
-            stats.inspect(|&stats| lock(&session.lanes).unlist(queue, stats)).is_some()
+            stats.inspect(|&stats| lock(&session.queues).unlist(queue, stats)).is_some()
         });
     }
 
     /// Loses the peer if a path has failed.
-    pub(super) fn probe_links(&self) {
+    pub(super) fn probe_queues(&self) {
         for link in self.links() {
-            if let Err(Fault::Broken(reason)) = link.visit(Link::health)
+            if let Err(Fault::Broken(reason)) = link.visit(QueueState::health)
                 && self.is_open()
             {
                 self.lose(&reason);
@@ -150,7 +151,7 @@ impl Session {
         }
     }
 
-    pub(super) fn stop_lanes(&self) {
+    pub(super) fn stop_queues(&self) {
         let error = self.error();
         let mut is_cut_short = false;
         for link in self.links() {
@@ -160,27 +161,27 @@ impl Session {
         if is_cut_short && matches!(error, Error::Closed(_)) {
             tracing::warn!(peer = self.name(), "closed a connection before all that was posted had arrived");
         }
-        let mut lanes = lock(&self.lanes);
+        let mut queues = lock(&self.queues);
         let _held = (
-            std::mem::take(&mut lanes.spare),
-            self.core.pump.check().is_err().then(|| std::mem::take(&mut lanes.after_drain)),
+            std::mem::take(&mut queues.spare),
+            self.core.reactor.check().is_err().then(|| std::mem::take(&mut queues.after_drain)),
         );
-        drop(lanes);
+        drop(queues);
     }
 
-    /// Runs `body` with a lane that no other thread is using.
-    pub fn with_lane<R>(self: &Arc<Self>, body: impl FnOnce(&mut Lane) -> Result<R>) -> Result<R> {
+    /// Runs `body` with a handle that no other thread is using.
+    pub fn with_spare_queue<R>(self: &Arc<Self>, body: impl FnOnce(&mut QueueHandle) -> Result<R>) -> Result<R> {
         self.check()?;
-        let spare = lock(&self.lanes).spare.pop();
-        let mut lane = spare.map_or_else(|| Lane::open(self), Ok)?;
+        let spare = lock(&self.queues).spare.pop();
+        let mut handle = spare.map_or_else(|| QueueHandle::open(self), Ok)?;
         // The caller is told that this failed, and must not then wait for its delivery.
-        let stop = |lane: &mut Lane, error: &Error| lane.stop(error.clone(), Closing::Failed);
-        let value = finally(&mut lane, body, |lane, outcome| outcome.inspect_err(|error| stop(lane, error)))?;
-        if let lanes = &mut *lock(&self.lanes)
+        let stop = |handle: &mut QueueHandle, error: &Error| handle.stop(error.clone(), Closing::Failed);
+        let value = finally(&mut handle, body, |handle, outcome| outcome.inspect_err(|error| stop(handle, error)))?;
+        if let queues = &mut *lock(&self.queues)
             && self.is_open()
-            && lanes.spare.len() < MAX_SPARE
+            && queues.spare.len() < MAX_SPARE
         {
-            lanes.spare.push(lane);
+            queues.spare.push(handle);
         }
         Ok(value)
     }

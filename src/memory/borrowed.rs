@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Extent, Span, SpanMut, lock};
+use super::{Extent, Span, SpanMut};
+use crate::sys::lock;
 
 #[derive(Default)]
 struct Slot {
@@ -18,10 +19,15 @@ pub(crate) struct Lender(Arc<Mutex<Slot>>);
 
 /// A claim on borrowed memory that lapses when the call that lent it returns.
 #[derive(Clone)]
-pub(crate) struct Loan(Arc<Mutex<Slot>>, u64);
+pub(crate) struct BorrowedBuffer(Arc<Mutex<Slot>>, u64);
 
 impl Lender {
-    pub fn lend<R>(&self, readable: Span<'_>, writable: Option<SpanMut<'_>>, body: impl FnOnce(&Loan) -> R) -> R {
+    pub fn lend<R>(
+        &self,
+        readable: Span<'_>,
+        writable: Option<SpanMut<'_>>,
+        body: impl FnOnce(&BorrowedBuffer) -> R,
+    ) -> R {
         struct Recall<'a>(&'a Mutex<Slot>);
         impl Drop for Recall<'_> {
             fn drop(&mut self) {
@@ -37,7 +43,7 @@ impl Lender {
             slot.writable = writable.map(|span| SpanMut::from_raw(span.ptr(), span.len()));
         }
         slot.serial += 1;
-        let loan = Loan(self.0.clone(), slot.serial);
+        let loan = BorrowedBuffer(self.0.clone(), slot.serial);
         drop(slot);
         body(&loan)
     }
@@ -45,7 +51,7 @@ impl Lender {
 
 pub(crate) enum Held {
     Owned(Extent),
-    Lent(Loan),
+    Lent(BorrowedBuffer),
 }
 
 impl Held {
@@ -53,7 +59,7 @@ impl Held {
     pub fn read<R>(&self, body: impl FnOnce(Span<'_>) -> R) -> Option<R> {
         match self {
             Self::Owned(extent) => Some(body(extent.span())),
-            Self::Lent(Loan(slot, serial)) => {
+            Self::Lent(BorrowedBuffer(slot, serial)) => {
                 let slot = lock(slot);
                 slot.readable.filter(|_| slot.serial == *serial).map(body)
             }
@@ -64,7 +70,7 @@ impl Held {
     pub fn write<R>(&self, body: impl FnOnce(SpanMut<'_>) -> R) -> Option<R> {
         match self {
             Self::Owned(extent) => extent.span_mut().map(body),
-            Self::Lent(Loan(slot, serial)) => {
+            Self::Lent(BorrowedBuffer(slot, serial)) => {
                 let slot = lock(slot);
                 slot.writable.filter(|_| slot.serial == *serial).map(body)
             }

@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lanes::closed;
 use super::message::{Closing, OpenPath, Placement, RingSpec};
 use super::open::Opened;
+use super::queues::closed;
 use super::{Path, Session};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::fork::Epoch;
-use crate::memory::{Gate, Lender, Span, detached, finally, lock};
+use crate::memory::{Lender, Span};
+use crate::protocol::queue::{Direct, Flush, QueueState};
+use crate::reactor::Wait;
 use crate::registry::{Entry, User};
+use crate::sys::fork::Epoch;
+use crate::sys::{BiasedLock, detached, finally, lock};
 use crate::transport::verbs::Nic;
-use crate::transport::{Action, Direct, Fault, Flush, Link, Mark, Request, Step, Target, Wait, shm, tcp};
+use crate::transport::{Action, CompletionPoint, Fault, Operation, Step, Target, shm, stream};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -24,8 +27,8 @@ enum Stage {
     Draining,
 }
 
-pub(crate) struct Lane {
-    pub gate: Gate<Link>,
+pub(crate) struct QueueHandle {
+    pub state: BiasedLock<QueueState>,
     pub epoch: Epoch,
     pub user: User,
     pub session: Arc<Session>,
@@ -44,21 +47,21 @@ pub(crate) struct OpenedRing {
     pub credit: Arc<Entry>,
 }
 
-impl Lane {
+impl QueueHandle {
     pub fn open(session: &Arc<Session>) -> Result<Self> {
-        let (mut lane, _) = Self::open_with(session, None)?;
-        lane.stage = Stage::Open;
-        Ok(lane)
+        let (mut handle, _) = Self::open_with(session, None)?;
+        handle.stage = Stage::Open;
+        Ok(handle)
     }
 
     pub fn open_ring(session: &Arc<Session>, mut spec: RingSpec, bytes: usize) -> Result<(Self, OpenedRing)> {
         session.check()?;
         let name = format!("channel {}", spec.tag);
         let credit = session.core.registry.unnamed(&name, crate::memory::Extent::empty())?;
-        spec.role.writers_bell().inspect(|&bell| credit.counters.share_bell(bell));
+        spec.role.writers_event().inspect(|&event| credit.counters.share_event(event));
         spec.credit_slot = credit.counters.first;
-        let (mut lane, (description, file)) = Self::open_with(session, Some((spec, &credit)))?;
-        lane.gate.enter(|link| link.keep(credit.clone()));
+        let (mut handle, (description, file)) = Self::open_with(session, Some((spec, &credit)))?;
+        handle.state.enter(|link| link.keep(credit.clone()));
         let description =
             description.filter(|ring| ring.meta.bytes == bytes && ring.placement.is_some() == session.is_local);
         let target =
@@ -66,20 +69,20 @@ impl Lane {
                 let shared = ring.placement.map(|_| session.map_file(file, Placement::WHOLE, bytes));
                 session.target(&name, ring, shared.transpose()?)
             })?;
-        lane.stage = Stage::Open;
-        Ok((lane, OpenedRing { target, credit }))
+        handle.stage = Stage::Open;
+        Ok((handle, OpenedRing { target, credit }))
     }
 
     fn open_with(session: &Arc<Session>, ring: Option<(RingSpec, &Arc<Entry>)>) -> Result<(Self, Opened)> {
         session.check()?;
         let (id, spec) = (session.next_id(), ring.map(|(spec, _)| spec));
         // Listed first, so that a drain or a fence that starts while we open finds it.
-        let (gate, reader_gone) = (Gate::new(Link::new(session.token)), Arc::new(AtomicBool::new(false)));
-        lock(&session.lanes).open.insert(id, (gate.visitor(), reader_gone.clone()));
-        let (epoch, user, lender) = (session.core.pump.epoch, session.user, Lender::default());
+        let (state, reader_gone) = (BiasedLock::new(QueueState::new(session.token)), Arc::new(AtomicBool::new(false)));
+        lock(&session.queues).open.insert(id, (state.visitor(), reader_gone.clone()));
+        let (epoch, user, lender) = (session.core.reactor.epoch, session.user, Lender::default());
         let (stage, nic, scratch) = (Stage::Opening, None, None);
-        let mut lane =
-            Self { gate, epoch, user, session: session.clone(), id, stage, nic, lender, reader_gone, scratch };
+        let mut handle =
+            Self { state, epoch, user, session: session.clone(), id, stage, nic, lender, reader_gone, scratch };
         let (direct, stream, opened) = session.check().and_then(|()| match session.path() {
             Path::Shm => {
                 let direct = Direct::Shm(shm::Poster::new(session.counters()?));
@@ -87,7 +90,7 @@ impl Lane {
                 Ok((direct, None, opened.unwrap_or_default().1))
             }
             Path::Verbs(route) => {
-                lane.nic = session.nic()?;
+                handle.nic = session.nic()?;
                 session.open_verbs(id, route, spec).map(|(poster, opened)| (Direct::Verbs(poster), None, opened))
             }
             Path::Tcp { .. } => {
@@ -95,8 +98,8 @@ impl Lane {
             }
         })?;
         let mut paths = Some((direct, stream));
-        lane.gate.enter(|link| paths.take().map(|(direct, stream)| link.attach(Some(direct), stream)));
-        Ok((lane, opened))
+        handle.state.enter(|link| paths.take().map(|(direct, stream)| link.attach(Some(direct), stream)));
+        Ok((handle, opened))
     }
 
     #[inline]
@@ -112,13 +115,19 @@ impl Lane {
         target: &Target,
         offset: usize,
         notify: Option<u32>,
-    ) -> Result<Mark> {
+    ) -> Result<CompletionPoint> {
         self.post(Action::Write { from, notify }, entry, target, offset)
     }
 
     /// Posts any operation, waiting for room if need be, and for its end if it borrows the caller's memory.
     #[inline(always)]
-    pub fn post(&mut self, action: Action<'_>, entry: Option<&Entry>, target: &Target, offset: usize) -> Result<Mark> {
+    pub fn post(
+        &mut self,
+        action: Action<'_>,
+        entry: Option<&Entry>,
+        target: &Target,
+        offset: usize,
+    ) -> Result<CompletionPoint> {
         self.post_now(action, entry, target, offset).map_or_else(|| self.post_slowly(action, entry, target, offset), Ok)
     }
 
@@ -130,9 +139,9 @@ impl Lane {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Option<Mark> {
+    ) -> Option<CompletionPoint> {
         let user = self.user;
-        self.epoch.is_current().then_some(&mut self.gate)?.try_enter(
+        self.epoch.is_current().then_some(&mut self.state)?.try_enter(
             #[inline(always)]
             move |link| {
                 entry.is_none_or(|entry| entry.admits(user)).then_some(link)?.post_now(action, entry, target, offset)
@@ -147,67 +156,69 @@ impl Lane {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Result<Mark> {
+    ) -> Result<CompletionPoint> {
         self.session.check()?;
         self.check_whole()?;
-        let mut request = Request::new(action, entry, target, offset);
+        let mut operation = Operation::new(action, entry, target, offset);
         if let Some(entry) = entry {
             if !entry.admits(self.user) {
                 entry.mark(self.user)?;
             }
-            request.local_key = self.nic.as_ref().map_or(Ok(0), |nic| nic.local_key(entry))?;
+            operation.local_key = self.nic.as_ref().map_or(Ok(0), |nic| nic.local_key(entry))?;
         }
-        let (takes_stream, lacks_stream) = self.gate.enter(|link| (link.takes_stream(&request), link.lacks_stream()));
+        let (takes_stream, lacks_stream) =
+            self.state.enter(|link| (link.takes_stream(&operation), link.lacks_stream()));
         if takes_stream && lacks_stream {
             let mut stream = Some(self.session.open_stream(self.id, None)?.0);
-            self.gate.enter(|link| link.attach(None, stream.take()));
+            self.state.enter(|link| link.attach(None, stream.take()));
         }
         let (readable, writable) = match action {
-            Action::Write { from, .. } if entry.is_none() && takes_stream && from.len() > tcp::SMALL => (from, None),
+            Action::Write { from, .. } if entry.is_none() && takes_stream && from.len() > stream::SMALL => (from, None),
             Action::Read { into } if entry.is_none() && takes_stream => (into.as_span(), Some(into)),
-            _ => return self.carry_out(request),
+            _ => return self.carry_out(operation),
         };
-        self.lender.clone().lend(readable, writable, |loan| self.carry_out(Request { loan: Some(loan), ..request }))
+        self.lender.clone().lend(readable, writable, |loan| self.carry_out(Operation { loan: Some(loan), ..operation }))
     }
 
-    fn carry_out(&mut self, request: Request<'_>) -> Result<Mark> {
-        let (target, mut stalled) = (request.target, false);
-        let verb = match request.action {
+    fn carry_out(&mut self, operation: Operation<'_>) -> Result<CompletionPoint> {
+        let (target, mut stalled) = (operation.target, false);
+        let verb = match operation.action {
             Action::Write { .. } => "a write to",
             Action::Read { .. } => "a read of",
             Action::Atomic(_) => "an atomic on",
         };
         finally(
-            &mut (self, request, false),
-            |(lane, request, is_released)| {
-                lane.until(&|| format!("{verb} {:?}", target.name), |link| {
-                    let step = link.step(request);
+            &mut (self, operation, false),
+            |(handle, operation, is_released)| {
+                handle.until(&|| format!("{verb} {:?}", target.name), |link| {
+                    let step = link.step(operation);
                     // Noted here, since a session that is leaving gives its own error instead.
                     *is_released = matches!(step, Err(Fault::Refused(Error::Released { .. })));
-                    if matches!(step, Ok(None)) && request.awaits.is_none() && !std::mem::replace(&mut stalled, true) {
+                    if matches!(step, Ok(None)) && operation.awaits.is_none() && !std::mem::replace(&mut stalled, true)
+                    {
                         link.stats.stalls += 1;
                     }
                     step
                 })
             },
-            |(lane, request, is_released), outcome| match outcome {
-                Err(error) if request.accepted && !*is_released => {
-                    lane.give_up(error, request.awaits).map(|()| Mark::Done)
+            |(handle, operation, is_released), outcome| match outcome {
+                Err(error) if operation.accepted && !*is_released => {
+                    handle.give_up(error, operation.awaits).map(|()| CompletionPoint::Done)
                 }
                 outcome => outcome,
             },
         )
     }
 
-    /// Fails this lane for good, after `error` ended an operation half way. What was posted before still lands.
+    /// Fails this handle for good, after `error` ended an operation half way. What was posted before still lands.
     ///
     /// It gives the error back, unless `unsent` is the mark of a write that has left after all.
-    pub fn give_up(&mut self, error: Error, unsent: Option<Mark>) -> Result<()> {
+    pub fn give_up(&mut self, error: Error, unsent: Option<CompletionPoint>) -> Result<()> {
         if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
             self.stop(error.clone(), Closing::Failed);
         } else if self.stage == Stage::Open && self.epoch.is_current() {
             let later = format!("this queue or channel failed in the middle of an operation ({error}); make a new one");
-            if !self.gate.enter(|link| link.abandon(Error::Closed(later.clone()), unsent)) {
+            if !self.state.enter(|link| link.abandon(Error::Closed(later.clone()), unsent)) {
                 return Ok(());
             }
             self.drain(Closing::Failed);
@@ -218,33 +229,37 @@ impl Lane {
     /// Closes without waiting. What was posted still lands.
     pub fn close_in_background(&mut self) {
         if self.stage == Stage::Open && self.epoch.is_current() {
-            self.gate.enter(|link| link.seal(closed()));
+            self.state.enter(|link| link.seal(closed()));
             self.drain(Closing::Delivered);
         }
     }
 
     fn drain(&mut self, how: Closing) {
         self.stage = Stage::Draining;
-        self.session.stop_when_drained(self.gate.visitor(), self.id, how);
+        self.session.stop_when_drained(self.state.visitor(), self.id, how);
     }
 
     /// Fails if an operation was given up.
     pub fn check_whole(&mut self) -> Result<()> {
         self.epoch.check()?;
         match self.stage {
-            Stage::Draining => Err(self.gate.enter(|link| link.refusal().cloned()).unwrap_or_else(closed)),
+            Stage::Draining => Err(self.state.enter(|link| link.refusal().cloned()).unwrap_or_else(closed)),
             _ => Ok(()),
         }
     }
 
     /// Repeats `step` until it gives a value.
     #[inline]
-    pub fn until<T>(&mut self, what: &dyn Fn() -> String, mut step: impl FnMut(&mut Link) -> Step<T>) -> Result<T> {
+    pub fn until<T>(
+        &mut self,
+        what: &dyn Fn() -> String,
+        mut step: impl FnMut(&mut QueueState) -> Step<T>,
+    ) -> Result<T> {
         self.epoch.check()?;
-        let (session, gate) = (&*self.session, &mut self.gate);
+        let (session, state) = (&*self.session, &mut self.state);
         let poll = |last| {
             let had_ended = session.has_ended();
-            let step = gate.enter(|link| {
+            let step = state.enter(|link| {
                 if last {
                     link.arm();
                 }
@@ -255,8 +270,9 @@ impl Lane {
                 step => step.map_err(|fault| session.explain(fault)),
             }
         };
-        let pump = &session.core.pump;
-        let outcome = pump.wait(Wait::Drive, &pump.completions, || format!("{} at {}", what(), session.name()), poll);
+        let reactor = &session.core.reactor;
+        let outcome =
+            reactor.wait(Wait::Drive, &reactor.completions, || format!("{} at {}", what(), session.name()), poll);
         outcome.inspect_err(|error| self.count_error(error))
     }
 
@@ -264,22 +280,22 @@ impl Lane {
     pub fn count_error(&mut self, error: &Error) {
         if error.kind() != ErrorKind::InvalidArgument && self.epoch.is_current() {
             tracing::debug!(%error, "an operation failed");
-            self.gate.enter(|link| link.stats.errors += 1);
+            self.state.enter(|link| link.stats.errors += 1);
         }
     }
 
     /// One try of `step`.
-    pub fn poll<T>(&mut self, step: impl FnMut(&mut Link) -> Step<T>) -> Result<Option<T>> {
+    pub fn poll<T>(&mut self, step: impl FnMut(&mut QueueState) -> Step<T>) -> Result<Option<T>> {
         self.epoch.check()?;
         let had_ended = self.session.has_ended();
-        match self.gate.enter(step) {
+        match self.state.enter(step) {
             Ok(None) if had_ended => Err(self.session.error()),
             step => step.map_err(|fault| self.session.explain(fault)),
         }
     }
 
     /// A flush, as a step to repeat.
-    pub fn flush_step(&mut self) -> impl FnMut(&mut Link) -> Step<()> + use<> {
+    pub fn flush_step(&mut self) -> impl FnMut(&mut QueueState) -> Step<()> + use<> {
         let (mut flush, is_lost) = (Flush::default(), self.session.has_ended().then(|| self.session.error()));
         // Over shm a flush asks the peer nothing, so it would not notice the loss by itself.
         move |link| match &is_lost {
@@ -302,7 +318,7 @@ impl Lane {
     /// While holding, posts gather behind one doorbell. Returns the earlier setting.
     #[inline]
     pub fn set_holding(&mut self, holding: bool) -> bool {
-        self.epoch.is_current() && self.gate.enter(|link| link.hold(holding))
+        self.epoch.is_current() && self.state.enter(|link| link.hold(holding))
     }
 
     /// Waits for delivery and closes. After a time-out it can be tried again.
@@ -316,20 +332,20 @@ impl Lane {
 
     pub fn stop(&mut self, error: Error, how: Closing) {
         if self.epoch.is_current() {
-            self.gate.enter(|link| self.session.stop_link(link, self.id, error.clone(), how));
+            self.state.enter(|link| self.session.stop_queue(link, self.id, error.clone(), how));
         }
     }
 }
 
-impl Drop for Lane {
+impl Drop for QueueHandle {
     fn drop(&mut self) {
         if !self.epoch.is_current() {
             return;
         }
         match self.stage {
-            _ if self.gate.enter(|link| link.is_stopped()) => {}
+            _ if self.state.enter(|link| link.is_stopped()) => {}
             Stage::Opening => self.stop(closed(), Closing::Unused),
-            Stage::Draining => return self.session.unlist_when_stopped(self.gate.visitor(), self.id),
+            Stage::Draining => return self.session.unlist_when_stopped(self.state.visitor(), self.id),
             // A path that has stopped delivering ends this within the liveness limit.
             Stage::Open => {
                 if let Err(error) = detached(self.session.core.settings.timeout, || self.close()) {
@@ -338,8 +354,8 @@ impl Drop for Lane {
                 }
             }
         }
-        let stats = self.gate.enter(|link| link.stats);
-        lock(&self.session.lanes).unlist(self.id, stats);
+        let stats = self.state.enter(|link| link.stats);
+        lock(&self.session.queues).unlist(self.id, stats);
     }
 }
 

@@ -14,8 +14,8 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use super::message::{self, HEADER, MAX_FRAME, Message};
 use crate::error::Result;
-use crate::memory::Socket;
-use crate::transport::{Pump, Token};
+use crate::reactor::{Reactor, Token};
+use crate::sys::Socket;
 
 /// A peer that leaves this much unread is not reading.
 const MAX_UNSENT: usize = 64 << 20;
@@ -26,11 +26,11 @@ const MAX_UNCLAIMED_DESCRIPTORS: usize = 4;
 /// A message and its descriptor. That is missing also if this process had no room for one more.
 pub(super) type Received = (Message, Option<OwnedFd>);
 
-pub(super) struct Wire {
+pub(super) struct ControlSocket {
     socket: Socket,
     /// A node's connection to itself reads from the other end of a pair.
     far_end: Option<Socket>,
-    pump: Arc<Pump>,
+    reactor: Arc<Reactor>,
     token: Token,
     unsent: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
     unsent_bytes: usize,
@@ -39,11 +39,11 @@ pub(super) struct Wire {
     descriptors: VecDeque<Option<OwnedFd>>,
 }
 
-impl Wire {
-    pub fn new(socket: Socket, far_end: Option<Socket>, pump: Arc<Pump>, token: Token) -> Self {
+impl ControlSocket {
+    pub fn new(socket: Socket, far_end: Option<Socket>, reactor: Arc<Reactor>, token: Token) -> Self {
         let _ = socket.set_tcp_nodelay(true);
         let (unsent, input, descriptors) = (VecDeque::new(), Vec::new(), VecDeque::new());
-        Self { socket, far_end, pump, token, unsent, unsent_bytes: 0, waits_to_send: false, input, descriptors }
+        Self { socket, far_end, reactor, token, unsent, unsent_bytes: 0, waits_to_send: false, input, descriptors }
     }
 
     fn sockets(&self) -> impl Iterator<Item = &Socket> {
@@ -51,11 +51,11 @@ impl Wire {
     }
 
     pub fn watch(&self) -> Result<()> {
-        self.sockets().try_for_each(|socket| self.pump.watch(socket.as_fd(), self.token))
+        self.sockets().try_for_each(|socket| self.reactor.poller.watch(socket.as_fd(), self.token))
     }
 
     pub fn unwatch(&self) {
-        self.sockets().for_each(|socket| self.pump.unwatch(socket.as_fd()));
+        self.sockets().for_each(|socket| self.reactor.poller.unwatch(socket.as_fd()));
     }
 
     pub fn send(&mut self, message: &Message, descriptor: Option<OwnedFd>) {
@@ -92,7 +92,7 @@ impl Wire {
         if self.waits_to_send == self.unsent.is_empty() {
             self.waits_to_send = !self.unsent.is_empty();
             let output = if self.waits_to_send { EventFlags::OUT } else { EventFlags::empty() };
-            self.pump.rewatch(self.socket.as_fd(), self.token, EventFlags::IN | output);
+            self.reactor.poller.rewatch(self.socket.as_fd(), self.token, EventFlags::IN | output);
         }
     }
 
@@ -150,9 +150,9 @@ impl Wire {
     }
 }
 
-impl Drop for Wire {
+impl Drop for ControlSocket {
     fn drop(&mut self) {
-        if self.pump.epoch.is_current() {
+        if self.reactor.epoch.is_current() {
             self.unwatch();
         }
     }
@@ -169,8 +169,8 @@ mod tests {
     fn a_peer_that_leaves_512_descriptors_unread_is_clogged() {
         let (near, _far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
-        let (socket, pump) = (Socket::received(near.into()).unwrap(), Pump::new(Duration::MAX).unwrap());
-        let mut wire = Wire::new(socket, None, pump.clone(), pump.token());
+        let (socket, reactor) = (Socket::received(near.into()).unwrap(), Reactor::new(Duration::MAX).unwrap());
+        let mut wire = ControlSocket::new(socket, None, reactor.clone(), crate::reactor::new_token());
         while wire.unsent.is_empty() {
             wire.send(&Message::Ping, None);
         }

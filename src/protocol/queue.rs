@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
-use super::{Action, Atomics, Fault, Mark, Request, Step, Target, Token, shm, tcp, verbs};
 use crate::error::Error;
 use crate::memory::Span;
+use crate::reactor::Token;
 use crate::registry::Entry;
+use crate::transport::{Action, Atomics, CompletionPoint, Fault, Operation, Step, Target, shm, stream, verbs};
 
 /// What this node has done towards one peer, over all its queues and channels.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -49,15 +50,15 @@ pub(crate) struct Flush {
     operations: Option<u64>,
     /// How many work requests had been posted at its first step.
     requests: Option<u64>,
-    verbs: Option<Mark>,
-    stream: Option<Mark>,
+    verbs: Option<CompletionPoint>,
+    stream: Option<CompletionPoint>,
 }
 
 #[derive(Default)]
-pub(crate) struct Link {
+pub(crate) struct QueueState {
     session: Token,
     direct: Direct,
-    stream: Option<tcp::Poster>,
+    stream: Option<stream::Poster>,
     /// Unnamed memory that operations in flight may use. Declared after the paths, so that it outlives them.
     kept: Vec<Arc<Entry>>,
     /// Why nothing more may be posted.
@@ -74,7 +75,7 @@ pub(crate) struct Link {
     pub stats: Stats,
 }
 
-impl Link {
+impl QueueState {
     pub fn new(session: Token) -> Self {
         Self { session, ..Self::default() }
     }
@@ -84,7 +85,7 @@ impl Link {
     }
 
     /// Adds paths, unless the link was stopped while they were being opened.
-    pub fn attach(&mut self, direct: Option<Direct>, stream: Option<tcp::Poster>) {
+    pub fn attach(&mut self, direct: Option<Direct>, stream: Option<stream::Poster>) {
         if !self.stopped {
             self.direct = direct.unwrap_or_else(|| std::mem::take(&mut self.direct));
             self.stream = stream.inspect(|stream| stream.hold(self.holding));
@@ -104,7 +105,7 @@ impl Link {
         target: &Target,
         offset: usize,
         notify: Option<u32>,
-    ) -> Option<Mark> {
+    ) -> Option<CompletionPoint> {
         if !target.takes_write(self.session, from.len()) {
             return None;
         }
@@ -113,7 +114,7 @@ impl Link {
             && poster.join_batch(from, target, offset)
         {
             self.count(from.len());
-            return Some(Mark::Done);
+            return Some(CompletionPoint::Done);
         }
         if self.refusal.is_some() {
             return None;
@@ -131,11 +132,17 @@ impl Link {
     }
 
     #[inline(never)]
-    fn stream_now(&mut self, from: Span<'_>, target: &Target, offset: usize, notify: Option<u32>) -> Option<Mark> {
+    fn stream_now(
+        &mut self,
+        from: Span<'_>,
+        target: &Target,
+        offset: usize,
+        notify: Option<u32>,
+    ) -> Option<CompletionPoint> {
         self.stream.as_ref()?.write_small(from, target, offset, notify).then(|| {
             self.count(from.len());
             self.streamed = self.history();
-            Mark::Done
+            CompletionPoint::Done
         })
     }
 
@@ -147,7 +154,7 @@ impl Link {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Option<Mark> {
+    ) -> Option<CompletionPoint> {
         if let Action::Write { from, notify } = action {
             return self.write_now(from, entry, target, offset, notify);
         }
@@ -176,7 +183,7 @@ impl Link {
         if let Direct::Verbs(poster) = &mut self.direct {
             poster.reap()?;
         }
-        self.stream.as_ref().map_or(Ok(true), tcp::Poster::has_room).map(|_| Some(()))
+        self.stream.as_ref().map_or(Ok(true), stream::Poster::has_room).map(|_| Some(()))
     }
 
     #[inline]
@@ -184,14 +191,14 @@ impl Link {
         self.refusal.as_deref()
     }
 
-    pub fn takes_stream(&self, request: &Request<'_>) -> bool {
-        let target = request.target;
-        match (&self.direct, request.action) {
+    pub fn takes_stream(&self, operation: &Operation<'_>) -> bool {
+        let target = operation.target;
+        match (&self.direct, operation.action) {
             (Direct::None, _) => true,
             (Direct::Verbs(poster), Action::Atomic(_)) => target.atomics != Atomics::SameNic || !poster.has_atomics(),
             (Direct::Verbs(_), _) => false,
             (Direct::Shm(_), Action::Atomic(_)) => target.shared.is_none() || target.atomics != Atomics::Cpu,
-            (Direct::Shm(_), _) => target.shared.is_none() && request.len() > 0,
+            (Direct::Shm(_), _) => target.shared.is_none() && operation.len() > 0,
         }
     }
 
@@ -199,52 +206,53 @@ impl Link {
         self.refusal.is_none() && self.stream.is_none()
     }
 
-    /// Takes `request` as far as it goes without waiting.
-    pub fn step(&mut self, request: &mut Request<'_>) -> Step<Mark> {
-        let step = self.advance(request);
-        self.mid_operation = request.accepted && matches!(step, Ok(None));
+    /// Takes `operation` as far as it goes without waiting.
+    pub fn step(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
+        let step = self.advance(operation);
+        self.mid_operation = operation.accepted && matches!(step, Ok(None));
         step
     }
 
-    fn advance(&mut self, request: &mut Request<'_>) -> Step<Mark> {
-        if self.stopped || self.refusal.is_some() && !request.accepted {
+    fn advance(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
+        if self.stopped || self.refusal.is_some() && !operation.accepted {
             return Err(self.why_stopped());
         }
         // Checked inside the gate, so that a release either stops this step or waits for it.
-        if request.awaits.is_none() {
-            request.entry.map_or(Ok(()), Entry::check_live)?;
-            if request.target.is_revoked() {
-                return Err(Error::Released { name: request.target.name.to_string() }.into());
+        if operation.awaits.is_none() {
+            operation.entry.map_or(Ok(()), Entry::check_live)?;
+            if operation.target.is_revoked() {
+                return Err(Error::Released { name: operation.target.name.to_string() }.into());
             }
         }
-        let (was_accepted, was_done) = (request.accepted, request.done);
-        let on_stream = self.takes_stream(request);
-        if !was_accepted && self.must_flush_before(request, on_stream) && self.flush(&mut request.flush)?.is_none() {
+        let (was_accepted, was_done) = (operation.accepted, operation.done);
+        let on_stream = self.takes_stream(operation);
+        if !was_accepted && self.must_flush_before(operation, on_stream) && self.flush(&mut operation.flush)?.is_none()
+        {
             return Ok(None);
         }
         let behind_stream =
-            self.streamed > self.flushed && matches!(request.action, Action::Write { notify: Some(_), .. });
+            self.streamed > self.flushed && matches!(operation.action, Action::Write { notify: Some(_), .. });
         let step = match (&mut self.direct, &self.stream) {
-            (_, Some(stream)) if on_stream => stream.step(request),
-            (Direct::Shm(poster), Some(stream)) if behind_stream => poster.write_then_notify_on(stream, request),
-            (Direct::Shm(poster), _) if !on_stream => poster.step(request),
-            (Direct::Verbs(poster), _) if !on_stream => poster.step(request),
+            (_, Some(stream)) if on_stream => stream.step(operation),
+            (Direct::Shm(poster), Some(stream)) if behind_stream => poster.write_then_notify_on(stream, operation),
+            (Direct::Shm(poster), _) if !on_stream => poster.step(operation),
+            (Direct::Verbs(poster), _) if !on_stream => poster.step(operation),
             _ => unreachable!("the caller attaches a stream first"),
         };
-        if request.accepted && !was_accepted {
-            self.count(request.len());
-        } else if request.done > was_done {
+        if operation.accepted && !was_accepted {
+            self.count(operation.len());
+        } else if operation.done > was_done {
             self.later_parts += 1;
         }
         // An atomic is answered before the next post, so it leaves nothing behind.
-        if request.accepted && (on_stream || behind_stream) && !matches!(request.action, Action::Atomic(_)) {
+        if operation.accepted && (on_stream || behind_stream) && !matches!(operation.action, Action::Atomic(_)) {
             self.streamed = self.history();
         }
         step
     }
 
-    fn must_flush_before(&self, request: &Request<'_>, on_stream: bool) -> bool {
-        match (&self.direct, request.action) {
+    fn must_flush_before(&self, operation: &Operation<'_>, on_stream: bool) -> bool {
+        match (&self.direct, operation.action) {
             // With relaxed ordering even the same queue pair's atomic could pass earlier data.
             (Direct::Verbs(poster), Action::Atomic(_)) => !poster.is_flushed(),
             // Names may overlap, so a read on one path may depend on a write on the other.
@@ -264,16 +272,16 @@ impl Link {
 
     /// Whether a write of this length leaves even while the link is holding.
     pub fn sends_at_once(&self, len: usize) -> bool {
-        matches!(self.direct, Direct::None) && len > tcp::SMALL
+        matches!(self.direct, Direct::None) && len > stream::SMALL
     }
 
-    pub fn is_done(&mut self, mark: Mark) -> Step<()> {
+    pub fn is_done(&mut self, mark: CompletionPoint) -> Step<()> {
         let flushed = self.is_flushed();
         match (mark, &mut self.direct, &self.stream) {
-            (Mark::Done | Mark::Value(_), ..) => Ok(Some(())),
+            (CompletionPoint::Done | CompletionPoint::Value(_), ..) => Ok(Some(())),
             _ if flushed => Ok(Some(())),
-            (Mark::Verbs(number), Direct::Verbs(poster), _) => poster.is_done(number),
-            (Mark::Sent(_) | Mark::Answered(_), _, Some(stream)) => stream.is_done(mark),
+            (CompletionPoint::Verbs(number), Direct::Verbs(poster), _) => poster.is_done(number),
+            (CompletionPoint::Sent(_) | CompletionPoint::Answered(_), _, Some(stream)) => stream.is_done(mark),
             _ => Err(self.why_stopped()),
         }
     }
@@ -304,14 +312,14 @@ impl Link {
         if flush.verbs.is_none() {
             flush.verbs = match &mut self.direct {
                 Direct::Verbs(poster) => poster.post_flush(&mut flush.requests)?,
-                _ => Some(Mark::Done),
+                _ => Some(CompletionPoint::Done),
             };
         }
         if flush.stream.is_none() {
             flush.stream = match &self.stream {
                 // A visitor may find an atomic under way, which `streamed` does not count.
                 Some(stream) if self.streamed > self.flushed || self.mid_operation => Some(stream.post_flush()?),
-                _ => Some(Mark::Done),
+                _ => Some(CompletionPoint::Done),
             };
         }
         for mark in [flush.verbs, flush.stream] {
@@ -336,7 +344,7 @@ impl Link {
         std::mem::replace(&mut self.holding, holding)
     }
 
-    /// Has the next completion ring the pump's bell.
+    /// Has the next completion ring the reactor's event.
     pub fn arm(&mut self) {
         if let Direct::Verbs(poster) = &mut self.direct {
             poster.arm();
@@ -353,7 +361,7 @@ impl Link {
 
     /// Gives up the operation in hand, whose mark is `unsent` if it has one, and refuses new ones. Earlier operations
     /// go on, and a flush says when they have landed. False means that it is a write that has left after all.
-    pub fn abandon(&mut self, reason: Error, unsent: Option<Mark>) -> bool {
+    pub fn abandon(&mut self, reason: Error, unsent: Option<CompletionPoint>) -> bool {
         self.mid_operation = false;
         if self.stream.as_ref().is_some_and(|stream| !stream.cut(unsent)) {
             return false;

@@ -9,11 +9,11 @@ use super::frame::{COMMAND, Command, Reply};
 use super::heartbeat::{Liveness, Outage, Silence, Timer};
 use super::wire::{SMALL, Wire};
 use crate::error::{Error, Result};
-use crate::memory::ring::SLOTS;
-use crate::memory::{Held, Socket, Span, lock};
+use crate::memory::{Held, Span};
+use crate::reactor::{Reactor, Stream};
 use crate::registry::Entry;
-use crate::transport::pump::{Pump, Stream};
-use crate::transport::{Action, Fault, Mark, Request, Step, Target};
+use crate::sys::{Socket, lock};
+use crate::transport::{Action, CompletionPoint, Fault, MAX_CREDIT, Operation, Step, Target};
 
 /// A post this soon after a send is part of a burst, and waits for company. No round trip is as short.
 const BURST: Duration = Duration::from_micros(2);
@@ -26,7 +26,7 @@ pub(crate) struct Poster(Arc<Shared>);
 
 struct Shared {
     state: Mutex<Result<State, End>>,
-    pump: Arc<Pump>,
+    reactor: Arc<Reactor>,
     liveness: Liveness,
 }
 
@@ -60,10 +60,10 @@ struct State {
     answered: u64,
     last_value: u64,
     /// The last flush, and the output position after it. With nothing posted since, it serves again.
-    last_flush: Option<(Mark, u64)>,
+    last_flush: Option<(CompletionPoint, u64)>,
     credit: Option<Arc<Entry>>,
     holding: bool,
-    /// How often the pump has been asked to drain this burst, and whether it will do so at its next tick.
+    /// How often the reactor has been asked to drain this burst, and whether it will do so at its next tick.
     drains: u32,
     deferred: bool,
     last_send: Instant,
@@ -75,9 +75,9 @@ struct State {
 
 impl Poster {
     /// `credit` is the entry whose counter takes a channel's credits.
-    pub fn new(socket: Socket, pump: &Arc<Pump>, credit: Option<Arc<Entry>>, liveness: Liveness) -> Result<Self> {
+    pub fn new(socket: Socket, reactor: &Arc<Reactor>, credit: Option<Arc<Entry>>, liveness: Liveness) -> Result<Self> {
         let state = State {
-            wire: Wire::new(socket, pump.clone()),
+            wire: Wire::new(socket, reactor.clone()),
             expected: VecDeque::new(),
             receiving: None,
             answered: 0,
@@ -93,15 +93,15 @@ impl Poster {
             ping: Timer::default(),
             silence: Silence::default(),
         };
-        let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), pump: pump.clone(), liveness });
+        let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), reactor: reactor.clone(), liveness });
         if let Ok(state) = &*lock(&shared.state) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
         }
         Ok(Self(shared))
     }
 
-    pub fn step(&self, request: &mut Request<'_>) -> Step<Mark> {
-        self.0.with(|state| state.step(request))
+    pub fn step(&self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
+        self.0.with(|state| state.step(operation))
     }
 
     /// Buffers or sends a small write if there is room. After false, [`step`](Self::step) does it or says why not.
@@ -126,17 +126,17 @@ impl Poster {
         })
     }
 
-    pub fn is_done(&self, mark: Mark) -> Step<()> {
+    pub fn is_done(&self, mark: CompletionPoint) -> Step<()> {
         self.0.with(|state| Ok(state.is_done(mark)?.then_some(()))).or_else(|fault| self.0.if_drained(Some(()), fault))
     }
 
     /// Gives up the operation in hand, and sends nothing after it. What was posted earlier still lands, and a flush
     /// says when. `unsent` is that operation's mark. If it is a write that has left after all, nothing is cut.
-    pub fn cut(&self, unsent: Option<Mark>) -> bool {
+    pub fn cut(&self, unsent: Option<CompletionPoint>) -> bool {
         let cut = self.0.with(|state| {
             match unsent {
-                Some(Mark::Sent(position)) if state.wire.sent >= position => return Ok(false),
-                Some(Mark::Sent(_)) => state.wire.withdraw_last_piece(),
+                Some(CompletionPoint::Sent(position)) if state.wire.sent >= position => return Ok(false),
+                Some(CompletionPoint::Sent(_)) => state.wire.withdraw_last_piece(),
                 _ => {}
             }
             state.cut = Cut::Sending;
@@ -145,9 +145,9 @@ impl Poster {
         cut.unwrap_or(true)
     }
 
-    pub fn post_flush(&self) -> Result<Mark, Fault> {
+    pub fn post_flush(&self) -> Result<CompletionPoint, Fault> {
         let mark = self.0.with(|state| match state.last_flush {
-            _ if state.cut != Cut::No => Ok(Mark::Answered(u64::MAX)),
+            _ if state.cut != Cut::No => Ok(CompletionPoint::Answered(u64::MAX)),
             Some((mark, position)) if position == state.wire.queued => Ok(mark),
             _ => {
                 let mark = state.ask(Command::Flush, Expected::Flush);
@@ -155,7 +155,7 @@ impl Poster {
                 state.send_now().map(|()| mark)
             }
         });
-        mark.or_else(|fault| self.0.if_drained(Mark::Done, fault))
+        mark.or_else(|fault| self.0.if_drained(CompletionPoint::Done, fault))
     }
 
     pub fn hold(&self, holding: bool) {
@@ -169,7 +169,7 @@ impl Poster {
 
 impl Drop for Poster {
     fn drop(&mut self) {
-        // The pump may hold this stream for a moment longer, but must not touch memory for it.
+        // The reactor may hold this stream for a moment longer, but must not touch memory for it.
         *lock(&self.0.state) = Err(End::Drained);
     }
 }
@@ -216,7 +216,7 @@ impl End {
 impl Stream for Shared {
     fn serve(&self) -> bool {
         let moved = self.with(State::serve).unwrap_or(true);
-        self.pump.completions.ring();
+        self.reactor.completions.wake();
         moved
     }
 
@@ -232,46 +232,51 @@ impl Stream for Shared {
 }
 
 impl State {
-    fn step(&mut self, request: &mut Request<'_>) -> io::Result<Option<Mark>> {
-        if request.awaits.is_none() {
-            let Some(mark) = self.post(request)? else { return Ok(None) };
-            request.accepted = true;
-            if mark == Mark::Done || request.entry.is_some() {
+    fn step(&mut self, operation: &mut Operation<'_>) -> io::Result<Option<CompletionPoint>> {
+        if operation.awaits.is_none() {
+            let Some(mark) = self.post(operation)? else { return Ok(None) };
+            operation.accepted = true;
+            if mark == CompletionPoint::Done || operation.entry.is_some() {
                 return Ok(Some(mark));
             }
-            request.awaits = Some(mark);
+            operation.awaits = Some(mark);
         }
-        let result =
-            if matches!(request.action, Action::Atomic(_)) { Mark::Value(self.last_value) } else { Mark::Done };
-        Ok(self.is_done(request.awaits.unwrap_or(Mark::Done))?.then_some(result))
+        let result = if matches!(operation.action, Action::Atomic(_)) {
+            CompletionPoint::Value(self.last_value)
+        } else {
+            CompletionPoint::Done
+        };
+        Ok(self.is_done(operation.awaits.unwrap_or(CompletionPoint::Done))?.then_some(result))
     }
 
-    fn post(&mut self, request: &Request<'_>) -> io::Result<Option<Mark>> {
+    fn post(&mut self, operation: &Operation<'_>) -> io::Result<Option<CompletionPoint>> {
         if !self.has_room()? {
             return Ok(None);
         }
-        let (segment, offset, len) = (request.target.id, request.offset as u64, request.len());
+        let (segment, offset, len) = (operation.target.id, operation.offset as u64, operation.len());
         let held = |span: Span<'_>| {
-            let owned = request.entry.and_then(|entry| entry.extent.narrow(span)).map(Held::Owned);
-            owned.or_else(|| request.loan.cloned().map(Held::Lent)).expect("a slice comes with a loan")
+            let owned = operation.entry.and_then(|entry| entry.extent.narrow(span)).map(Held::Owned);
+            owned.or_else(|| operation.loan.cloned().map(Held::Lent)).expect("a slice comes with a loan")
         };
-        let mark = match request.action {
+        let mark = match operation.action {
             Action::Write { from, notify } => {
                 if len <= SMALL {
-                    return self.write_small(from, request.target, request.offset, notify).map(|()| Some(Mark::Done));
+                    return self
+                        .write_small(from, operation.target, operation.offset, notify)
+                        .map(|()| Some(CompletionPoint::Done));
                 }
                 let header = Command::Write { segment, offset, len: len as u64, notify }.encode();
                 self.wire.push_large(&header, held(from), len);
                 self.send_now()?;
                 // What follows is probably its notification, which must not be taken for a burst and wait.
                 self.last_send -= BURST;
-                return Ok(Some(Mark::Sent(self.wire.queued)));
+                return Ok(Some(CompletionPoint::Sent(self.wire.queued)));
             }
-            Action::Read { .. } if len == 0 => return Ok(Some(Mark::Done)),
+            Action::Read { .. } if len == 0 => return Ok(Some(CompletionPoint::Done)),
             Action::Read { into } => {
                 let expected = Expected::Data { into: held(into.as_span()), len };
                 let mark = self.ask(Command::Read { segment, offset, len: len as u64 }, expected);
-                if request.entry.is_some() {
+                if operation.entry.is_some() {
                     return self.send_soon().map(|()| Some(mark));
                 }
                 mark
@@ -288,10 +293,10 @@ impl State {
         self.send_soon()
     }
 
-    fn ask(&mut self, command: Command, expected: Expected) -> Mark {
+    fn ask(&mut self, command: Command, expected: Expected) -> CompletionPoint {
         self.wire.push(&command.encode(), Span::EMPTY);
         self.expected.push_back(expected);
-        Mark::Answered(self.answered + self.expected.len() as u64)
+        CompletionPoint::Answered(self.answered + self.expected.len() as u64)
     }
 
     fn has_room(&mut self) -> io::Result<bool> {
@@ -302,11 +307,11 @@ impl State {
         Ok(has_room)
     }
 
-    fn is_done(&mut self, mark: Mark) -> io::Result<bool> {
+    fn is_done(&mut self, mark: CompletionPoint) -> io::Result<bool> {
         self.send_what_is_held()?;
         Ok(match mark {
-            Mark::Sent(position) => self.wire.sent >= position,
-            Mark::Answered(number) => self.answered >= number,
+            CompletionPoint::Sent(position) => self.wire.sent >= position,
+            CompletionPoint::Answered(number) => self.answered >= number,
             _ => true,
         })
     }
@@ -399,7 +404,7 @@ impl State {
                 }
                 (Some(Reply::Value(_)), Some(Expected::Flush), _) => self.answer(),
                 (Some(Reply::Alive), ..) => {}
-                (Some(Reply::Credit(amount @ ..=SLOTS)), _, Some(credit)) => credit.counters.add(0, amount),
+                (Some(Reply::Credit(amount @ ..=MAX_CREDIT)), _, Some(credit)) => credit.counters.add(0, amount),
                 _ => return Err(io::Error::other("it sent a reply that was not asked for")),
             }
         }

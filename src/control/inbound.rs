@@ -1,0 +1,92 @@
+//! The rings that a peer's channels fill, and the budget that they count against.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::Session;
+use super::message::{Closing, RingSpec};
+use crate::error::{Error, Result, bytes};
+use crate::memory::{Extent, Mapping};
+use crate::protocol::channel::ring::{self, Layout};
+use crate::registry::{Entry, Registry};
+use crate::sys::fork::Epoch;
+use crate::sys::lock;
+use crate::transport::Endpoint;
+
+const MAX_RINGS: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Usage {
+    rings: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+/// The receiving end of one incarnation of a channel.
+pub(crate) struct Inbound {
+    /// Declared first, so that it stops before the ring's memory and counter go.
+    pub endpoint: Mutex<Option<Endpoint>>,
+    pub spec: RingSpec,
+    pub layout: Layout,
+    /// Its counter counts the messages that have arrived, except over shm, where headers say so.
+    pub entry: Arc<Entry>,
+    /// Set when the sender has closed.
+    pub closed: OnceLock<Closing>,
+    pub epoch: Epoch,
+    pub(super) queue: u64,
+    usage: Arc<Usage>,
+    pub(super) registry: Arc<Registry>,
+}
+
+impl Inbound {
+    pub(super) fn has_had_messages(&self) -> bool {
+        !ring::was_never_written(&self.entry.extent)
+    }
+
+    /// A closed ring waits for its receiver, which may never come. If it holds nothing, it needs no pages for that.
+    pub(super) fn free_if_empty(&self) {
+        let region = &self.entry.extent.region;
+        if !self.has_had_messages() && lock(&region.attachments).is_empty() {
+            region.mapping.iter().for_each(|mapping| mapping.discard(0, mapping.len()));
+        }
+    }
+}
+
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.usage.rings.fetch_sub(1, Relaxed);
+        self.usage.bytes.fetch_sub(self.layout.bytes(), Relaxed);
+    }
+}
+
+impl Session {
+    /// A ring has a memory file of its own that is never reused, so a shm sender's guard cannot outlive its bytes.
+    pub(super) fn make_ring(&self, queue: u64, spec: RingSpec) -> Result<(Arc<Inbound>, Option<OwnedFd>)> {
+        let (usage, budget) = (lock(&self.served).ring_usage.clone(), self.core.settings.channel_budget);
+        let layout = spec.capacity.checked_mul(spec.dtype.size()).and_then(Layout::new);
+        let used = usage.bytes.load(Relaxed);
+        let Some(layout) = layout.filter(|layout| layout.bytes() <= budget.saturating_sub(used)) else {
+            return Err(Error::Exhausted(format!(
+                "a channel of {} {} elements needs a ring of twice that size, and {} of the {} that one peer may use \
+                 are taken. Close channels, or raise Config::channel_budget at the receiver.",
+                spec.capacity,
+                spec.dtype,
+                bytes(used as u64),
+                bytes(budget as u64)
+            )));
+        };
+        if usage.rings.load(Relaxed) >= MAX_RINGS {
+            return Err(Error::Exhausted(format!("a peer may have {MAX_RINGS} channels that are open or unread")));
+        }
+        let mut mapping = Mapping::new(layout.bytes())?;
+        let (file, registry) = (mapping.take_file(), self.core.registry.clone());
+        let extent = Extent::of(mapping, layout.bytes()).expect("the mapping was made that long");
+        let entry = registry.unnamed(&format!("channel {}", spec.tag), extent)?;
+        spec.role.readers_event().inspect(|&event| entry.counters.share_event(event));
+        usage.rings.fetch_add(1, Relaxed);
+        usage.bytes.fetch_add(layout.bytes(), Relaxed);
+        let (endpoint, closed, epoch) = (Mutex::default(), OnceLock::new(), self.core.reactor.epoch);
+        Ok((Arc::new(Inbound { endpoint, spec, layout, entry, closed, epoch, queue, usage, registry }), file))
+    }
+}

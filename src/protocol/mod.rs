@@ -1,0 +1,4 @@
+//! Protocols over the transports.
+
+pub(crate) mod channel;
+pub(crate) mod queue;

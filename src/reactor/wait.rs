@@ -1,0 +1,138 @@
+//! How a thread waits: it polls, then spins and serves the traffic, and then sleeps.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::Reactor;
+use crate::error::Result;
+use crate::sys::{Deadline, EventCount};
+
+/// Polls with no pause and no clock, which is where a shm round trip ends.
+const TIGHT_POLLS: u32 = 512;
+const POLLS_PER_CLOCK: u32 = 32;
+/// A wait sleeps once it has seen no traffic for this long.
+const SPIN: Duration = Duration::from_micros(100);
+/// Where waking takes longer than that, two sides that once slept would keep each other sleeping. So while waits end
+/// soon after their sleep began, they spin for longer, up to this, and offer their core to others meanwhile.
+const LONGEST_SPIN: Duration = Duration::from_millis(1);
+
+/// How a wait spends its time before it sleeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// It depends on a device or a stream, and serves them.
+    Drive,
+    /// It depends on a shm peer's stores alone.
+    Spin,
+    /// It depends on another thread, which needs the core more.
+    Sleep,
+}
+
+impl Reactor {
+    /// Calls `poll` until it gives a value or an error, the deadline passes or the node stops.
+    ///
+    /// The argument of `poll` is true just before a sleep on `event`. It should then arm its devices and look for
+    /// failures.
+    #[inline]
+    pub fn wait<T>(
+        &self,
+        how: Wait,
+        event: &EventCount,
+        what: impl Fn() -> String,
+        mut poll: impl FnMut(bool) -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.epoch.check()?;
+        if how != Wait::Sleep {
+            for _ in 0..TIGHT_POLLS {
+                if let Some(value) = poll(false)? {
+                    return Ok(value);
+                }
+                if how == Wait::Drive && (self.lease.is_held() || self.poller.has_devices()) {
+                    break;
+                }
+            }
+        }
+        let mut value = None;
+        self.wait_long(how, event, &what, &mut |last| {
+            value = poll(last)?;
+            Ok(value.is_some())
+        })?;
+        Ok(value.expect("the wait ended on a value"))
+    }
+
+    /// As [`wait`](Self::wait), for a poll that is too dear to repeat without looking at the clock.
+    pub fn wait_long(
+        &self,
+        how: Wait,
+        event: &EventCount,
+        what: &dyn Fn() -> String,
+        poll: &mut dyn FnMut(bool) -> Result<bool>,
+    ) -> Result<()> {
+        let deadline = Deadline::after(self.timeout);
+        let began = Instant::now();
+        let mut checked = began;
+        let mut spins = how != Wait::Sleep;
+        loop {
+            if spins && self.spin(how, &deadline, &mut checked, poll)? {
+                return Ok(());
+            }
+            // A spin that used up its slice was still seeing traffic, so it goes on after the checks.
+            let busy = spins && checked.elapsed() >= deadline.slice();
+            if spins && !busy && how == Wait::Drive {
+                self.lease.end(&self.poller);
+            }
+            let armed = event.arm();
+            if poll(true)? {
+                return Ok(());
+            }
+            self.check()?;
+            deadline.check(what)?;
+            if !busy {
+                event.sleep(armed, deadline.slice());
+                if how != Wait::Sleep {
+                    self.spins_long.store(began.elapsed() < LONGEST_SPIN, Relaxed);
+                }
+                if poll(false)? {
+                    return Ok(());
+                }
+            }
+            spins = busy;
+            checked = Instant::now();
+        }
+    }
+
+    /// Polls until it succeeds, the traffic stops, or it is time to check the deadline.
+    fn spin(
+        &self,
+        how: Wait,
+        deadline: &Deadline,
+        checked: &mut Instant,
+        poll: &mut dyn FnMut(bool) -> Result<bool>,
+    ) -> Result<bool> {
+        let slice = deadline.slice();
+        let polls = if slice.is_zero() { 1 } else { POLLS_PER_CLOCK };
+        let mut quiet_since = *checked;
+        let patience = if self.spins_long.load(Relaxed) { LONGEST_SPIN } else { SPIN };
+        // A software device's round trip takes about `SPIN`, and offering the core in the middle of one doubles it.
+        let yields_from = if self.poller.has_devices() { LONGEST_SPIN / 2 } else { SPIN };
+        loop {
+            let mut moved = false;
+            for round in 0..polls {
+                moved |= how == Wait::Drive && self.drive_some(round);
+                if poll(false)? {
+                    return Ok(true);
+                }
+                std::hint::spin_loop();
+            }
+            let now = Instant::now();
+            if moved {
+                quiet_since = now;
+            }
+            if now - *checked >= slice || now - quiet_since >= patience {
+                return Ok(false);
+            }
+            if now - quiet_since >= yields_from {
+                std::thread::yield_now();
+            }
+        }
+    }
+}

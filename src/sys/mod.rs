@@ -1,0 +1,32 @@
+//! Threads, locks, sockets, deadlines and `fork`: what the layers above need of the operating system.
+#![allow(unsafe_code)]
+
+mod biased_lock;
+mod deadline;
+mod event_count;
+pub(crate) mod fork;
+mod socket;
+pub(crate) mod thread;
+mod unwind;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use biased_lock::{BiasedLock, Visitor};
+pub(crate) use deadline::detached;
+pub use deadline::{Deadline, interruptible, within};
+pub(crate) use event_count::EventCount;
+pub(crate) use socket::Socket;
+pub(crate) use unwind::{finally, on_unwind};
+
+/// Locks without minding poison, because `Drop` and the C interface must not panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Random bytes from the kernel.
+pub(crate) fn random<const N: usize>() -> crate::error::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| crate::error::Error::System(format!("cannot get random bytes: getrandom: {cause}")))?;
+    Ok(bytes)
+}
