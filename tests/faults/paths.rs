@@ -96,7 +96,11 @@ fn a_new_job_connects_again_after_the_path_has_come_back() {
     let first = jobs_of(&nodes);
     first[0].peer(1).unwrap();
     each(&first, |job| job.barrier().unwrap());
+    let peers = [first[0].peer(1).unwrap(), first[1].peer(0).unwrap()];
     relay.flows()[0].sever();
+    // Until the nodes have noticed, a barrier could still pass over the data connections.
+    assert!(crate::support::comes_true(|| !peers.iter().any(farwrite::Peer::is_alive)));
+    drop(peers);
     each(&first, |job| assert_eq!(job.barrier().unwrap_err().rank(), Some(1 - job.rank())));
     let second = jobs_of(&nodes);
     // The rank that was called still has the old session, for its unread messages.
