@@ -33,7 +33,7 @@ pub use node::{
     Destination, Duplex, Node, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected, Release,
     RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
 };
-pub use protocol::queue::Stats;
+pub use protocol::Stats;
 pub use registry::{
     Bool, Byte, C32, C64, C128, DType, Element, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
 };
@@ -43,7 +43,7 @@ pub use sys::{Deadline, interruptible, within};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::memory::Kernel;
-    pub use crate::transport::verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
+    pub use crate::transport::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
 }
 
 #[cfg(doctest)]
@@ -55,5 +55,6 @@ struct Readme;
 #[doc(hidden)]
 pub mod testing {
     pub use crate::control::fuzz::*;
-    pub use crate::transport::verbs::sim::*;
+    pub use crate::transport::fuzz::*;
+    pub use crate::transport::sim::*;
 }

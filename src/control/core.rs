@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::reactor::{Reactor, Status, Wait};
 use crate::registry::Registry;
 use crate::sys::{Deadline, EventCount, Socket, detached, lock, random, thread};
-use crate::transport::verbs::Nics;
+use crate::transport::Transports;
 
 /// The kernel lowers this to its own limit.
 const LISTEN_QUEUE: i32 = 4096;
@@ -33,7 +33,7 @@ pub(crate) struct Core {
     pub settings: Arc<Settings>,
     pub registry: Arc<Registry>,
     pub reactor: Arc<Reactor>,
-    pub nics: Nics,
+    pub transports: Transports,
     /// Rung whenever the control plane has got further.
     pub news: EventCount,
     pub jobs: Jobs,
@@ -54,10 +54,7 @@ impl Core {
         let settings = Arc::new(Settings::new(config)?);
         let secret = secret::load(settings.config.secret.as_deref())?;
         let (reactor, registry) = (Reactor::new(settings.timeout)?, Arc::new(Registry::new()?));
-        let nics = Nics::new(settings.clone(), reactor.clone(), registry.clone());
-        if settings.transport == Transport::Verbs {
-            nics.ends().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
-        }
+        let transports = Transports::new(&settings, &reactor, &registry)?;
         let (listener, bound) = bind(listen, &Deadline::after(settings.timeout))?;
         let identity = Identity {
             id: u64::from_ne_bytes(random()?),
@@ -85,7 +82,7 @@ impl Core {
             settings,
             registry,
             reactor,
-            nics,
+            transports,
             news: EventCount::default(),
             jobs: Jobs::default(),
             obligations: Mutex::default(),
@@ -118,12 +115,7 @@ impl Core {
 
     /// Fails unless the node takes new work.
     pub fn check_running(&self) -> Result<()> {
-        self.reactor.epoch.check()?;
-        match self.reactor.status() {
-            Status::Running => Ok(()),
-            Status::Closing | Status::Closed => Err(Error::node_closed()),
-            Status::Aborted => Err(Error::Aborted),
-        }
+        self.reactor.check_running()
     }
 
     pub fn sessions(&self) -> Vec<Arc<Session>> {
@@ -190,7 +182,7 @@ impl Core {
         let peers = std::mem::take(&mut *lock(&self.peers));
         peers.all.values().for_each(|session| session.discard());
         self.registry.close();
-        self.nics.close();
+        self.transports.close();
     }
 
     /// Ends every wait and every connection now.

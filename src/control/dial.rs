@@ -163,9 +163,9 @@ impl<'a> Dialler<'a> {
         let found = live.cloned().or_else(|| if known { peers.departed(matches) } else { None });
         drop(peers);
         let Some(session) = found.filter(|session| known || session.is_open()) else { return Ok(None) };
-        let settled = || Ok((session.path.get().is_some() || session.has_ended()).then_some(()));
+        let settled = || Ok((session.route().is_some() || session.has_ended()).then_some(()));
         self.deadline.enter(|| self.core.wait(|| format!("{} to choose a transport", session.name()), settled))?;
-        Ok(session.path.get().is_some().then_some(session))
+        Ok(session.route().is_some().then_some(session))
     }
 
     /// Sets `node` once it is known. Gives `None` if some other call is making the session.
@@ -254,7 +254,7 @@ impl<'a> Dialler<'a> {
         drop(peers);
         replaced.inspect(|replaced| replaced.end_because("it has connected again"));
         session.start();
-        let settled = || session.unless_ended(|| session.path.get().map(drop));
+        let settled = || session.unless_ended(|| session.route().map(drop));
         let answered = || self.core.wait(|| format!("{} to answer", session.name()), settled);
         // The peer already uses the session. Its answer is on its way, and a caller that gave up now would never
         // find the messages of a peer that then leaves.

@@ -1,7 +1,6 @@
 //! The far ends of a peer's queues and channels.
 
 use std::collections::{HashMap, VecDeque};
-use std::mem::discriminant;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,13 +8,12 @@ use std::time::Instant;
 use super::Session;
 use super::inbound::{Inbound, Usage};
 use super::mailbox::Mailboxes;
-use super::message::{Closing, OpenPath, Placement, Reply, RingSpec};
+use super::message::{Closing, DataSocket, Placement, Reply, RingSpec};
 use crate::config::Transport;
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
 use crate::sys::{Socket, lock};
-use crate::transport::verbs::{QueuePair, Role};
-use crate::transport::{Endpoint, stream};
+use crate::transport::{Acceptance, Endpoint, Proposal};
 
 /// What one peer may make us hold, beside the bytes of its rings.
 const MAX_QUEUES: usize = 4096;
@@ -35,7 +33,7 @@ pub(super) struct Served {
 
 #[derive(Default)]
 struct FarEnd {
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<(Transport, Box<dyn Endpoint>)>,
     ring: Option<Arc<Inbound>>,
 }
 
@@ -84,7 +82,8 @@ impl Session {
     pub(super) fn open(
         &self,
         queue: u64,
-        path: OpenPath,
+        offer: &Proposal,
+        socket: Option<DataSocket>,
         spec: Option<RingSpec>,
         descriptor: Option<OwnedFd>,
     ) -> Outcome {
@@ -93,29 +92,21 @@ impl Session {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
         drop(served);
-        let responder =
-            |socket| stream::Responder::new(socket, &core.reactor, core.registry.clone(), self.tick_period());
-        let stream = |socket| responder(socket).map(Endpoint::Stream);
-        let (mut nic, mut qp) = (None, None);
-        let endpoint = match path {
-            OpenPath::Mapped => None,
-            OpenPath::Passed => {
+        let socket = match socket {
+            None => None,
+            Some(DataSocket::Passed) => {
                 let socket = descriptor.ok_or(rustix::io::Errno::MFILE.into()).and_then(Socket::received);
-                Some(stream(socket.map_err(|cause| Error::os("receive a data connection", "recvmsg", cause))?)?)
+                Some(socket.map_err(|cause| Error::os("receive a data connection", "recvmsg", cause))?)
             }
-            OpenPath::Parked { socket } => {
-                Some(stream(self.unpark(socket).ok_or_else(|| Error::Protocol("no such data connection".into()))?)?)
+            Some(DataSocket::Parked(id)) => {
+                Some(self.unpark(id).ok_or_else(|| Error::Protocol("no such data connection".into()))?)
             }
-            OpenPath::Verbs { route, qp: far } if core.settings.transport.allows(Transport::Verbs) => {
-                let nic = nic.insert(core.nics.nic(route.near.device)?);
-                let pair = QueuePair::new(nic, route, if spec.is_some() { Role::Credits } else { Role::Nothing })?;
-                qp = Some(pair.address);
-                Some(Endpoint::Verbs(Box::new(pair.connect(far)?)))
-            }
-            OpenPath::Verbs { .. } => return Err(Error::Unavailable("verbs was not offered".into())),
         };
+        let Acceptance { endpoint, answer } =
+            core.transports.accept(offer, socket, spec.is_some(), self.tick_period())?;
+        let domain = self.domain()?;
         let (ring, file) = spec.map(|spec| self.make_ring(queue, spec)).transpose()?.unzip();
-        let mut description = ring.as_ref().map(|ring| self.describe(&ring.entry, nic.as_deref())).transpose()?;
+        let mut description = ring.as_ref().map(|ring| self.describe(&ring.entry, domain.as_deref())).transpose()?;
         let file = file.flatten().filter(|_| self.is_local);
         if let Some(description) = description.as_mut().filter(|_| file.is_some()) {
             description.placement = Some(Placement::WHOLE);
@@ -128,8 +119,8 @@ impl Session {
             None => {
                 // A poster asks for a path again only if it timed out on the last one, which then carried nothing.
                 let endpoints = &mut served.queues.entry(queue).or_default().endpoints;
-                endpoints.retain(|old| endpoint.as_ref().is_none_or(|new| discriminant(old) != discriminant(new)));
-                endpoints.extend(endpoint);
+                endpoints.retain(|(transport, _)| *transport != offer.transport);
+                endpoints.extend(endpoint.map(|endpoint| (offer.transport, endpoint)));
             }
             Some(ring) => {
                 *lock(&ring.endpoint) = endpoint;
@@ -144,7 +135,7 @@ impl Session {
             spec.role.wake(core);
             core.news.wake();
         }
-        Ok((Reply::Opened { qp, ring: description }, file))
+        Ok((Reply::Opened { answer, ring: description }, file))
     }
 
     pub(super) fn on_close_queue(&self, queue: u64, how: Closing) {

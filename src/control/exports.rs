@@ -10,13 +10,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::message::{Description, Message, Placement, Reply};
-use super::{Core, Path, Session};
+use super::{Core, Session};
 use crate::error::Result;
 use crate::memory::Access;
 use crate::registry::Entry;
 use crate::sys::lock;
-use crate::transport::Atomics;
-use crate::transport::verbs::Nic;
+use crate::transport::{Domain, Keys};
 
 struct Quarantine {
     core: Arc<Core>,
@@ -71,10 +70,10 @@ impl Session {
             self.is_watching.store(true, SeqCst);
             self.core.watched.store(true, SeqCst);
         }
-        let nic = self.nic()?;
+        let domain = self.domain()?;
         let lend = |name: &String| {
             let Some(entry) = self.core.registry.find(name)? else { return Ok(None) };
-            let description = self.describe(&entry, nic.as_deref())?;
+            let description = self.describe(&entry, domain.as_deref())?;
             // A release marks the entry and then takes this lock, so it finds the loan or we find the mark.
             let mut exports = lock(&self.exports);
             Ok((!entry.is_released()).then(|| exports.0.entry(entry.id).or_default()).map(|_| description))
@@ -82,28 +81,13 @@ impl Session {
         names.iter().map(lend).collect::<Result<_>>().map(Reply::Found)
     }
 
-    /// The device through which this peer reaches us.
-    pub fn nic(&self) -> Result<Option<Arc<Nic>>> {
-        match self.path() {
-            Path::Verbs(route) => self.core.nics.nic(route.near.device).map(Some),
-            _ => Ok(None),
-        }
-    }
-
-    pub(super) fn describe(&self, entry: &Entry, nic: Option<&Nic>) -> Result<Description> {
+    pub(super) fn describe(&self, entry: &Entry, domain: Option<&dyn Domain>) -> Result<Description> {
         let region = &entry.extent.region;
         let is_mappable = self.is_local && region.mapping.as_ref().is_some_and(|mapping| mapping.has_file());
         Ok(Description {
             id: entry.id,
             meta: entry.meta.clone(),
-            address: entry.extent.address() as u64,
-            remote_key: nic.map_or(Ok((0, 0)), |nic| nic.keys(entry))?.1,
-            first_counter: entry.counters.first,
-            atomics: match &entry.atomic_unit {
-                None => Atomics::Cpu,
-                Some(unit) if nic.is_some_and(|nic| nic.number == unit.device()) => Atomics::SameNic,
-                Some(_) => Atomics::OtherNic,
-            },
+            keys: Keys::export(entry, domain)?,
             placement: is_mappable.then(|| Placement {
                 region: region.id,
                 offset: entry.extent.address() - region.base,

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, Mapping, Region};
 use crate::registry::{MAX_COUNTERS, check_name};
 use crate::sys::{Deadline, finally, lock};
-use crate::transport::Target;
+use crate::transport::{Keys, Target};
 
 #[derive(Default)]
 pub(super) struct Imports {
@@ -113,30 +113,19 @@ impl Session {
         if imports.closed {
             return Err(self.error());
         }
-        let target = imports.by_id.entry(id).or_insert(Arc::new(target?)).clone();
+        let target = imports.by_id.entry(id).or_insert(target?).clone();
         imports.by_name.insert(target.name.clone(), target.clone());
         Ok(Some(target))
     }
 
-    pub(super) fn target(&self, name: &str, description: Description, shared: Option<Extent>) -> Result<Target> {
-        let Description { id, meta, address, remote_key, first_counter, atomics, .. } = description;
-        if !meta.is_consistent() || meta.counters > MAX_COUNTERS {
-            return Err(self.violated("it described a segment that cannot exist"));
+    pub(super) fn target(&self, name: &str, description: Description, mapping: Option<Extent>) -> Result<Arc<Target>> {
+        let Description { id, meta, keys, .. } = description;
+        match Keys::import(&keys) {
+            Some(keys) if meta.is_consistent() && meta.counters <= MAX_COUNTERS => {
+                Ok(Target::new(id, self.token, name, meta, keys, mapping))
+            }
+            _ => Err(self.violated("it described a segment that cannot exist")),
         }
-        let (revoked, writer) = (false.into(), if meta.read_only { 0 } else { self.token }.into());
-        Ok(Target {
-            id,
-            session: self.token,
-            name: name.into(),
-            meta,
-            address,
-            remote_key,
-            first_counter,
-            atomics,
-            shared,
-            revoked,
-            writer,
-        })
     }
 
     fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {

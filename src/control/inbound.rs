@@ -26,7 +26,7 @@ pub(super) struct Usage {
 /// The receiving end of one incarnation of a channel.
 pub(crate) struct Inbound {
     /// Declared first, so that it stops before the ring's memory and counter go.
-    pub endpoint: Mutex<Option<Endpoint>>,
+    pub endpoint: Mutex<Option<Box<dyn Endpoint>>>,
     pub spec: RingSpec,
     pub layout: Layout,
     /// Its counter counts the messages that have arrived, except over shm, where headers say so.

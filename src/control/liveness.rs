@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Session;
 use super::message::Message;
 use super::socket::ControlSocket;
-use super::{Path, Session};
 use crate::sys::lock;
-use crate::transport::stream::{Liveness, Outage};
+use crate::transport::{Heartbeat, Outage, Route};
 
 #[derive(Default)]
 pub(super) struct Vitals {
@@ -40,9 +40,9 @@ impl Session {
         (self.core.settings.liveness.min(self.peer.liveness) / 10).max(Duration::from_millis(10))
     }
 
-    pub(super) fn liveness(&self) -> Liveness {
+    pub(super) fn heartbeat(&self) -> Heartbeat {
         let (interval, limit) = (self.tick_period(), self.core.settings.liveness);
-        Liveness { interval, limit, outage: self.vitals.outage.clone() }
+        Heartbeat { interval, limit, outage: self.vitals.outage.clone() }
     }
 
     pub(super) fn tick(&self, elapsed: Duration, period: Duration) {
@@ -73,7 +73,7 @@ impl Session {
         self.vitals.since_ping.store(0, Relaxed);
         self.send(&Message::Ping);
         // A queue pair reports its failure only to whoever polls it, and its poster may be waiting for something else.
-        if matches!(self.path(), Path::Verbs(_)) {
+        if self.route().is_some_and(Route::has_device) {
             let session = self.arc();
             self.core.worker.run(move || session.probe_queues());
         }

@@ -12,8 +12,7 @@ use super::{Core, Session};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind};
 use crate::registry::{DType, Meta};
-use crate::transport::Atomics;
-use crate::transport::verbs::{End, QpAddress, Route};
+use crate::transport::{Opaque, Proposal};
 
 pub(crate) const HEADER: usize = 4;
 pub(crate) const MAX_FRAME: usize = 4 << 20;
@@ -68,8 +67,8 @@ pub(crate) enum Message {
     },
     Attached,
 
-    /// The dialler's choice of transport. Over shm both sides send it, with their counter tables.
-    Ready(Choice),
+    /// The dialler's choice of a route. Over shm both sides send it, with their counter tables.
+    Ready(Proposal),
     Ping,
     /// The sender is leaving, and still has operations to deliver.
     Delivering,
@@ -118,19 +117,9 @@ pub(crate) enum Closing {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Choice {
-    Shm,
-    /// As the receiver sees it.
-    Verbs(Route),
-    Tcp {
-        fallback: Option<String>,
-    },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[allow(clippy::large_enum_variant, reason = "one is made for a call, and none is kept")]
 pub(crate) enum Request {
-    Ends,
+    /// Asks for the addresses of the callee's devices.
+    Addresses,
     Lookup {
         #[serde(deserialize_with = "page")]
         names: Vec<String>,
@@ -149,24 +138,19 @@ pub(crate) enum Request {
     },
     Open {
         queue: u64,
-        path: OpenPath,
+        offer: Proposal,
+        socket: Option<DataSocket>,
         ring: Option<RingSpec>,
     },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum OpenPath {
-    /// A ring that the sender maps needs no far end.
-    Mapped,
-    /// A stream on the descriptor that comes with the call.
+/// Where the callee finds the socket for a path that needs one.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum DataSocket {
+    /// It comes with the call, as a descriptor.
     Passed,
-    Parked {
-        socket: u64,
-    },
-    Verbs {
-        route: Route,
-        qp: QpAddress,
-    },
+    /// It has been parked under this number.
+    Parked(u64),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -211,20 +195,17 @@ impl Role {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Done,
-    Ends(Vec<End>),
+    Addresses(Opaque),
     Found(#[serde(deserialize_with = "page")] Vec<Option<Description>>),
     Names(#[serde(deserialize_with = "page")] Vec<(u64, String)>),
-    Opened { qp: Option<QpAddress>, ring: Option<Description> },
+    Opened { answer: Opaque, ring: Option<Description> },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Description {
     pub id: u64,
     pub meta: Meta,
-    pub address: u64,
-    pub remote_key: u32,
-    pub first_counter: u32,
-    pub atomics: Atomics,
+    pub keys: Opaque,
     pub placement: Option<Placement>,
 }
 

@@ -38,7 +38,7 @@ pub(crate) use exports::release;
 pub(crate) use inbound::Inbound;
 pub(crate) use mailbox::Claim;
 pub(crate) use queue_handle::{OpenedRing, QueueHandle};
-pub(crate) use session::{Path, Session};
+pub(crate) use session::Session;
 
 pub(crate) use self::core::Core;
 #[cfg(feature = "ffi")]

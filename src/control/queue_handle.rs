@@ -1,22 +1,21 @@
-//! A link with its far end: opening it, waiting on it, and closing it. Queues and channel senders are built on this.
+//! A queue with its far end: opening it, waiting on it, and closing it. Queues and channel senders are built on this.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::message::{Closing, OpenPath, Placement, RingSpec};
+use super::Session;
+use super::message::{Closing, Placement, RingSpec};
 use super::open::Opened;
 use super::queues::closed;
-use super::{Path, Session};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Lender, Span};
-use crate::protocol::queue::{Direct, Flush, QueueState};
+use crate::memory::{Borrow, Span};
+use crate::protocol::{Completion, QueueState};
 use crate::reactor::Wait;
 use crate::registry::{Entry, User};
 use crate::sys::fork::Epoch;
 use crate::sys::{BiasedLock, detached, finally, lock};
-use crate::transport::verbs::Nic;
-use crate::transport::{Action, CompletionPoint, Fault, Operation, Step, Target, shm, stream};
+use crate::transport::{Action, Domain, Fault, Local, Operation, Progress, Step, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -34,8 +33,7 @@ pub(crate) struct QueueHandle {
     pub session: Arc<Session>,
     id: u64,
     stage: Stage,
-    nic: Option<Arc<Nic>>,
-    lender: Lender,
+    domain: Option<Arc<dyn Domain>>,
     reader_gone: Arc<AtomicBool>,
     /// Memory that small reads by name pass through.
     pub scratch: Option<Arc<Entry>>,
@@ -43,7 +41,7 @@ pub(crate) struct QueueHandle {
 
 /// A ring at the peer, and the entry whose counter takes its credits.
 pub(crate) struct OpenedRing {
-    pub target: Target,
+    pub target: Arc<Target>,
     pub credit: Arc<Entry>,
 }
 
@@ -77,28 +75,19 @@ impl QueueHandle {
         session.check()?;
         let (id, spec) = (session.next_id(), ring.map(|(spec, _)| spec));
         // Listed first, so that a drain or a fence that starts while we open finds it.
-        let (state, reader_gone) = (BiasedLock::new(QueueState::new(session.token)), Arc::new(AtomicBool::new(false)));
+        let (state, reader_gone) =
+            (BiasedLock::new(QueueState::new(session.token, session.user)), Arc::new(AtomicBool::new(false)));
         lock(&session.queues).open.insert(id, (state.visitor(), reader_gone.clone()));
-        let (epoch, user, lender) = (session.core.reactor.epoch, session.user, Lender::default());
-        let (stage, nic, scratch) = (Stage::Opening, None, None);
-        let mut handle =
-            Self { state, epoch, user, session: session.clone(), id, stage, nic, lender, reader_gone, scratch };
-        let (direct, stream, opened) = session.check().and_then(|()| match session.path() {
-            Path::Shm => {
-                let direct = Direct::Shm(shm::Poster::new(session.counters()?));
-                let opened = spec.map(|_| session.call_open(id, OpenPath::Mapped, spec, None)).transpose()?;
-                Ok((direct, None, opened.unwrap_or_default().1))
-            }
-            Path::Verbs(route) => {
-                handle.nic = session.nic()?;
-                session.open_verbs(id, route, spec).map(|(poster, opened)| (Direct::Verbs(poster), None, opened))
-            }
-            Path::Tcp { .. } => {
-                session.open_stream(id, ring).map(|(stream, opened)| (Direct::None, Some(stream), opened))
-            }
-        })?;
-        let mut paths = Some((direct, stream));
-        handle.state.enter(|link| paths.take().map(|(direct, stream)| link.attach(Some(direct), stream)));
+        let (epoch, user) = (session.core.reactor.epoch, session.user);
+        let (stage, domain, scratch) = (Stage::Opening, None, None);
+        let mut handle = Self { state, epoch, user, session: session.clone(), id, stage, domain, reader_gone, scratch };
+        session.check()?;
+        let route = session.route().ok_or_else(|| session.error())?;
+        handle.domain = route.domain()?;
+        let offer = route.offer(session.path_settings(ring.map(|(_, credit)| credit.clone())));
+        let offer = offer.or_else(|error| session.check().and(Err(error)))?;
+        let (path, opened) = session.open_path(id, offer, spec)?;
+        handle.state.enter(|link| link.attach(path));
         Ok((handle, opened))
     }
 
@@ -115,7 +104,7 @@ impl QueueHandle {
         target: &Target,
         offset: usize,
         notify: Option<u32>,
-    ) -> Result<CompletionPoint> {
+    ) -> Result<Completion> {
         self.post(Action::Write { from, notify }, entry, target, offset)
     }
 
@@ -127,7 +116,7 @@ impl QueueHandle {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Result<CompletionPoint> {
+    ) -> Result<Completion> {
         self.post_now(action, entry, target, offset).map_or_else(|| self.post_slowly(action, entry, target, offset), Ok)
     }
 
@@ -139,13 +128,13 @@ impl QueueHandle {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Option<CompletionPoint> {
-        let user = self.user;
-        self.epoch.is_current().then_some(&mut self.state)?.try_enter(
+    ) -> Option<Completion> {
+        if !self.epoch.is_current() {
+            return None;
+        }
+        self.state.try_enter(
             #[inline(always)]
-            move |link| {
-                entry.is_none_or(|entry| entry.admits(user)).then_some(link)?.post_now(action, entry, target, offset)
-            },
+            move |state| state.try_post(action, entry, target, offset),
         )?
     }
 
@@ -156,55 +145,57 @@ impl QueueHandle {
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Result<CompletionPoint> {
+    ) -> Result<Completion> {
         self.session.check()?;
         self.check_whole()?;
-        let mut operation = Operation::new(action, entry, target, offset);
+        let mut key = 0;
         if let Some(entry) = entry {
             if !entry.admits(self.user) {
                 entry.mark(self.user)?;
             }
-            operation.local_key = self.nic.as_ref().map_or(Ok(0), |nic| nic.local_key(entry))?;
+            if let Some(domain) = &self.domain {
+                key = domain.local_key(entry)?;
+            }
         }
-        let (takes_stream, lacks_stream) =
-            self.state.enter(|link| (link.takes_stream(&operation), link.lacks_stream()));
-        if takes_stream && lacks_stream {
-            let mut stream = Some(self.session.open_stream(self.id, None)?.0);
-            self.state.enter(|link| link.attach(None, stream.take()));
+        if self.state.enter(|link| link.lacks_path_for(action, target)) {
+            let offer = self.session.core.transports.offer_fallback(self.session.path_settings(None));
+            let (path, _) = self.session.open_path(self.id, offer, None)?;
+            self.state.enter(|link| link.attach(path));
         }
-        let (readable, writable) = match action {
-            Action::Write { from, .. } if entry.is_none() && takes_stream && from.len() > stream::SMALL => (from, None),
-            Action::Read { into } if entry.is_none() && takes_stream => (into.as_span(), Some(into)),
-            _ => return self.carry_out(operation),
-        };
-        self.lender.clone().lend(readable, writable, |loan| self.carry_out(Operation { loan: Some(loan), ..operation }))
+        let writable = if let Action::Read { into } = action { Some(into) } else { None };
+        Borrow::scope(action.local(), writable, |borrow| {
+            let local = entry.map_or(Local::Borrowed(borrow), |entry| Local::Segment { extent: &entry.extent, key });
+            self.carry_out(&Operation { action, local, target, offset }, entry)
+        })
     }
 
-    fn carry_out(&mut self, operation: Operation<'_>) -> Result<CompletionPoint> {
-        let (target, mut stalled) = (operation.target, false);
+    fn carry_out(&mut self, operation: &Operation<'_>, entry: Option<&Entry>) -> Result<Completion> {
+        let mut stalled = false;
         let verb = match operation.action {
             Action::Write { .. } => "a write to",
             Action::Read { .. } => "a read of",
             Action::Atomic(_) => "an atomic on",
         };
         finally(
-            &mut (self, operation, false),
-            |(handle, operation, is_released)| {
-                handle.until(&|| format!("{verb} {:?}", target.name), |link| {
-                    let step = link.step(operation);
-                    // Noted here, since a session that is leaving gives its own error instead.
-                    *is_released = matches!(step, Err(Fault::Refused(Error::Released { .. })));
-                    if matches!(step, Ok(None)) && operation.awaits.is_none() && !std::mem::replace(&mut stalled, true)
-                    {
+            &mut (self, Progress::default(), None),
+            |(handle, progress, posted)| {
+                handle.until(&|| format!("{verb} {:?}", operation.target.name), |link| {
+                    if posted.is_none() {
+                        *posted = link.step(operation, entry, progress)?;
+                    }
+                    if posted.is_none() && progress.awaits.is_none() && !std::mem::replace(&mut stalled, true) {
                         link.stats.stalls += 1;
                     }
-                    step
+                    match *posted {
+                        Some(later @ (Completion::OnPrimary(_) | Completion::OnFallback(_))) if entry.is_none() => {
+                            Ok(link.poll(later)?.map(|()| Completion::Done))
+                        }
+                        posted => Ok(posted),
+                    }
                 })
             },
-            |(handle, operation, is_released), outcome| match outcome {
-                Err(error) if operation.accepted && !*is_released => {
-                    handle.give_up(error, operation.awaits).map(|()| CompletionPoint::Done)
-                }
+            |(handle, progress, posted), outcome| match outcome {
+                Err(error) if progress.accepted => handle.give_up(error, *posted).map(|()| Completion::Done),
                 outcome => outcome,
             },
         )
@@ -213,7 +204,7 @@ impl QueueHandle {
     /// Fails this handle for good, after `error` ended an operation half way. What was posted before still lands.
     ///
     /// It gives the error back, unless `unsent` is the mark of a write that has left after all.
-    pub fn give_up(&mut self, error: Error, unsent: Option<CompletionPoint>) -> Result<()> {
+    pub fn give_up(&mut self, error: Error, unsent: Option<Completion>) -> Result<()> {
         if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
             self.stop(error.clone(), Closing::Failed);
         } else if self.stage == Stage::Open && self.epoch.is_current() {
@@ -296,11 +287,11 @@ impl QueueHandle {
 
     /// A flush, as a step to repeat.
     pub fn flush_step(&mut self) -> impl FnMut(&mut QueueState) -> Step<()> + use<> {
-        let (mut flush, is_lost) = (Flush::default(), self.session.has_ended().then(|| self.session.error()));
+        let (mut sequence, is_lost) = (None, self.session.has_ended().then(|| self.session.error()));
         // Over shm a flush asks the peer nothing, so it would not notice the loss by itself.
         move |link| match &is_lost {
             Some(error) if !link.is_flushed() => Err(error.clone().into()),
-            _ => link.flush(&mut flush),
+            _ => link.flush_to(*sequence.get_or_insert(link.sequence())),
         }
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::message::{Closing, Message};
 use super::{QueueHandle, Session};
 use crate::error::{Error, Result};
-use crate::protocol::queue::{Flush, QueueState, Stats};
+use crate::protocol::{QueueState, Stats};
 use crate::sys::{Visitor, finally, lock};
 use crate::transport::Fault;
 
@@ -42,7 +42,7 @@ impl Queues {
 
 /// A flush of all of a session's links, made without their posters.
 pub(super) struct Drain {
-    pending: Vec<(Visitor<QueueState>, Flush)>,
+    pending: Vec<(Visitor<QueueState>, Option<u64>)>,
     to_the_end: bool,
 }
 
@@ -52,7 +52,7 @@ impl Drain {
     }
 
     fn of(links: Vec<Visitor<QueueState>>) -> Self {
-        Self { pending: links.into_iter().map(|link| (link, Flush::default())).collect(), to_the_end: false }
+        Self { pending: links.into_iter().map(|link| (link, None)).collect(), to_the_end: false }
     }
 
     /// Also refuses new posts, and waits for the operations that have begun.
@@ -64,12 +64,16 @@ impl Drain {
 
     pub fn is_done(&mut self, session: &Session) -> bool {
         let mut broken = None;
-        self.pending.retain_mut(|(link, flush)| {
+        self.pending.retain_mut(|(link, sequence)| {
             link.visit(|link| match (self.to_the_end && link.is_mid_operation(), link.is_stopped()) {
                 (_, true) => false,
                 (true, _) => true,
                 // A broken link may still be moving data. It counts as drained once the fence has stopped it.
-                _ => !matches!(link.flush(flush).map_err(|fault| broken = Some(Error::from(fault))), Ok(Some(()))),
+                _ => {
+                    let sequence =
+                        if self.to_the_end { link.sequence() } else { *sequence.get_or_insert(link.sequence()) };
+                    !matches!(link.flush_to(sequence).map_err(|fault| broken = Some(Error::from(fault))), Ok(Some(())))
+                }
             })
         });
         if let Some(error) = broken.filter(|_| !session.has_ended()) {
@@ -143,7 +147,7 @@ impl Session {
     /// Loses the peer if a path has failed.
     pub(super) fn probe_queues(&self) {
         for link in self.links() {
-            if let Err(Fault::Broken(reason)) = link.visit(QueueState::health)
+            if let Err(Fault::Broken(reason)) = link.visit(QueueState::check_paths)
                 && self.is_open()
             {
                 self.lose(&reason);

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::endpoints::Outcome;
 use super::message::{MAX_NAMES, Reply, Request};
-use super::{Path, Session, dial};
+use super::{Session, dial};
 use crate::error::Error;
 use crate::memory::Mapping;
 use crate::sys::{lock, thread, within};
+use crate::transport::Route;
 
 const MAX_SLOW_CALLS: usize = 1024;
 
@@ -18,7 +19,7 @@ const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
 impl Session {
     pub(super) fn serve(&self, id: u64, request: Request, descriptor: Option<OwnedFd>) {
         let is_quick = match &request {
-            Request::Lookup { names, .. } => names.is_empty() || !matches!(self.path(), Path::Verbs(_)),
+            Request::Lookup { names, .. } => names.is_empty() || !self.route().is_some_and(Route::has_device),
             other => matches!(other, Request::Names { .. } | Request::Map { .. }),
         };
         if is_quick {
@@ -44,7 +45,7 @@ impl Session {
     fn answer(&self, request: Request, descriptor: Option<OwnedFd>) -> Outcome {
         let core = &self.core;
         let reply = match request {
-            Request::Ends => Reply::Ends(core.nics.ends().map_err(Error::Unavailable)?),
+            Request::Addresses => Reply::Addresses(core.transports.addresses()?),
             Request::Lookup { names, watch } => self.lend(&names, watch)?,
             Request::Names { after } => Reply::Names(core.registry.names(after, MAX_NAMES)?),
             Request::Map { segment } => {
@@ -57,7 +58,7 @@ impl Session {
                 self.park(socket, within(DIAL_BACK_LIMIT, || dial::attach(self, to, socket))?);
                 Reply::Done
             }
-            Request::Open { queue, path, ring } => return self.open(queue, path, ring, descriptor),
+            Request::Open { queue, offer, socket, ring } => return self.open(queue, &offer, socket, ring, descriptor),
         };
         Ok((reply, None))
     }

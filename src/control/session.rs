@@ -15,36 +15,18 @@ use super::handshake::Key;
 use super::imports::Imports;
 use super::jobs::Generations;
 use super::liveness::Vitals;
-use super::message::{Choice, Failure, Identity, Message, Reply, Request};
+use super::message::{Failure, Identity, Message, Reply, Request};
 use super::queues::Queues;
 use super::shutdown::Parting;
 use super::socket::{ControlSocket, Received};
-use crate::config::Transport;
 use crate::error::{Error, Result};
 use crate::reactor::Token;
 use crate::registry::{Table, User};
 use crate::sys::{Socket, finally, lock};
-use crate::transport::verbs::Route;
+use crate::transport::{Domain, Route};
 
 /// How much of the reason that a peer gives for leaving goes into errors and logs.
 const MAX_REASON: usize = 4096;
-
-/// The transport that a session has settled on.
-pub(crate) enum Path {
-    Shm,
-    Verbs(Route),
-    Tcp { fallback: Option<String> },
-}
-
-impl Path {
-    pub fn transport(&self) -> Transport {
-        match self {
-            Self::Shm => Transport::Shm,
-            Self::Verbs(_) => Transport::Verbs,
-            Self::Tcp { .. } => Transport::Tcp,
-        }
-    }
-}
 
 /// A control connection that has been through its handshake.
 pub(super) struct Connection {
@@ -76,8 +58,7 @@ pub(crate) struct Session {
     pub(super) dialled: Option<SocketAddr>,
     /// The control socket is a Unix socket, so the transport is shm and the peer may map our memory.
     pub is_local: bool,
-    pub(super) path: OnceLock<Path>,
-    pub(super) counters: Mutex<Option<Arc<Table>>>,
+    pub(super) route: OnceLock<Box<dyn Route>>,
     pub(super) wire: Mutex<Option<ControlSocket>>,
     pub(super) parting: Parting,
     pub(super) imports: Mutex<Imports>,
@@ -104,8 +85,7 @@ impl Session {
             key: connection.key,
             dialled: connection.dialled,
             is_local: connection.is_local,
-            path: OnceLock::new(),
-            counters: Mutex::default(),
+            route: OnceLock::new(),
             wire: Mutex::new(Some(ControlSocket::new(
                 connection.socket,
                 connection.far_end,
@@ -130,9 +110,11 @@ impl Session {
     /// Starts serving a session that is in the table of peers.
     pub(super) fn start(&self) {
         // Before anything can be received, so that no answer of ours precedes the table.
-        let shared = self.is_local.then(|| self.core.registry.table().share()).transpose();
+        let shared = self.is_local.then(|| self.core.transports.propose_local()).transpose();
         let started = shared.and_then(|table| {
-            table.into_iter().for_each(|table| self.send_with(&Message::Ready(Choice::Shm), Some(table)));
+            if let Some((proposal, table)) = table {
+                self.send_with(&Message::Ready(proposal), Some(table));
+            }
             lock(&self.wire).as_ref().map_or(Ok(()), ControlSocket::watch)
         });
         if let Err(error) = started.and_then(|()| self.core.check_running()) {
@@ -147,18 +129,23 @@ impl Session {
         self.me.upgrade().expect("a session is used only through its Arc")
     }
 
-    pub fn path(&self) -> &Path {
-        static UNSETTLED: Path = Path::Tcp { fallback: None };
-        self.path.get().unwrap_or(&UNSETTLED)
+    /// The route, once the two sides have settled on one.
+    pub fn route(&self) -> Option<&dyn Route> {
+        self.route.get().map(Box::as_ref)
+    }
+
+    /// The device through which this peer reaches us, if there is one.
+    pub fn domain(&self) -> Result<Option<Arc<dyn Domain>>> {
+        self.route().map_or(Ok(None), Route::domain)
     }
 
     pub fn is_connected(&self) -> bool {
-        self.is_open() && self.path.get().is_some()
+        self.is_open() && self.route().is_some()
     }
 
     /// A shm peer's counters.
     pub fn counters(&self) -> Result<Arc<Table>> {
-        lock(&self.counters).clone().ok_or_else(|| self.error())
+        self.route().and_then(Route::peer_counters).ok_or_else(|| self.error())
     }
 
     pub fn set_label(&self, label: String) {
@@ -288,7 +275,7 @@ impl Session {
 
     fn handle(&self, (message, descriptor): Received) {
         match message {
-            Message::Ready(choice) => self.on_choice(choice, descriptor),
+            Message::Ready(choice) => self.on_choice(&choice, descriptor),
             Message::Ping => {}
             Message::Delivering => self.on_delivering(),
             Message::Job { label, news } => self.core.jobs.receive(&self.arc(), label, news),

@@ -181,7 +181,9 @@ impl Session {
         }
         let rings = self.stop_serving();
         lock(&self.imports).revoke_all();
-        *lock(&self.counters) = None;
+        if let Some(route) = self.route() {
+            route.close();
+        }
         let mut peers = lock(&self.core.peers);
         self.parting.ended.store(true, SeqCst);
         let evicted = peers.retire(self, self.core.settings.backlog);

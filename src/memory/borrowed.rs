@@ -1,5 +1,6 @@
-//! Memory that another thread may use later: either owned, or lent for the length of a call.
+//! Memory that another thread may use later: either owned, or borrowed for the length of a call.
 
+use std::cell::OnceCell;
 use std::sync::{Arc, Mutex};
 
 use super::{Extent, Span, SpanMut};
@@ -7,73 +8,111 @@ use crate::sys::lock;
 
 #[derive(Default)]
 struct Slot {
-    /// Tells a loan from the earlier ones through the same lender.
+    /// Tells this buffer from the earlier ones of the same lender.
     serial: u64,
     readable: Option<Span<'static>>,
     writable: Option<SpanMut<'static>>,
 }
 
-/// Lends one span at a time, with no allocation.
-#[derive(Clone, Default)]
+/// A place for one [`BorrowedBuffer`] at a time, so that lending allocates nothing. A new buffer ends the last one.
+#[derive(Default)]
 pub(crate) struct Lender(Arc<Mutex<Slot>>);
 
-/// A claim on borrowed memory that lapses when the call that lent it returns.
+/// A caller's memory, in a form that other threads can keep. It lapses when that call returns, and gives no bytes
+/// after that. The call waits for a use that is under way.
 #[derive(Clone)]
-pub(crate) struct BorrowedBuffer(Arc<Mutex<Slot>>, u64);
+pub(crate) struct BorrowedBuffer {
+    slot: Arc<Mutex<Slot>>,
+    serial: u64,
+}
 
-impl Lender {
-    pub fn lend<R>(
-        &self,
-        readable: Span<'_>,
-        writable: Option<SpanMut<'_>>,
-        body: impl FnOnce(&BorrowedBuffer) -> R,
-    ) -> R {
-        struct Recall<'a>(&'a Mutex<Slot>);
-        impl Drop for Recall<'_> {
-            fn drop(&mut self) {
-                let mut slot = lock(self.0);
-                (slot.readable, slot.writable) = (None, None);
+/// A caller's memory during one call. It costs no lock unless it is [lent](Self::lend).
+pub(crate) struct Borrow<'a> {
+    readable: Span<'a>,
+    writable: Option<SpanMut<'a>>,
+    lent: OnceCell<BorrowedBuffer>,
+}
+
+impl<'a> Borrow<'a> {
+    /// `body` gets only a reference, so it cannot keep the destructor from running.
+    #[inline]
+    pub fn scope<R>(readable: Span<'a>, writable: Option<SpanMut<'a>>, body: impl FnOnce(&Self) -> R) -> R {
+        body(&Self { readable, writable, lent: OnceCell::new() })
+    }
+
+    pub fn lend(&self, lender: &Lender) -> BorrowedBuffer {
+        let fill_slot = || {
+            let mut slot = lock(&lender.0);
+            // SAFETY: the spans are used only under the lock, and our destructor removes them before their borrow ends.
+            unsafe {
+                slot.readable = Some(Span::from_raw(self.readable.ptr(), self.readable.len()));
+                slot.writable = self.writable.map(|span| SpanMut::from_raw(span.ptr(), span.len()));
             }
+            slot.serial += 1;
+            BorrowedBuffer { slot: lender.0.clone(), serial: slot.serial }
+        };
+        self.lent.get_or_init(fill_slot).clone()
+    }
+}
+
+impl Drop for Borrow<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(buffer) = self.lent.get() else { return };
+        let mut slot = lock(&buffer.slot);
+        if slot.serial == buffer.serial {
+            slot.readable = None;
+            slot.writable = None;
         }
-        let _recall = Recall(&self.0);
-        let mut slot = lock(&self.0);
-        // SAFETY: the spans are used only under the lock, and `Recall` removes them before their borrow ends.
-        unsafe {
-            slot.readable = Some(Span::from_raw(readable.ptr(), readable.len()));
-            slot.writable = writable.map(|span| SpanMut::from_raw(span.ptr(), span.len()));
-        }
-        slot.serial += 1;
-        let loan = BorrowedBuffer(self.0.clone(), slot.serial);
-        drop(slot);
-        body(&loan)
     }
 }
 
 pub(crate) enum Held {
     Owned(Extent),
-    Lent(BorrowedBuffer),
+    Borrowed(BorrowedBuffer),
 }
 
 impl Held {
-    /// Runs `body` on the bytes, unless the loan has lapsed.
+    /// Runs `body` on the bytes, unless they were borrowed and have lapsed.
     pub fn read<R>(&self, body: impl FnOnce(Span<'_>) -> R) -> Option<R> {
         match self {
             Self::Owned(extent) => Some(body(extent.span())),
-            Self::Lent(BorrowedBuffer(slot, serial)) => {
-                let slot = lock(slot);
-                slot.readable.filter(|_| slot.serial == *serial).map(body)
+            Self::Borrowed(buffer) => {
+                let slot = lock(&buffer.slot);
+                slot.readable.filter(|_| slot.serial == buffer.serial).map(body)
             }
         }
     }
 
-    /// Runs `body` on the bytes, unless the loan has lapsed or they are not writable.
+    /// As [`read`](Self::read), and only if the bytes are writable.
     pub fn write<R>(&self, body: impl FnOnce(SpanMut<'_>) -> R) -> Option<R> {
         match self {
             Self::Owned(extent) => extent.span_mut().map(body),
-            Self::Lent(BorrowedBuffer(slot, serial)) => {
-                let slot = lock(slot);
-                slot.writable.filter(|_| slot.serial == *serial).map(body)
+            Self::Borrowed(buffer) => {
+                let slot = lock(&buffer.slot);
+                slot.writable.filter(|_| slot.serial == buffer.serial).map(body)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_lapses_with_its_call_and_never_shows_a_later_one() {
+        let lender = Lender::default();
+        let len = |held: &Held| held.read(|span| span.len());
+        let first = Borrow::scope(Span::new(&[1]), None, |borrow| {
+            let held = Held::Borrowed(borrow.lend(&lender));
+            assert_eq!((len(&held), held.write(|_| ())), (Some(1), None));
+            held
+        });
+        assert_eq!(len(&first), None);
+        Borrow::scope(Span::new(&[1, 2]), None, |borrow| {
+            let second = Held::Borrowed(borrow.lend(&lender));
+            assert_eq!((len(&first), len(&second)), (None, Some(2)));
+        });
     }
 }

@@ -16,7 +16,7 @@ mod socket_io;
 mod span;
 
 pub(crate) use arena::Arenas;
-pub(crate) use borrowed::{BorrowedBuffer, Held, Lender};
+pub(crate) use borrowed::{Borrow, Held, Lender};
 pub(crate) use copy::Handover;
 pub use copy::Kernel;
 pub(crate) use mapping::Mapping;

@@ -115,7 +115,7 @@ struct Staged {
 }
 
 fn read_piece(handle: &mut QueueHandle, transfer: &mut Transfer<'_>, index: usize, staged: &mut Staged) -> Result<()> {
-    let never_blocks = transfer.memory.entry.is_some() || transfer.target.shared.is_some();
+    let never_blocks = transfer.memory.entry.is_some() || transfer.target.mapping.is_some();
     let piece = transfer.piece().filter(|&piece| never_blocks || piece >= STAGING / 4);
     let (offset, len) = transfer.remote.take(piece.unwrap_or(STAGING - staged.bytes));
     if let Some(whole) = transfer.memory.writable.filter(|_| piece.is_some()) {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use super::membership::Seat;
 use super::{Duplex, Life, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
 use crate::config::Transport;
+use crate::control::Session;
 use crate::control::jobs::Scope;
 use crate::control::message::Role;
-use crate::control::{Path, Session};
 use crate::error::Result;
-use crate::protocol::queue::Stats;
+use crate::protocol::Stats;
 use crate::registry::{Byte, DType, Element};
+use crate::transport::Route;
 
 /// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
 ///
@@ -44,23 +45,17 @@ impl Peer {
 
     /// The transport in use, which is never [`Transport::Auto`].
     pub fn transport(&self) -> Transport {
-        self.session.path().transport()
+        self.session.route().map_or(Transport::Tcp, Route::transport)
     }
 
     /// Over verbs, the device and port at this end and at the peer's, as in `mlx5_0:1`.
     pub fn devices(&self) -> Option<(String, String)> {
-        match self.session.path() {
-            Path::Verbs(route) => Some((route.near.to_string(), route.far.to_string())),
-            _ => None,
-        }
+        self.session.route()?.ports()
     }
 
     /// Why verbs is not in use, if it was tried and TCP took its place.
     pub fn fallback_reason(&self) -> Option<&str> {
-        match self.session.path() {
-            Path::Tcp { fallback } => fallback.as_deref(),
-            _ => None,
-        }
+        self.session.route()?.fallback_reason()
     }
 
     /// Whether it is connected, as far as this node knows.

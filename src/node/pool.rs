@@ -134,7 +134,7 @@ impl Pool {
         if meta.bytes > 0 && address.is_some_and(|address| !address.is_multiple_of(alignment)) {
             return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
         }
-        let atomic_unit = if nic_atomics { core.nics.atomic_unit()? } else { None };
+        let atomic_unit = if nic_atomics { core.transports.atomic_unit()? } else { None };
         let request = Publication { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
         let entry = core.registry.publish(request, memory)?;
         core.announce();

@@ -10,14 +10,15 @@ use super::{Destination, Life, Peer, RemoteSegment, RemoteSlice, Source};
 use crate::control::QueueHandle;
 use crate::error::{Error, Result};
 use crate::memory::Span;
+use crate::protocol::Completion;
 use crate::reactor::Token;
 use crate::registry::{Atomic, Element};
-use crate::transport::{Action, CompletionPoint, Target};
+use crate::transport::{Action, Target};
 
 /// A posted operation. When it is [done](Queue::wait), its source may be reused, or the data read has arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
-    mark: CompletionPoint,
+    mark: Completion,
     queue: u32,
 }
 
@@ -106,7 +107,7 @@ impl Queue {
         source: impl Source<'a, T>,
         to: RemoteSlice<'_, T>,
         notify: Option<u32>,
-    ) -> Option<CompletionPoint> {
+    ) -> Option<Completion> {
         let (from, target) = (source.readable_now()?, to.target);
         let (offset, len) = to.range.within::<T>(target.meta.bytes)?;
         // The link checks the target's session and access, but lets a notification alone reach a read-only one.
@@ -181,10 +182,10 @@ impl Queue {
     }
 
     fn atomic(&mut self, target: &Target, index: usize, size: usize, atomic: Atomic) -> Result<u64> {
-        let offset = target.meta.check_word(&target.name, target.address as usize, index, size)?;
+        let offset = target.meta.check_word(&target.name, target.keys.address as usize, index, size)?;
         self.check(target, true)?;
         match self.handle.post(Action::Atomic(atomic), None, target, offset)? {
-            CompletionPoint::Value(old) => Ok(old),
+            Completion::Value(old) => Ok(old),
             _ => unreachable!("an atomic ends with its value"),
         }
     }
@@ -227,24 +228,24 @@ impl Queue {
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<()> {
         match self.mark(ticket)? {
-            CompletionPoint::Done => Ok(()),
+            Completion::Done => Ok(()),
             mark => self.wait_for(mark),
         }
     }
 
     #[inline(never)]
-    fn wait_for(&mut self, mark: CompletionPoint) -> Result<()> {
-        self.handle.until(&|| "an operation".into(), |link| link.is_done(mark))
+    fn wait_for(&mut self, mark: Completion) -> Result<()> {
+        self.handle.until(&|| "an operation".into(), |link| link.poll(mark))
     }
 
     /// As [`wait`](Self::wait), without waiting.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         let mark = self.mark(ticket)?;
-        self.handle.poll(|link| link.is_done(mark)).map(|done| done.is_some())
+        self.handle.poll(|link| link.poll(mark)).map(|done| done.is_some())
     }
 
     #[inline(always)]
-    fn mark(&self, ticket: Ticket) -> Result<CompletionPoint> {
+    fn mark(&self, ticket: Ticket) -> Result<Completion> {
         if ticket.queue == self.serial {
             Ok(ticket.mark)
         } else {

@@ -102,7 +102,7 @@ impl<T: Element> Segment<T> {
     /// Registers the memory with this node's RDMA device now, not at its first use. With no device it does nothing.
     pub fn pin(&self) -> Result<()> {
         self.core.reactor.check()?;
-        self.core.nics.preferred()?.map_or(Ok(()), |(_, nic)| nic.keys(&self.entry).map(drop))
+        self.core.transports.pin(&self.entry)
     }
 
     /// How many notifications counter `id` has had. This is the form of the waits that does not block.

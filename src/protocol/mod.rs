@@ -1,4 +1,12 @@
-//! Protocols over the transports.
+//! What is built on paths: queues, their order, and channels.
+//!
+//! A protocol decides from a path's capabilities. It makes no system call of its own, reads no clock and never waits, so
+//! a test can drive it over a model of a path.
 
 pub(crate) mod channel;
-pub(crate) mod queue;
+mod order;
+mod queue;
+mod stats;
+
+pub(crate) use queue::{Completion, QueueState};
+pub use stats::Stats;

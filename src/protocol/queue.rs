@@ -1,298 +1,213 @@
-//! The posting end of one queue: which path an operation takes, and the order between paths.
-//!
-//! A link has a direct path (shm or verbs) or none, and a stream for all that the owner must do on our behalf: every
-//! operation over TCP, memory that shm cannot map, and atomics that are not ours to do.
+//! The posting end of one queue.
 
 use std::sync::Arc;
 
+use super::Stats;
+use super::order::{self, Plan, Which};
 use crate::error::Error;
 use crate::memory::Span;
 use crate::reactor::Token;
-use crate::registry::Entry;
-use crate::transport::{Action, Atomics, CompletionPoint, Fault, Operation, Step, Target, shm, stream, verbs};
+use crate::registry::{Entry, User};
+use crate::transport::{
+    Action, AnyPath, Capabilities, CompletionPoint, Fault, Local, Operation, Path, Posted, Progress, Step, Target,
+};
 
-/// What this node has done towards one peer, over all its queues and channels.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Writes, notifications, reads, atomics and messages that were accepted.
-    pub operations: u64,
-    /// The payload of those operations.
-    pub bytes: u64,
-    /// Times that a post had to wait for room or for credit.
-    pub stalls: u64,
-    /// Operations that timed out or failed. Bad arguments are not counted.
-    pub errors: u64,
+/// No target belongs to this session.
+const NO_SESSION: Token = Token::MAX;
+
+/// When an operation's local memory is free again, and what it read has arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Completion {
+    Done,
+    /// It is done, and this is the old value that its atomic found.
+    Value(u64),
+    OnPrimary(CompletionPoint),
+    OnFallback(CompletionPoint),
 }
 
-impl Stats {
-    pub(crate) fn add(&mut self, other: Self) {
-        self.operations += other.operations;
-        self.bytes += other.bytes;
-        self.stalls += other.stalls;
-        self.errors += other.errors;
+impl Completion {
+    #[inline(always)]
+    fn of(posted: Posted, path: Which) -> Self {
+        match (posted, path) {
+            (Posted::Done, _) => Self::Done,
+            (Posted::Value(old), _) => Self::Value(old),
+            (Posted::Until(point), Which::Primary) => Self::OnPrimary(point),
+            (Posted::Until(point), Which::Fallback) => Self::OnFallback(point),
+        }
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost every post a load")]
-#[derive(Default)]
-#[repr(u8)]
-pub(crate) enum Direct {
-    #[default]
-    None,
-    Shm(shm::Poster),
-    Verbs(verbs::Poster),
+/// The session that a fast post compares its target's with. While that kind of post must take the slow way, it is
+/// [`NO_SESSION`]. So checking the target checks the queue too, at no cost.
+struct FastPosts {
+    /// For a write with no notification.
+    unordered: Token,
+    /// For all else.
+    ordered: Token,
 }
 
-/// How far a flush has got.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Flush {
-    operations: Option<u64>,
-    /// How many work requests had been posted at its first step.
-    requests: Option<u64>,
-    verbs: Option<CompletionPoint>,
-    stream: Option<CompletionPoint>,
+/// A flush that has begun. A path's field is set once that path has said which point to wait for.
+#[derive(Clone, Copy)]
+struct Flush {
+    covers: u64,
+    primary: Option<Completion>,
+    fallback: Option<Completion>,
 }
 
-#[derive(Default)]
-pub(crate) struct QueueState {
-    session: Token,
-    direct: Direct,
-    stream: Option<stream::Poster>,
+/// One queue to one peer: its paths, the order between them, and how much of what it posted is known to have landed.
+///
+/// It sits behind a [`BiasedLock`](crate::sys::BiasedLock). The thread that posts owns that lock. The node's worker visits
+/// it to drain or stop the queue without the poster's help, so every method may come between any two others. None blocks.
+///
+/// Its *sequence number* rises with everything that is posted. A flush proves that all up to some number is visible at
+/// the target. One flush is under way at a time, and serves everyone who waits for a number that it covers.
+///
+/// It is open, then *sealed*, when it refuses new operations, and then *stopped*, when it touches no memory any more.
+pub(crate) struct QueueState<P = AnyPath> {
+    fast: FastPosts,
+    pub stats: Stats,
+    primary: Option<P>,
+    fallback: Option<P>,
     /// Unnamed memory that operations in flight may use. Declared after the paths, so that it outlives them.
     kept: Vec<Arc<Entry>>,
-    /// Why nothing more may be posted.
+    session: Token,
+    /// The mark that the session leaves on the segments whose memory its queues use.
+    user: User,
+    /// The sequence number, less what the primary path counts.
+    posted_elsewhere: u64,
+    /// The sequence number of the last operation that the fallback path may still be carrying.
+    last_on_fallback: u64,
+    flushed: u64,
+    flush: Option<Flush>,
+    mid_operation: bool,
+    holding: bool,
+    /// Why it is sealed.
     refusal: Option<Box<Error>>,
     stopped: bool,
-    mid_operation: bool,
-    /// Steps that continued an operation. A visitor's flush may fall between two of them.
-    later_parts: u64,
-    /// The history that a flush has shown to be visible.
-    flushed: u64,
-    /// The history up to the last operation that took the stream.
-    streamed: u64,
-    holding: bool,
-    pub stats: Stats,
 }
 
-impl QueueState {
-    pub fn new(session: Token) -> Self {
-        Self { session, ..Self::default() }
+impl<P: Path> QueueState<P> {
+    /// A queue with no path yet.
+    pub fn new(session: Token, user: User) -> Self {
+        Self {
+            fast: FastPosts { unordered: session, ordered: session },
+            stats: Stats::default(),
+            primary: None,
+            fallback: None,
+            kept: Vec::new(),
+            session,
+            user,
+            posted_elsewhere: 0,
+            last_on_fallback: 0,
+            flushed: 0,
+            flush: None,
+            mid_operation: false,
+            holding: false,
+            refusal: None,
+            stopped: false,
+        }
     }
 
+    /// Adds the primary path, or after that the fallback one, unless the queue was stopped while it was being opened.
+    pub fn attach(&mut self, mut path: P) {
+        if self.stopped {
+            return;
+        }
+        path.hold(self.holding);
+        let place = if self.primary.is_none() { &mut self.primary } else { &mut self.fallback };
+        *place = Some(path);
+    }
+
+    /// Keeps `entry` alive until the queue has stopped.
     pub fn keep(&mut self, entry: Arc<Entry>) {
         self.kept.push(entry);
     }
 
-    /// Adds paths, unless the link was stopped while they were being opened.
-    pub fn attach(&mut self, direct: Option<Direct>, stream: Option<stream::Poster>) {
-        if !self.stopped {
-            self.direct = direct.unwrap_or_else(|| std::mem::take(&mut self.direct));
-            self.stream = stream.inspect(|stream| stream.hold(self.holding));
-        }
-    }
-
-    pub fn is_stopped(&self) -> bool {
-        self.stopped
-    }
-
-    /// A write that needs no waiting, splitting or set-up. If this gives `None`, nothing has happened.
+    /// Those of the primary path, until the queue has stopped.
     #[inline(always)]
-    fn write_now(
-        &mut self,
-        from: Span<'_>,
-        entry: Option<&Entry>,
-        target: &Target,
-        offset: usize,
-        notify: Option<u32>,
-    ) -> Option<CompletionPoint> {
-        if !target.takes_write(self.session, from.len()) {
-            return None;
-        }
-        if let Direct::Verbs(poster) = &mut self.direct
-            && notify.is_none()
-            && poster.join_batch(from, target, offset)
-        {
-            self.count(from.len());
-            return Some(CompletionPoint::Done);
-        }
-        if self.refusal.is_some() {
-            return None;
-        }
-        let mark = match &mut self.direct {
-            Direct::Verbs(poster) => poster.write_now(from, entry, target, offset, notify)?,
-            Direct::Shm(poster) if notify.is_none() || self.streamed <= self.flushed => {
-                poster.write(from, target, offset, notify)?
-            }
-            Direct::Shm(_) => return None,
-            Direct::None => return self.stream_now(from, target, offset, notify),
-        };
-        self.count(from.len());
-        Some(mark)
+    pub fn capabilities(&self) -> Option<Capabilities> {
+        self.primary.as_ref().map(P::capabilities)
     }
 
-    #[inline(never)]
-    fn stream_now(
-        &mut self,
-        from: Span<'_>,
-        target: &Target,
-        offset: usize,
-        notify: Option<u32>,
-    ) -> Option<CompletionPoint> {
-        self.stream.as_ref()?.write_small(from, target, offset, notify).then(|| {
-            self.count(from.len());
-            self.streamed = self.history();
-            CompletionPoint::Done
-        })
+    /// Whether this operation needs a fallback path that has not been attached.
+    pub fn lacks_path_for(&self, action: Action<'_>, target: &Target) -> bool {
+        let needs_fallback = |primary| order::choose(primary, action, target) == Which::Fallback;
+        self.refusal.is_none() && self.fallback.is_none() && self.capabilities().is_some_and(needs_fallback)
     }
 
-    /// As [`write_now`](Self::write_now), and also a read or an atomic on memory that is mapped here.
+    /// The fast post, for an operation that needs no waiting or set-up. After `None` nothing has happened.
     #[inline(always)]
-    pub fn post_now(
+    pub fn try_post(
         &mut self,
         action: Action<'_>,
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
-    ) -> Option<CompletionPoint> {
-        if let Action::Write { from, notify } = action {
-            return self.write_now(from, entry, target, offset, notify);
-        }
-        let Direct::Shm(poster) = &self.direct else { return None };
-        if self.refusal.is_some() || target.is_revoked() || self.streamed > self.flushed {
+    ) -> Option<Completion> {
+        if entry.is_some_and(|entry| !entry.admits(self.user)) {
             return None;
         }
-        poster.apply(action, target, offset).inspect(|_| self.count(action.len()))
-    }
-
-    #[inline]
-    pub fn count(&mut self, bytes: usize) {
-        self.stats.operations += 1;
-        self.stats.bytes += bytes as u64;
-    }
-
-    /// Makes the counts those of a message and its payload, after its header went with it or as a write of its own.
-    pub fn discount_header(&mut self, bytes: usize, was_separate: bool) {
-        self.stats.bytes -= bytes as u64;
-        self.stats.operations -= u64::from(was_separate);
-        self.later_parts += u64::from(was_separate);
-    }
-
-    /// Fails if a path has.
-    pub fn health(&mut self) -> Step<()> {
-        if let Direct::Verbs(poster) = &mut self.direct {
-            poster.reap()?;
-        }
-        self.stream.as_ref().map_or(Ok(true), stream::Poster::has_room).map(|_| Some(()))
-    }
-
-    #[inline]
-    pub fn refusal(&self) -> Option<&Error> {
-        self.refusal.as_deref()
-    }
-
-    pub fn takes_stream(&self, operation: &Operation<'_>) -> bool {
-        let target = operation.target;
-        match (&self.direct, operation.action) {
-            (Direct::None, _) => true,
-            (Direct::Verbs(poster), Action::Atomic(_)) => target.atomics != Atomics::SameNic || !poster.has_atomics(),
-            (Direct::Verbs(_), _) => false,
-            (Direct::Shm(_), Action::Atomic(_)) => target.shared.is_none() || target.atomics != Atomics::Cpu,
-            (Direct::Shm(_), _) => target.shared.is_none() && operation.len() > 0,
-        }
-    }
-
-    pub fn lacks_stream(&self) -> bool {
-        self.refusal.is_none() && self.stream.is_none()
-    }
-
-    /// Takes `operation` as far as it goes without waiting.
-    pub fn step(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
-        let step = self.advance(operation);
-        self.mid_operation = operation.accepted && matches!(step, Ok(None));
-        step
-    }
-
-    fn advance(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
-        if self.stopped || self.refusal.is_some() && !operation.accepted {
-            return Err(self.why_stopped());
-        }
-        // Checked inside the gate, so that a release either stops this step or waits for it.
-        if operation.awaits.is_none() {
-            operation.entry.map_or(Ok(()), Entry::check_live)?;
-            if operation.target.is_revoked() {
-                return Err(Error::Released { name: operation.target.name.to_string() }.into());
+        let is_admitted = match action {
+            Action::Write { from, notify: None } => target.admits_write(self.fast.unordered, from.len()),
+            Action::Write { from, .. } => target.admits_write(self.fast.ordered, from.len()),
+            _ => {
+                target.admits(self.fast.ordered)
+                    && order::plan(self.capabilities()?, false, action, target) == Plan::Post(Which::Primary)
             }
-        }
-        let (was_accepted, was_done) = (operation.accepted, operation.done);
-        let on_stream = self.takes_stream(operation);
-        if !was_accepted && self.must_flush_before(operation, on_stream) && self.flush(&mut operation.flush)?.is_none()
-        {
-            return Ok(None);
-        }
-        let behind_stream =
-            self.streamed > self.flushed && matches!(operation.action, Action::Write { notify: Some(_), .. });
-        let step = match (&mut self.direct, &self.stream) {
-            (_, Some(stream)) if on_stream => stream.step(operation),
-            (Direct::Shm(poster), Some(stream)) if behind_stream => poster.write_then_notify_on(stream, operation),
-            (Direct::Shm(poster), _) if !on_stream => poster.step(operation),
-            (Direct::Verbs(poster), _) if !on_stream => poster.step(operation),
-            _ => unreachable!("the caller attaches a stream first"),
         };
-        if operation.accepted && !was_accepted {
-            self.count(operation.len());
-        } else if operation.done > was_done {
-            self.later_parts += 1;
+        if !is_admitted {
+            return None;
         }
-        // An atomic is answered before the next post, so it leaves nothing behind.
-        if operation.accepted && (on_stream || behind_stream) && !matches!(operation.action, Action::Atomic(_)) {
-            self.streamed = self.history();
-        }
+        let posted = self.primary.as_mut()?.try_post(action, entry, target, offset)?;
+        self.stats.count(action.len());
+        Some(Completion::of(posted, Which::Primary))
+    }
+
+    /// Takes `operation` as far as it goes without waiting. `entry` is the segment of its local memory.
+    pub fn step(
+        &mut self,
+        operation: &Operation<'_>,
+        entry: Option<&Entry>,
+        progress: &mut Progress,
+    ) -> Step<Completion> {
+        let step = self.advance(operation, entry, progress);
+        self.mid_operation = progress.accepted && matches!(step, Ok(None));
         step
     }
 
-    fn must_flush_before(&self, operation: &Operation<'_>, on_stream: bool) -> bool {
-        match (&self.direct, operation.action) {
-            // With relaxed ordering even the same queue pair's atomic could pass earlier data.
-            (Direct::Verbs(poster), Action::Atomic(_)) => !poster.is_flushed(),
-            // Names may overlap, so a read on one path may depend on a write on the other.
-            (Direct::Shm(_), Action::Read { .. } | Action::Atomic(_)) => !on_stream && self.streamed > self.flushed,
-            _ => false,
+    fn advance(
+        &mut self,
+        operation: &Operation<'_>,
+        entry: Option<&Entry>,
+        progress: &mut Progress,
+    ) -> Step<Completion> {
+        let (action, target) = (operation.action, operation.target);
+        let primary = self.capabilities().ok_or_else(|| self.why_closed())?;
+        if progress.accepted {
+            return self.post_on(order::choose(primary, action, target), operation, progress);
         }
-    }
-
-    /// Whether a channel message of `len` bytes and its header would be accepted now.
-    pub fn has_room(&mut self, len: usize) -> Result<bool, Fault> {
-        match (&mut self.direct, &self.stream) {
-            (Direct::Verbs(poster), _) => poster.has_room_for_message(len),
-            (Direct::None, Some(stream)) => stream.has_room_for_message(len),
-            _ => Ok(true),
+        if self.refusal.is_some() {
+            return Err(self.why_closed());
         }
-    }
-
-    /// Whether a write of this length leaves even while the link is holding.
-    pub fn sends_at_once(&self, len: usize) -> bool {
-        matches!(self.direct, Direct::None) && len > stream::SMALL
-    }
-
-    pub fn is_done(&mut self, mark: CompletionPoint) -> Step<()> {
-        let flushed = self.is_flushed();
-        match (mark, &mut self.direct, &self.stream) {
-            (CompletionPoint::Done | CompletionPoint::Value(_), ..) => Ok(Some(())),
-            _ if flushed => Ok(Some(())),
-            (CompletionPoint::Verbs(number), Direct::Verbs(poster), _) => poster.is_done(number),
-            (CompletionPoint::Sent(_) | CompletionPoint::Answered(_), _, Some(stream)) => stream.is_done(mark),
-            _ => Err(self.why_stopped()),
+        // Checked under the lock, so that a release either stops this operation or waits for it.
+        if let Some(entry) = entry {
+            entry.check_live()?;
         }
-    }
-
-    pub fn is_flushed(&self) -> bool {
-        self.flushed == self.history()
-    }
-
-    /// Rises with everything that a flush would have to cover.
-    fn history(&self) -> u64 {
-        self.stats.operations + self.later_parts
+        if target.is_revoked() {
+            return Err(Error::Released { name: target.name.to_string() }.into());
+        }
+        let step = match order::plan(primary, self.fallback_is_busy(), action, target) {
+            Plan::Post(path) => self.post_on(path, operation, progress),
+            Plan::FlushThenPost(path) => match self.flush_to(self.sequence())? {
+                Some(()) => self.post_on(path, operation, progress),
+                None => Ok(None),
+            },
+            Plan::NotifyOnFallback => self.write_and_notify_on_fallback(operation, progress),
+        };
+        if progress.accepted {
+            self.stats.count(action.len());
+        }
+        step
     }
 
     /// Whether the poster has yet to collect the end of an operation that it began.
@@ -300,88 +215,212 @@ impl QueueState {
         self.mid_operation && !self.stopped
     }
 
-    /// Finishes when all that was posted before its first step is visible at the target.
-    pub fn flush(&mut self, flush: &mut Flush) -> Step<()> {
-        let operations = *flush.operations.get_or_insert(self.history());
-        if self.flushed >= operations {
-            return Ok(Some(()));
-        }
-        if self.stopped {
-            return Err(self.why_stopped());
-        }
-        if flush.verbs.is_none() {
-            flush.verbs = match &mut self.direct {
-                Direct::Verbs(poster) => poster.post_flush(&mut flush.requests)?,
-                _ => Some(CompletionPoint::Done),
-            };
-        }
-        if flush.stream.is_none() {
-            flush.stream = match &self.stream {
-                // A visitor may find an atomic under way, which `streamed` does not count.
-                Some(stream) if self.streamed > self.flushed || self.mid_operation => Some(stream.post_flush()?),
-                _ => Some(CompletionPoint::Done),
-            };
-        }
-        for mark in [flush.verbs, flush.stream] {
-            if mark.map_or(Ok(None), |mark| self.is_done(mark))?.is_none() {
-                return Ok(None);
+    fn post_on(&mut self, path: Which, operation: &Operation<'_>, progress: &mut Progress) -> Step<Completion> {
+        let was_accepted = progress.accepted;
+        let step = self.path(path)?.post(operation, progress);
+        if path == Which::Fallback && progress.accepted && !was_accepted {
+            self.posted_elsewhere += 1;
+            // An atomic is answered before the next post, so it leaves nothing behind.
+            if !matches!(operation.action, Action::Atomic(_)) {
+                self.mark_fallback_busy();
             }
         }
-        // Over shm nothing else takes our stores out of this core's buffer before the caller's next load.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        self.flushed = self.flushed.max(operations);
-        Ok(Some(()))
+        Ok(step?.map(|posted| Completion::of(posted, path)))
+    }
+
+    /// The primary path's operations are immediate, so it takes the data in one step.
+    fn write_and_notify_on_fallback(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Completion> {
+        let Action::Write { from, notify } = operation.action else { unreachable!("only a write notifies") };
+        if !self.path(Which::Fallback)?.has_room(0)? {
+            return Ok(None);
+        }
+        let data = Operation { action: Action::Write { from, notify: None }, ..*operation };
+        self.post_on(Which::Primary, &data, progress)?;
+        let action = Action::Write { from: Span::EMPTY, notify };
+        let notification = Operation { action, local: Local::Transient, target: operation.target, offset: 0 };
+        self.post_on(Which::Fallback, &notification, &mut Progress::default())
+    }
+
+    /// Counts a channel's message that its sender has stored in a mapped ring by itself.
+    #[inline(always)]
+    pub fn note_store(&mut self, bytes: usize) {
+        self.posted_elsewhere += 1;
+        self.stats.count(bytes);
+    }
+
+    /// Whether a write of `len` bytes and a small one after it would both be accepted now.
+    pub fn has_room(&mut self, len: usize) -> Result<bool, Fault> {
+        // Once it has stopped, the post says why.
+        self.primary.as_mut().map_or(Ok(true), |path| path.has_room(len))
     }
 
     /// While held, posts gather for one doorbell or one system call. Returns the earlier setting.
+    #[inline]
     pub fn hold(&mut self, holding: bool) -> bool {
-        if let Direct::Verbs(poster) = &mut self.direct {
-            poster.hold(holding);
+        if let Some(path) = &mut self.primary {
+            path.hold(holding);
         }
-        if let Some(stream) = &self.stream {
-            stream.hold(holding);
+        if let Some(path) = &mut self.fallback {
+            path.hold(holding);
         }
         std::mem::replace(&mut self.holding, holding)
     }
 
-    /// Has the next completion ring the reactor's event.
-    pub fn arm(&mut self) {
-        if let Direct::Verbs(poster) = &mut self.direct {
-            poster.arm();
+    /// Finishes once `completion` has come.
+    pub fn poll(&mut self, completion: Completion) -> Step<()> {
+        match completion {
+            Completion::Done | Completion::Value(_) => Ok(Some(())),
+            _ if self.is_flushed() => Ok(Some(())),
+            Completion::OnPrimary(point) => self.path(Which::Primary)?.poll(point),
+            Completion::OnFallback(point) => self.path(Which::Fallback)?.poll(point),
         }
+    }
+
+    /// Has the next completion wake the reactor.
+    pub fn arm(&mut self) {
+        for path in self.paths() {
+            path.arm();
+        }
+    }
+
+    /// Fails if a path has.
+    pub fn check_paths(&mut self) -> Step<()> {
+        for path in self.paths() {
+            path.check()?;
+        }
+        Ok(Some(()))
+    }
+
+    /// The sequence number of all that has been posted.
+    pub fn sequence(&self) -> u64 {
+        self.posted_elsewhere + self.primary.as_ref().map_or(0, P::posted)
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.flushed == self.sequence()
+    }
+
+    /// Finishes when all that was posted up to `sequence` is visible at the target.
+    pub fn flush_to(&mut self, sequence: u64) -> Step<()> {
+        while self.flushed < sequence {
+            if self.stopped {
+                return Err(self.why_closed());
+            }
+            // A flush that began now would miss the rest of that operation.
+            if self.flush.is_none() && self.mid_operation {
+                return Ok(None);
+            }
+            let Flush { covers, primary: Some(primary), fallback: Some(fallback) } = self.post_flush()? else {
+                return Ok(None);
+            };
+            if self.poll(primary)?.is_none() || self.poll(fallback)?.is_none() {
+                return Ok(None);
+            }
+            self.flush = None;
+            self.flushed = covers;
+            self.update_fast_posts();
+        }
+        Ok(Some(()))
+    }
+
+    /// Begins a flush unless one is under way, and gives it to the paths that have not taken it yet.
+    fn post_flush(&mut self) -> Result<Flush, Fault> {
+        let fallback = if self.fallback_is_busy() { None } else { Some(Completion::Done) };
+        let mut flush = self.flush.unwrap_or(Flush { covers: self.sequence(), primary: None, fallback });
+        for (path, completion) in [(Which::Primary, &mut flush.primary), (Which::Fallback, &mut flush.fallback)] {
+            if completion.is_none() {
+                *completion = self.path(path)?.flush()?.map(|posted| Completion::of(posted, path));
+            }
+        }
+        self.flush = Some(flush);
+        Ok(flush)
+    }
+
+    /// Why it is sealed, if it is.
+    #[inline]
+    pub fn refusal(&self) -> Option<&Error> {
+        self.refusal.as_deref()
     }
 
     /// Refuses new operations, and lets those in flight finish.
     pub fn seal(&mut self, reason: Error) {
         self.refusal.get_or_insert_with(|| Box::new(reason));
-        if let Direct::Verbs(poster) = &mut self.direct {
-            poster.close_batch();
-        }
+        self.update_fast_posts();
     }
 
-    /// Gives up the operation in hand, whose mark is `unsent` if it has one, and refuses new ones. Earlier operations
-    /// go on, and a flush says when they have landed. False means that it is a write that has left after all.
-    pub fn abandon(&mut self, reason: Error, unsent: Option<CompletionPoint>) -> bool {
+    /// Gives up the last operation, whose completion is `unsent` if it has one, and seals the queue. Earlier operations go
+    /// on, and a flush says when they have landed. False means that it is a write that has left after all.
+    pub fn abandon(&mut self, reason: Error, unsent: Option<Completion>) -> bool {
         self.mid_operation = false;
-        if self.stream.as_ref().is_some_and(|stream| !stream.cut(unsent)) {
+        let (own, other, point) = match unsent {
+            Some(Completion::OnPrimary(point)) => (&mut self.primary, &mut self.fallback, Some(point)),
+            Some(Completion::OnFallback(point)) => (&mut self.fallback, &mut self.primary, Some(point)),
+            _ => (&mut self.primary, &mut self.fallback, None),
+        };
+        if own.as_mut().is_some_and(|path| !path.cut(point)) {
             return false;
+        }
+        if let Some(path) = other {
+            path.cut(None);
         }
         self.seal(reason);
         self.hold(false);
-        self.later_parts += 1;
-        self.streamed = self.history();
+        // The next flush must wait for the paths to drain, even if all before this operation has been flushed.
+        self.posted_elsewhere += 1;
+        if self.fallback.is_some() {
+            self.mark_fallback_busy();
+        }
         true
     }
 
     /// Ends both paths, after which neither touches any memory. Says whether they were running.
     pub fn stop(&mut self, reason: Error) -> bool {
         self.seal(reason);
-        (self.direct, self.stream) = (Direct::None, None);
+        self.posted_elsewhere = self.sequence();
+        self.primary = None;
+        self.fallback = None;
         self.kept.clear();
         !std::mem::replace(&mut self.stopped, true)
     }
 
-    fn why_stopped(&self) -> Fault {
-        self.refusal().cloned().unwrap_or_else(|| Error::Closed("the queue is closed".into())).into()
+    pub fn is_stopped(&self) -> bool {
+        self.stopped
     }
+
+    fn path(&mut self, which: Which) -> Result<&mut P, Fault> {
+        let path = match which {
+            Which::Primary => &mut self.primary,
+            Which::Fallback => &mut self.fallback,
+        };
+        path.as_mut().ok_or_else(|| why_closed(self.refusal.as_deref()))
+    }
+
+    fn paths(&mut self) -> impl Iterator<Item = &mut P> {
+        self.primary.iter_mut().chain(&mut self.fallback)
+    }
+
+    fn fallback_is_busy(&self) -> bool {
+        self.last_on_fallback > self.flushed
+    }
+
+    fn mark_fallback_busy(&mut self) {
+        self.last_on_fallback = self.sequence();
+        self.update_fast_posts();
+    }
+
+    fn update_fast_posts(&mut self) {
+        let is_open = self.refusal.is_none();
+        let session_if = |may_post| if may_post { self.session } else { NO_SESSION };
+        self.fast =
+            FastPosts { unordered: session_if(is_open), ordered: session_if(is_open && !self.fallback_is_busy()) };
+    }
+
+    fn why_closed(&self) -> Fault {
+        why_closed(self.refusal())
+    }
+}
+
+#[cold]
+fn why_closed(refusal: Option<&Error>) -> Fault {
+    refusal.cloned().unwrap_or_else(|| Error::Closed("the queue is closed".into())).into()
 }

@@ -80,6 +80,16 @@ impl Reactor {
         }
     }
 
+    /// Fails unless the node takes new work.
+    pub fn check_running(&self) -> Result<()> {
+        self.epoch.check()?;
+        match self.status() {
+            Status::Running => Ok(()),
+            Status::Closing | Status::Closed => Err(Error::node_closed()),
+            Status::Aborted => Err(Error::Aborted),
+        }
+    }
+
     /// Applies every notification that a device has received so far.
     pub fn collect(&self) -> bool {
         self.poller.collect(true)

@@ -3,6 +3,8 @@
 mod counters;
 mod element;
 mod entry;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod users;
 
 use std::collections::{BTreeMap, HashMap};

@@ -5,7 +5,7 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
@@ -48,6 +48,24 @@ impl Drop for Leave<'_> {
     }
 }
 
+impl<T> Inner<T> {
+    /// A visitor sets `contended` and then reads `owner_inside`. The owner does the reverse, with a fence on both sides.
+    /// So either the owner sees the visitor's flag and gives `None`, or the visitor sees the owner's and waits.
+    #[inline(always)]
+    fn enter_uncontended(&self) -> Option<Leave<'_>> {
+        self.owner_inside.store(true, Relaxed);
+        let leave = Leave(&self.owner_inside, false);
+        // The visitor's `membarrier` turns this into a full fence whenever one matters.
+        compiler_fence(SeqCst);
+        if self.contended.load(Acquire) { None } else { Some(leave) }
+    }
+
+    #[cold]
+    fn wait_for_visitor(&self) -> MutexGuard<'_, ()> {
+        lock(&self.mutex)
+    }
+}
+
 impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         Self(Arc::new(Inner {
@@ -66,26 +84,19 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     pub fn try_enter<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
         let inner = &*self.0;
-        inner.owner_inside.store(true, Relaxed);
-        let _leave = Leave(&inner.owner_inside, false);
-        // The visitor's `membarrier` turns this into a full fence whenever one matters.
-        compiler_fence(SeqCst);
-        if inner.contended.load(Acquire) {
-            return None;
-        }
-        // SAFETY: a visitor sets `contended` and then reads `owner_inside`, with a fence on both sides, so either
-        // we saw its flag or it sees ours and waits. `&mut self` rules out a second owner.
+        let _inside = inner.enter_uncontended()?;
+        // SAFETY: visitors wait while `_inside` lives, and `&mut self` rules out a second owner.
         Some(body(unsafe { &mut *inner.value.get() }))
     }
 
     /// Runs `body`, which must not block.
     #[inline]
-    pub fn enter<R>(&mut self, mut body: impl FnMut(&mut T) -> R) -> R {
-        self.try_enter(&mut body).unwrap_or_else(|| {
-            let _turn = lock(&self.0.mutex);
-            // SAFETY: visitors hold the mutex, and `&mut self` rules out a second owner.
-            body(unsafe { &mut *self.0.value.get() })
-        })
+    pub fn enter<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> R {
+        let inner = &*self.0;
+        let _inside = inner.enter_uncontended().ok_or_else(|| inner.wait_for_visitor());
+        // SAFETY: `_inside` is the owner's flag, for which visitors wait, or else the mutex, which they hold. `&mut self`
+        // rules out a second owner.
+        body(unsafe { &mut *inner.value.get() })
     }
 }
 

@@ -1,177 +1,58 @@
 //! The seam between the transports and all that is above them.
 //!
-//! A queue state is the posting end of one queue and an [`Endpoint`] its far end. Neither blocks: a step that cannot go
-//! on returns `None`, and the caller waits in the [reactor](crate::reactor).
+//! A [`Path`] carries operations. [`setup`] has what opens one, and [`select`] chooses a transport for a peer.
 
-pub(crate) mod shm;
-pub(crate) mod stream;
-pub(crate) mod verbs;
+mod dispatch;
+mod operation;
+mod select;
+mod setup;
+mod shm;
+mod stream;
+mod verbs;
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+pub(crate) use operation::*;
+pub(crate) use select::{Negotiator, Transports};
+pub(crate) use setup::*;
+pub use verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
+#[cfg(feature = "testing")]
+pub use {stream::fuzz, verbs::sim};
 
-use crate::protocol::queue::Flush;
+use crate::registry::Entry;
 
-use crate::error::Error;
-use crate::memory::{BorrowedBuffer, Extent, Span, SpanMut};
-use crate::reactor::Token;
-use crate::registry::{Atomic, Entry, Meta};
-
-/// The most credit that a channel's reader returns at once.
-pub(crate) const MAX_CREDIT: u64 = 256;
-
-/// A peer's segment, and how to reach it.
-pub(crate) struct Target {
-    pub id: u64,
-    /// The session through which it was looked up.
-    pub session: Token,
-    pub name: Arc<str>,
-    pub meta: Meta,
-    /// Where it lies in its owner's address space.
-    pub address: u64,
-    pub remote_key: u32,
-    pub first_counter: u32,
-    pub atomics: Atomics,
-    /// Our own mapping of it, over shm.
-    pub shared: Option<Extent>,
-    pub revoked: AtomicBool,
-    /// `session` while it may be written, else zero: three of a write's checks in one word.
-    pub writer: AtomicU64,
+/// One way to one peer, owned by one queue. No method blocks, and a [`Step`] that gives `None` asks for another try.
+///
+/// Dropping a path stops it. After that it touches no memory.
+pub(crate) trait Path {
+    fn capabilities(&self) -> Capabilities;
+    /// The fast post: it takes a whole operation that needs no waiting or set-up, or else does nothing.
+    fn try_post(&mut self, action: Action<'_>, entry: Option<&Entry>, target: &Target, offset: usize)
+    -> Option<Posted>;
+    /// Takes as much of `operation` as it can. The caller repeats it, with the same `progress`, until it gives a value.
+    fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted>;
+    /// A number that rises whenever either kind of post takes something.
+    fn posted(&self) -> u64;
+    /// Whether a write of `len` bytes and a small one after it would both be taken now.
+    fn has_room(&mut self, len: usize) -> Result<bool, Fault>;
+    /// While held, small posts gather for one doorbell or one system call.
+    fn hold(&mut self, holding: bool);
+    /// Gives the point at which all that was posted before its first try is visible at the target.
+    fn flush(&mut self) -> Step<Posted>;
+    /// Finishes once `point` is reached.
+    fn poll(&mut self, point: CompletionPoint) -> Step<()>;
+    /// Has the next completion wake the reactor.
+    fn arm(&mut self);
+    /// Fails if the path has, even though it is idle.
+    fn check(&mut self) -> Result<(), Fault>;
+    /// Sends nothing after what has been posted, and takes back the write that ends at `unsent` if it can. False means
+    /// that this write has left already, and then nothing has changed.
+    fn cut(&mut self, unsent: Option<CompletionPoint>) -> bool;
 }
 
-impl Target {
-    #[inline]
-    pub fn is_revoked(&self) -> bool {
-        self.revoked.load(Relaxed)
-    }
-
-    pub fn revoke(&self) {
-        self.writer.store(0, SeqCst);
-        self.revoked.store(true, SeqCst);
-    }
-
-    /// Whether `session` may write `len` bytes to it now. A read-only segment takes a notification alone.
-    #[inline(always)]
-    pub fn takes_write(&self, session: Token, len: usize) -> bool {
-        self.writer.load(Relaxed) == session || len == 0 && self.session == session && !self.is_revoked()
-    }
-}
-
-/// What does a segment's atomics.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) enum Atomics {
-    Cpu,
-    /// The owner's device through which this peer reaches it.
-    SameNic,
-    OtherNic,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Action<'a> {
-    /// A notification alone is an empty write.
-    Write {
-        from: Span<'a>,
-        notify: Option<u32>,
-    },
-    Read {
-        into: SpanMut<'a>,
-    },
-    Atomic(Atomic),
-}
-
-impl Action<'_> {
-    #[inline]
-    pub fn len(self) -> usize {
-        match self {
-            Self::Write { from, .. } => from.len(),
-            Self::Read { into } => into.len(),
-            Self::Atomic(_) => 8,
-        }
-    }
-}
-
-/// One operation, checked against its target, and how far it has got.
-pub(crate) struct Operation<'a> {
-    pub action: Action<'a>,
-    /// The pool entry that the local bytes lie in. Without one they are the caller's again when the call returns.
-    pub entry: Option<&'a Entry>,
-    pub target: &'a Target,
-    pub offset: usize,
-    pub local_key: u32,
-    pub loan: Option<&'a BorrowedBuffer>,
-    /// Some part has been handed to a transport, so giving up now leaves the queue in an unknown state.
-    pub accepted: bool,
-    /// Bytes handed over so far.
-    pub done: usize,
-    /// All is handed over, and the call may return once this completes.
-    pub awaits: Option<CompletionPoint>,
-    pub flush: Flush,
-}
-
-impl<'a> Operation<'a> {
-    pub fn new(action: Action<'a>, entry: Option<&'a Entry>, target: &'a Target, offset: usize) -> Self {
-        let flush = Flush::default();
-        Self { action, entry, target, offset, local_key: 0, loan: None, accepted: false, done: 0, awaits: None, flush }
-    }
-
-    pub fn len(&self) -> usize {
-        self.action.len()
-    }
-}
-
-/// A point in a link's history.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CompletionPoint {
-    Done,
-    /// A work request's number.
-    Verbs(u64),
-    /// A position in a stream's output.
-    Sent(u64),
-    /// The number of a stream's reply.
-    Answered(u64),
-    /// The old value that an atomic found.
-    Value(u64),
-}
-
-pub(crate) enum Fault {
-    /// The path to the peer has failed, for this reason.
-    Broken(String),
-    Refused(Error),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Refused(error)
-    }
-}
-
-/// For a path that no session depends on yet.
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::Broken(reason) => Self::Unavailable(reason),
-            Fault::Refused(error) => error,
-        }
-    }
-}
-
-/// The outcome of a step that does not block: `None` asks for another try.
-pub(crate) type Step<T> = Result<Option<T>, Fault>;
-
-/// The far end of a peer's queue.
-pub(crate) enum Endpoint {
-    Verbs(Box<verbs::Poster>),
-    Stream(stream::Responder),
-}
-
-impl Endpoint {
-    /// Adds `amount`, from 1 to 256, to the poster's credit counter in `slot`. False means no room yet.
-    pub fn send_credit(&mut self, slot: u32, amount: u64) -> bool {
-        match self {
-            // A failed path shows at the sender, which then ends the channel.
-            Self::Verbs(poster) => poster.add_to_counter(slot, amount).map_or(true, |sent| sent.is_some()),
-            Self::Stream(responder) => responder.send_credit(amount),
-        }
-    }
+/// The path of any transport. It is an enum so that the fast post is inlined.
+#[expect(clippy::large_enum_variant, reason = "a box would cost every post a load")]
+#[repr(u8)]
+pub(crate) enum AnyPath {
+    Verbs(verbs::Poster),
+    Shm(shm::Poster),
+    Stream(stream::Poster),
 }

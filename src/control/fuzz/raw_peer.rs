@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use crate::config::Transport;
 use crate::control::handshake::{self, Challenge, Key};
-use crate::control::message::{self, Choice, Identity, Message, OpenPath, Reply, Request, RingSpec};
+use crate::control::message::{self, DataSocket, Identity, Message, Reply, Request, RingSpec};
 use crate::registry::DType;
 use crate::sys::random;
+use crate::transport::Proposal;
 
 /// A TCP peer with blocking calls and no threads, for tests of a node's limits. It never pings.
 #[derive(Debug)]
@@ -65,7 +66,7 @@ impl RawPeer {
         };
         send(&mut control, &Message::Hello(identity))?;
         receive(&mut control)?;
-        send(&mut control, &Message::Ready(Choice::Tcp { fallback: None }))?;
+        send(&mut control, &Message::Ready(Proposal::plain(Transport::Tcp)))?;
         Ok(Self { control, address: address.into(), secret: secret.into(), id, key, next_id: 1 << 63 })
     }
 
@@ -118,7 +119,10 @@ impl RawPeer {
             role: message::Role::Plain,
         });
         let queues: Vec<_> = (0..count).map(|_| self.next_id()).collect();
-        let open = |&queue| Message::Call { id: 0, request: Request::Open { queue, path: OpenPath::Mapped, ring } };
+        let open = |&queue| Message::Call {
+            id: 0,
+            request: Request::Open { queue, offer: Proposal::plain(Transport::Shm), socket: None, ring },
+        };
         let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered };
         self.send_all(queues.iter().map(open))?;
         queues.iter().try_for_each(|_| self.reply().map(drop))?;
@@ -135,7 +139,12 @@ impl RawPeer {
     /// Opens a queue, and returns the connection that takes its commands.
     pub fn stream(&mut self) -> io::Result<TcpStream> {
         let (stream, socket) = self.attach()?;
-        self.call(Request::Open { queue: socket, path: OpenPath::Parked { socket }, ring: None })?;
+        self.call(Request::Open {
+            queue: socket,
+            offer: Proposal::plain(Transport::Tcp),
+            socket: Some(DataSocket::Parked(socket)),
+            ring: None,
+        })?;
         Ok(stream)
     }
 }

@@ -11,8 +11,8 @@ use crate::control::{OpenedRing, QueueHandle};
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span, SpanMut};
 use crate::node::{Life, Peer, Source};
+use crate::protocol::QueueState;
 use crate::protocol::channel::ring::{self, HEADER, INLINE, LINE, Layout, Place, Writer};
-use crate::protocol::queue::QueueState;
 use crate::reactor::Wait;
 use crate::registry::{DType, Element, Entry, Table};
 use crate::sys::{finally, on_unwind};
@@ -69,7 +69,7 @@ impl<T: Element> Sender<T> {
         let layout = terms.layout()?;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: peer.scope(), role: peer.role };
         let (handle, ring) = QueueHandle::open_ring(&peer.session, spec, layout.bytes())?;
-        let counters = ring.target.shared.as_ref().map(|_| peer.session.counters()).transpose()?;
+        let counters = ring.target.mapping.as_ref().map(|_| peer.session.counters()).transpose()?;
         let end = End {
             handle,
             terms,
@@ -152,7 +152,7 @@ impl<T: Element> Sender<T> {
 #[inline(always)]
 fn room(writer: &mut Writer, ring: &OpenedRing, bytes: usize) -> Option<Place> {
     writer.reserve(bytes, || {
-        ring.target.shared.as_ref().map_or_else(|| ring.credit.counters.get(0), ring::published_credit)
+        ring.target.mapping.as_ref().map_or_else(|| ring.credit.counters.get(0), ring::published_credit)
     })
 }
 
@@ -170,7 +170,7 @@ impl End {
     #[inline(always)]
     fn send_inline_now(&mut self, message: Span<'_>) -> bool {
         let Self { handle, writer, ring, terms, counters, .. } = self;
-        let (Some(shared), Some(counters)) = (&ring.target.shared, counters) else { return false };
+        let (Some(shared), Some(counters)) = (&ring.target.mapping, counters) else { return false };
         if !(terms.takes(message.len()) && is_writable(handle)) {
             return false;
         }
@@ -182,14 +182,14 @@ impl End {
                 if is_open {
                     place.fill(shared, message);
                     place.publish(shared);
-                    link.count(place.len);
+                    link.note_store(place.len);
                 }
                 is_open
             },
         ) == Some(true);
         if sent {
             writer.commit(&place);
-            counters.event(ring.target.first_counter).wake();
+            counters.event(ring.target.keys.first_counter).wake();
         }
         sent
     }
@@ -225,7 +225,7 @@ impl End {
     fn stall(&mut self, bytes: usize) -> Result<Place> {
         self.handle.state.enter(|link| link.stats.stalls += 1);
         let Self { handle, writer, ring, terms, .. } = self;
-        let how = if ring.target.shared.is_some() { Wait::Spin } else { Wait::Drive };
+        let how = if ring.target.mapping.is_some() { Wait::Spin } else { Wait::Drive };
         let session = handle.session.clone();
         let what = || format!("{} to read from channel {}", session.name(), terms.tag);
         let place = session.core.reactor.wait(how, ring.credit.counters.event(), what, |last| {
@@ -234,7 +234,7 @@ impl End {
             }
             if last {
                 // No credit will come for messages that a failed path did not deliver.
-                handle.poll(QueueState::health)?;
+                handle.poll(QueueState::check_paths)?;
                 session.check()?;
             }
             Ok(room(writer, ring, bytes))
@@ -258,7 +258,7 @@ impl End {
     }
 
     fn send(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<()> {
-        if let Some(shared) = &self.ring.target.shared {
+        if let Some(shared) = &self.ring.target.mapping {
             self.writer.fill_shared(shared, place, message);
             return self.publish(place);
         }
@@ -273,11 +273,11 @@ impl End {
         self.handle.state.enter(|link| {
             link.refusal().map_or(Ok(()), |refusal| Err(refusal.clone()))?;
             place.publish(shared);
-            link.count(place.len);
+            link.note_store(place.len);
             Ok::<_, Error>(())
         })?;
         self.writer.commit(place);
-        self.counters.as_ref().inspect(|counters| counters.event(self.ring.target.first_counter).wake());
+        self.counters.as_ref().inspect(|counters| counters.event(self.ring.target.keys.first_counter).wake());
         Ok(())
     }
 
@@ -293,7 +293,10 @@ impl End {
         let fail = |handle: &mut QueueHandle| drop(handle.give_up(Error::Interrupted, None));
         on_unwind(handle, |handle| write_message(handle, target, place, payload), fail)?;
         self.writer.commit(place);
-        handle.state.enter(|link| link.discount_header(HEADER, place.len > INLINE));
+        handle.state.enter(|link| {
+            link.stats.bytes -= HEADER as u64;
+            link.stats.operations -= u64::from(place.len > INLINE);
+        });
         Ok(())
     }
 }
@@ -318,7 +321,7 @@ fn write_message(handle: &mut QueueHandle, target: &Target, place: &Place, paylo
     let header =
         |handle: &mut QueueHandle, notify| handle.write(Span::new(&line[..HEADER]), None, target, place.slot, notify);
     // A payload that cannot be held back goes second, and takes the header with it.
-    let header_leads = handle.state.enter(|link| link.sends_at_once(place.len));
+    let header_leads = handle.state.enter(|link| link.capabilities().is_some_and(|path| place.len > path.longest_held));
     handle.set_holding(header_leads || place.len <= BATCHED);
     let written = match header_leads {
         true => header(handle, None).and_then(|_| write_payload(handle, target, place, payload, Some(0))),
@@ -346,14 +349,14 @@ fn write_payload(
     }
     finally(
         handle,
-        |handle| handle.until(&|| "a message to leave".into(), |link| link.is_done(mark)),
+        |handle| handle.until(&|| "a message to leave".into(), |link| link.poll(mark)),
         |handle, left| left.or_else(|error| handle.give_up(error, Some(mark))),
     )
 }
 
 #[inline]
 fn memory<'a>(ring: &'a OpenedRing, mirror: &'a Option<Arc<Entry>>) -> &'a Extent {
-    ring.target.shared.as_ref().or(mirror.as_ref().map(|mirror| &mirror.extent)).expect("a guard has its memory")
+    ring.target.mapping.as_ref().or(mirror.as_ref().map(|mirror| &mirror.extent)).expect("a guard has its memory")
 }
 
 impl<T> fmt::Debug for Sender<T> {

@@ -4,25 +4,7 @@
 //! answers each ping, and speaks unasked while other commands are arriving, since a ping would wait behind those. So
 //! the poster hears something for exactly as long as both directions work, however slowly.
 
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-
-/// Why a path to a peer has failed.
-#[derive(Debug, Clone)]
-pub(crate) enum Outage {
-    Silent,
-    Broken(String),
-}
-
-/// How a session has its streams watched.
-#[derive(Clone)]
-pub(crate) struct Liveness {
-    /// How often a sign of life is due.
-    pub interval: Duration,
-    pub limit: Duration,
-    /// Where the first failure is reported.
-    pub outage: Arc<OnceLock<Outage>>,
-}
 
 /// Says when an interval has passed.
 #[derive(Default)]

@@ -2,13 +2,15 @@
 //!
 //! The owner does them in stream order, straight into and out of the segment, and acknowledges no write.
 
-pub(crate) mod frame;
+mod frame;
+#[cfg(feature = "testing")]
+pub mod fuzz;
 mod heartbeat;
 mod poster;
 mod responder;
+mod sending;
+mod setup;
 mod wire;
 
-pub(crate) use heartbeat::{Liveness, Outage};
-pub(crate) use poster::Poster;
-pub(crate) use responder::Responder;
-pub(crate) use wire::SMALL;
+pub(super) use poster::Poster;
+pub(super) use setup::{TcpRoute, accept, offer};

@@ -12,10 +12,12 @@ use crate::memory::{Held, Span};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
 use crate::sys::{Socket, lock};
+use crate::transport::Endpoint;
 
 /// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
 const CLOSING_TURNS: usize = 64;
 
+/// The far end of one stream. The session that serves it owns it, and the reactor runs it.
 pub(crate) struct Responder(Arc<Shared>);
 
 struct Shared(Mutex<Option<State>>);
@@ -49,9 +51,10 @@ impl Responder {
         }
         Ok(Self(shared))
     }
+}
 
-    /// False means no room yet.
-    pub fn send_credit(&self, amount: u64) -> bool {
+impl Endpoint for Responder {
+    fn send_credit(&mut self, _: u32, amount: u64) -> bool {
         self.0.with(|state| Ok(state.volunteer(Reply::Credit(amount)))).unwrap_or(true)
     }
 }
@@ -59,7 +62,11 @@ impl Responder {
 impl Drop for Responder {
     /// Does what has already arrived. Afterwards nothing more from this stream lands.
     fn drop(&mut self) {
-        (0..CLOSING_TURNS).take_while(|_| self.0.serve()).for_each(drop);
+        for _ in 0..CLOSING_TURNS {
+            if !self.0.serve() {
+                break;
+            }
+        }
         *lock(&self.0.0) = None;
     }
 }
@@ -67,12 +74,13 @@ impl Drop for Responder {
 impl Shared {
     fn with<R>(&self, body: impl FnOnce(&mut State) -> io::Result<R>) -> Option<R> {
         let mut guard = lock(&self.0);
-        let outcome = body(guard.as_mut()?).inspect_err(|cause| {
+        let outcome = body(guard.as_mut()?);
+        if let Err(cause) = &outcome {
             if cause.kind() == io::ErrorKind::InvalidData {
                 tracing::warn!(%cause, "dropped a peer's data connection");
             }
             *guard = None;
-        });
+        }
         outcome.ok()
     }
 }
@@ -122,9 +130,10 @@ impl State {
         loop {
             if let (Some(arriving), Some(entry)) = (&mut self.arriving, &self.entry) {
                 if arriving.left > 0 {
-                    let count =
-                        self.wire.payload(entry.writable().map_err(invalid)?.part(arriving.offset, arriving.left))?;
-                    (arriving.offset, arriving.left) = (arriving.offset + count, arriving.left - count);
+                    let rest = entry.writable().map_err(invalid)?.part(arriving.offset, arriving.left);
+                    let count = self.wire.payload(rest)?;
+                    arriving.offset += count;
+                    arriving.left -= count;
                     moved |= count > 0;
                 }
                 if arriving.left > 0 {
@@ -163,7 +172,9 @@ impl State {
                 if len > 0 && entry.meta.read_only {
                     return Err(invalid(format!("a write to {:?}, which is read-only", entry.name)));
                 }
-                notify.map_or(Ok(()), |counter| entry.meta.check_counter(&entry.name, counter)).map_err(invalid)?;
+                if let Some(counter) = notify {
+                    entry.meta.check_counter(&entry.name, counter).map_err(invalid)?;
+                }
                 self.wire.expect(span.len());
                 self.arriving = Some(Arriving { offset: offset as usize, left: span.len(), notify });
             }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
 use super::abi;
-use super::route::{Path, Port};
+use super::route::{AddressVector, Port};
 
 /// An object of a device: a registration, a completion queue, a shared receive queue or a queue pair.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -90,7 +90,7 @@ pub(crate) struct QpSpec {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Transition {
     Init { port: u8, pkey_index: u16, access: u32 },
-    ReadyToReceive { path: Path, far_qp: u32, far_psn: u32, reads: u8 },
+    ReadyToReceive { path: AddressVector, far_qp: u32, far_psn: u32, reads: u8 },
     ReadyToSend { psn: u32, reads: u8, timeout: u8, retries: u8, rnr_retries: u8 },
     Error,
 }

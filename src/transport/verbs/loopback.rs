@@ -3,10 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::{End, Nic, Poster, QueuePair, Role, Route};
+use super::{End, Ends, Nic, Poster, QueuePair, Role};
 use crate::error::Result;
 use crate::registry::{Atomic, AtomicUnit, Entry};
 use crate::sys::lock;
+use crate::transport::Domain;
 
 /// A queue pair from a device to itself, through which the owner does NIC atomics for itself and for other peers.
 pub(super) struct Loopback {
@@ -17,11 +18,12 @@ pub(super) struct Loopback {
 
 impl Loopback {
     pub fn new(nic: &Arc<Nic>, end: End) -> Result<Self> {
-        let route = Route { near: end.clone(), far: end };
+        let route = Ends { near: end.clone(), far: end };
         let near = QueuePair::new(nic, route.clone(), Role::Nothing)?;
         let far = QueuePair::new(nic, route, Role::Nothing)?;
         let (near_address, far_address) = (near.address, far.address);
-        let (poster, far) = (near.connect(far_address)?, far.connect(near_address)?);
+        let poster = Poster::connect(near, far_address)?;
+        let far = Poster::connect(far, near_address)?;
         Ok(Self { poster: Mutex::new(poster), _far: Mutex::new(far), nic: nic.clone() })
     }
 }
@@ -32,7 +34,7 @@ impl AtomicUnit for Loopback {
     }
 
     fn apply(&self, entry: &Entry, offset: usize, atomic: Atomic) -> Result<u64> {
-        let word = ((entry.extent.address() + offset) as u64, self.nic.keys(entry)?.1);
+        let word = ((entry.extent.address() + offset) as u64, self.nic.remote_key(entry)?);
         let (mut poster, mut awaits, start) = (lock(&self.poster), None, Instant::now());
         loop {
             match poster.atomic(word, atomic, &mut awaits) {

@@ -13,17 +13,19 @@ mod poster;
 mod queue_pair;
 mod route;
 mod send_queue;
+mod setup;
 #[cfg(feature = "testing")]
-pub(crate) mod sim;
+pub mod sim;
 pub(crate) mod survey;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub(crate) use nic::Nic;
-pub(crate) use poster::Poster;
-pub(crate) use queue_pair::{QpAddress, QueuePair, Role};
-pub(crate) use route::{End, Route, routes};
+use nic::Nic;
+pub(super) use poster::Poster;
+use queue_pair::{QpAddress, QueuePair, Role};
+use route::{End, Ends};
+pub(super) use setup::{RdmaRoute, accept};
 
 use self::device::Device;
 use self::route::Port;

@@ -18,6 +18,7 @@ use crate::reactor::{self, Reactor};
 use crate::registry::{Entry, Registry, SLOT_BITS};
 use crate::sys::fork::Epoch;
 use crate::sys::lock;
+use crate::transport::Domain;
 
 const SHARED_RECEIVES: usize = 4096;
 /// Without a shared receive queue: the receives of one queue pair, and of all.
@@ -72,6 +73,10 @@ struct Registration {
     _object: Owned,
 }
 
+/// One RDMA device of one node, with the receive queues that all its queue pairs share.
+///
+/// The node's [`Nics`](super::Nics) and each queue pair hold it, so it outlives every object that was made on it. A
+/// registration belongs to its region instead, and ends before that memory does.
 pub(crate) struct Nic {
     /// Its number within the node.
     pub number: u32,
@@ -171,12 +176,8 @@ impl Nic {
         ((cached >> 32) as u32 == serial).then_some(cached as u32)
     }
 
-    pub fn local_key(&self, entry: &Entry) -> Result<u32> {
-        Self::cached_key(self.serial, entry).map_or_else(|| Ok(self.keys(entry)?.0), Ok)
-    }
-
     /// The local and remote keys of an entry. Its region is registered the first time that it is asked for.
-    pub fn keys(&self, entry: &Entry) -> Result<(u32, u32)> {
+    fn keys(&self, entry: &Entry) -> Result<(u32, u32)> {
         if entry.extent.len() == 0 {
             return Ok((0, 0));
         }
@@ -305,6 +306,23 @@ impl Nic {
             Ok(()) => *owed = 0,
             Err(cause) => tracing::warn!(device = self.name(), %cause, "cannot post receives"),
         }
+    }
+}
+
+impl Domain for Nic {
+    fn device(&self) -> u32 {
+        self.number
+    }
+
+    fn local_key(&self, entry: &Entry) -> Result<u32> {
+        match Self::cached_key(self.serial, entry) {
+            Some(key) => Ok(key),
+            None => Ok(self.keys(entry)?.0),
+        }
+    }
+
+    fn remote_key(&self, entry: &Entry) -> Result<u32> {
+        Ok(self.keys(entry)?.1)
     }
 }
 

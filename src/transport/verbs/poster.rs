@@ -5,17 +5,23 @@ use std::time::{Duration, Instant};
 use super::bounce::{Bounce, CHUNK};
 use super::device::{WorkRequest, flag, opcode};
 use super::nic::{ANCHOR_VALUE, Nic};
-use super::send_queue::{Local, SendQueue};
+use super::send_queue::{Registered, SendQueue};
 use super::{QpAddress, QueuePair};
 use crate::error::Result;
 use crate::memory::{Extent, Span, SpanMut};
 use crate::registry::{Atomic, Entry, SLOT_BITS};
-use crate::transport::{Action, CompletionPoint, Fault, Operation, Step, Target};
+use crate::transport::{
+    Action, Atomics, Capabilities, CompletionPoint, Endpoint, Fault, Operation, Ordering, Path, Posted, Progress, Step,
+    Target,
+};
 
 /// A write of this size is signalled, since its sender probably waits to reuse the source.
 const SIGNAL_FROM: usize = 16 << 10;
+/// A batch opens only where this much goes inline, so a write of a constant small length joins one with no check.
+const ALWAYS_JOINS: usize = 32;
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 
+/// A connected queue pair as a path, or as the far end of one. Its completion points are numbers of work requests.
 pub(crate) struct Poster {
     /// Declared before the memory that its requests use, so that it stops first.
     pub(super) queue: SendQueue,
@@ -24,6 +30,10 @@ pub(crate) struct Poster {
     last_flush: u64,
     /// A flush found no room. It goes before further posts, or a poster that keeps the queue full would starve it.
     owes_flush: bool,
+    /// How many work requests had been posted at the first try of the flush that is under way.
+    flush_covers: Option<u64>,
+    /// The work requests that carry no operation: flushes and markers.
+    own_requests: u64,
     inline: usize,
     max_message: usize,
     nic_serial: u32,
@@ -36,11 +46,14 @@ pub(crate) struct Poster {
 }
 
 impl Poster {
-    pub(super) fn new(pair: QueuePair, far: QpAddress) -> Self {
-        Self {
+    pub(super) fn connect(pair: QueuePair, far: QpAddress) -> Result<Self> {
+        pair.connect(far)?;
+        Ok(Self {
             last_read: 0,
             last_flush: 0,
             owes_flush: false,
+            flush_covers: None,
+            own_requests: 0,
             inline: pair.inline,
             max_message: pair.route.near.max_message.min(pair.route.far.max_message).clamp(256, 1 << 30),
             nic_serial: pair.nic.serial,
@@ -50,22 +63,14 @@ impl Poster {
             queue: SendQueue::new(pair),
             bounce: None,
             scratch: None,
-        }
-    }
-
-    pub fn has_atomics(&self) -> bool {
-        self.far.has_atomics && self.queue.pair.address.has_atomics
-    }
-
-    pub fn is_flushed(&self) -> bool {
-        self.last_flush == self.queue.posted && self.queue.completed == self.queue.posted
+        })
     }
 
     #[inline(always)]
     fn stage_write(
         &mut self,
         flags: u32,
-        local: Local,
+        local: Registered,
         remote: (u64, u32),
         immediate: Option<u32>,
     ) -> &mut WorkRequest {
@@ -81,11 +86,13 @@ impl Poster {
     fn write_inline(&mut self, signal: u32, from: Span<'_>, remote: (u64, u32), immediate: Option<u32>) -> bool {
         let flags = signal | flag::INLINE;
         if self.queue.submits_next() {
-            self.stage_write(flags, Local::new(from, 0), remote, immediate);
+            self.stage_write(flags, Registered::new(from, 0), remote, immediate);
             return self.queue.commit();
         }
         self.defer_inline(flags, from, remote, immediate);
-        self.queue.open_batch();
+        if self.inline >= ALWAYS_JOINS {
+            self.queue.open_batch();
+        }
         true
     }
 
@@ -98,82 +105,54 @@ impl Poster {
 
     /// Adds a small write to a batch that an earlier one has opened, if that needs no signal and no doorbell.
     #[inline(always)]
-    pub fn join_batch(&mut self, from: Span<'_>, target: &Target, offset: usize) -> bool {
-        let joins = self.queue.batch_has_room() && from.len() <= self.inline;
+    fn join_batch(&mut self, from: Span<'_>, target: &Target, offset: usize) -> bool {
+        let joins = self.queue.batch_has_room() && (from.len() <= ALWAYS_JOINS || from.len() <= self.inline);
         if joins {
             self.defer_inline(flag::INLINE, from, remote(target, offset), None);
         }
         joins
     }
 
-    /// Nothing joins a batch until another write has gone the long way.
-    pub fn close_batch(&mut self) {
-        self.queue.close_batch();
-    }
-
     #[inline(always)]
-    fn write_registered(&mut self, local: Local, remote: (u64, u32), immediate: Option<u32>) -> bool {
+    fn write_registered(&mut self, local: Registered, remote: (u64, u32), immediate: Option<u32>) -> bool {
         let signal = self.queue.signal(local.len >= SIGNAL_FROM);
         self.stage_write(signal, local, remote, immediate);
         self.queue.commit()
     }
 
-    /// A write that is one work request with room for it. After `None`, [`step`](Self::step) does it or says why not.
+    /// A write that is one work request with room for it. After `None`, [`Path::post`] does it or says why not.
     #[inline(always)]
-    pub fn write_now(
+    fn write_now(
         &mut self,
         from: Span<'_>,
         entry: Option<&Entry>,
         target: &Target,
         offset: usize,
         notify: Option<u32>,
-    ) -> Option<CompletionPoint> {
+    ) -> Option<Posted> {
         if from.len() <= self.inline {
             let signal = self.queue.claim_slot()?;
             return self
                 .write_inline(signal, from, remote(target, offset), immediate(target, notify))
-                .then_some(CompletionPoint::Done);
+                .then_some(Posted::Done);
         }
         let key = Nic::cached_key(self.nic_serial, entry?)
             .filter(|_| from.len() <= self.max_message && self.queue.has_slot())?;
         let (remote, immediate) = (remote(target, offset), immediate(target, notify));
-        self.write_registered(Local::new(from, key), remote, immediate)
-            .then_some(CompletionPoint::Verbs(self.queue.posted))
-    }
-
-    pub fn has_room_for_message(&mut self, len: usize) -> Result<bool, Fault> {
-        // Up to a quarter of the slots may be unsignalled, and so stay in use however long we wait.
-        self.queue.has_room((len.div_ceil(self.max_message) as u64 + 1).min(self.queue.pair.depth as u64 / 2))
-    }
-
-    pub fn hold(&mut self, holding: bool) {
-        self.queue.hold(holding);
-    }
-
-    /// Fails if the path has. For a poster that waits on its peer: an idle queue pair would never notice.
-    pub fn reap(&mut self) -> Result<(), Fault> {
-        self.queue.reap()?;
-        if self.queue.completed >= self.queue.signalled && self.probed.elapsed() >= PROBE_EVERY {
-            self.probed = Instant::now();
-            self.post_marker()?;
-        }
-        Ok(())
+        self.write_registered(Registered::new(from, key), remote, immediate).then_some(until(self.queue.posted))
     }
 
     /// An empty write whose completion vouches for all before it. A full queue has such a request already.
     fn post_marker(&mut self) -> Result<(), Fault> {
         if self.queue.has_room(1)? {
-            self.queue.stage_signalled(opcode::WRITE, Local::EMPTY, self.far.anchor);
+            self.queue.stage_signalled(opcode::WRITE, Registered::EMPTY, self.far.anchor);
+            self.own_requests += 1;
             self.queue.commit();
         }
         Ok(())
     }
 
-    pub fn arm(&mut self) {
-        self.queue.arm();
-    }
-
-    pub fn is_done(&mut self, number: u64) -> Step<()> {
+    fn is_done(&mut self, number: u64) -> Step<()> {
         if self.queue.signalled < number {
             // Nothing would tell us of an unsignalled tail.
             self.post_marker()?;
@@ -185,138 +164,111 @@ impl Poster {
     }
 
     /// A write's completion does not prove that the remote CPU sees it. That of a later read does.
-    pub fn post_flush(&mut self, covers: &mut Option<u64>) -> Step<CompletionPoint> {
-        if self.last_flush < *covers.get_or_insert(self.queue.posted) && self.read_anchor()?.is_none() {
-            self.owes_flush = true;
-            return Ok(None);
-        }
-        Ok(Some(CompletionPoint::Verbs(self.last_flush)))
-    }
-
-    /// Proves that the path works, once the mark is done.
-    pub fn read_anchor(&mut self) -> Step<u64> {
+    fn read_anchor(&mut self) -> Step<u64> {
         let scratch = self.scratch(0)?;
         if !self.queue.has_room(1)? {
             return Ok(None);
         }
         self.queue.stage_signalled(opcode::READ, scratch, self.far.anchor);
+        self.own_requests += 1;
         self.queue.commit();
         self.queue.submit();
-        (self.last_flush, self.owes_flush) = (self.queue.posted, false);
+        self.last_flush = self.queue.posted;
+        self.owes_flush = false;
         self.queue.check().map(|()| Some(self.queue.posted))
     }
 
     /// Word `index` of the scratch memory. Flushes use the first, atomics the second, and the byte-order probe the third.
-    fn scratch(&mut self, index: usize) -> Result<Local, Fault> {
+    fn scratch(&mut self, index: usize) -> Result<Registered, Fault> {
         let (memory, key) = match &mut self.scratch {
             Some(scratch) => scratch,
             empty => empty.insert(self.queue.pair.nic.private_memory(3 * 8, "a queue's bookkeeping")?),
         };
-        Ok(Local::new(memory.span().part(index * 8, 8), *key))
+        Ok(Registered::new(memory.span().part(index * 8, 8), *key))
     }
 
     /// Registers now what a flush needs, so that no flush can fail for want of it.
-    pub fn prepare(&mut self) -> Result<(), Fault> {
+    pub(super) fn prepare(&mut self) -> Result<(), Fault> {
         self.scratch(0).map(drop)
     }
 
-    pub fn add_to_counter(&mut self, slot: u32, amount: u64) -> Step<()> {
+    fn add_to_counter(&mut self, slot: u32, amount: u64) -> Step<()> {
         if !self.queue.has_room(1)? {
             return Ok(None);
         }
         let immediate = (slot % (1 << SLOT_BITS)) | ((amount as u32 - 1) << SLOT_BITS);
         let signal = self.queue.signal(false);
-        self.stage_write(signal, Local::EMPTY, self.far.anchor, Some(immediate));
+        self.stage_write(signal, Registered::EMPTY, self.far.anchor, Some(immediate));
         self.queue.commit();
         self.queue.check().map(Some)
     }
 
-    pub fn step(&mut self, operation: &mut Operation<'_>) -> Step<CompletionPoint> {
-        if self.owes_flush && operation.awaits.is_none() && self.read_anchor()?.is_none() {
-            return Ok(None);
-        }
-        let step = match operation.action {
-            Action::Write { from, notify } => self.write(operation, from, immediate(operation.target, notify)),
-            Action::Read { into } => self.read(operation, into),
-            Action::Atomic(atomic) => {
-                let step = self.atomic(remote(operation.target, operation.offset), atomic, &mut operation.awaits);
-                operation.accepted = operation.awaits.is_some();
-                step.map(|old| old.map(CompletionPoint::Value))
-            }
-        };
-        self.queue.check().and(step)
-    }
-
-    fn write(
-        &mut self,
-        operation: &mut Operation<'_>,
-        from: Span<'_>,
-        immediate: Option<u32>,
-    ) -> Step<CompletionPoint> {
+    fn write(&mut self, operation: &Operation<'_>, notify: Option<u32>, progress: &mut Progress) -> Step<Posted> {
+        let from = operation.action.local();
+        let immediate = immediate(operation.target, notify);
+        let key = operation.local_key();
         while self.queue.has_room(1)? {
-            let (rest, remote) =
-                (from.after(operation.done), remote(operation.target, operation.offset + operation.done));
+            let remote = remote(operation.target, operation.offset + progress.done);
             if from.len() <= self.inline {
-                operation.accepted = true;
+                progress.accepted = true;
                 let signal = self.queue.signal(false);
                 self.write_inline(signal, from, remote, immediate);
-                return Ok(Some(CompletionPoint::Done));
+                return Ok(Some(Posted::Done));
             }
-            let local = if operation.entry.is_some() {
-                Local::new(rest.part(0, rest.len().min(self.max_message)), operation.local_key)
-            } else {
-                let chunk = rest.part(0, rest.len().min(CHUNK).min(self.max_message));
-                let Some(local) = self.bounce(chunk.len(), Some(chunk), None)? else { return Ok(None) };
-                local
+            let rest = from.after(progress.done);
+            let len = rest.len().min(self.max_message);
+            let local = match key {
+                Some(key) => Some(Registered::new(rest.part(0, len), key)),
+                None => self.bounce(len.min(CHUNK), Some(rest.part(0, len.min(CHUNK))), None)?,
             };
+            let Some(local) = local else { return Ok(None) };
             let is_last = local.len == rest.len();
             self.write_registered(local, remote, immediate.filter(|_| is_last));
-            (operation.accepted, operation.done) = (true, operation.done + local.len);
+            progress.accepted = true;
+            progress.done += local.len;
             if is_last {
-                return Ok(Some(
-                    operation.entry.map_or(CompletionPoint::Done, |_| CompletionPoint::Verbs(self.queue.posted)),
-                ));
+                return Ok(Some(if key.is_some() { until(self.queue.posted) } else { Posted::Done }));
             }
         }
         Ok(None)
     }
 
-    fn read(&mut self, operation: &mut Operation<'_>, into: SpanMut<'_>) -> Step<CompletionPoint> {
-        if let Some(bounce) = self.bounce.as_mut().filter(|_| !operation.accepted) {
+    fn read(&mut self, operation: &Operation<'_>, into: SpanMut<'_>, progress: &mut Progress) -> Step<Posted> {
+        if into.len() == 0 {
+            return Ok(Some(Posted::Done));
+        }
+        if let Some(bounce) = &mut self.bounce
+            && !progress.accepted
+        {
             bounce.forget_destinations();
         }
-        while operation.done < into.len() {
+        let key = operation.local_key();
+        while progress.done < into.len() {
             if !self.queue.has_room(1)? {
                 return Ok(None);
             }
-            let len = (into.len() - operation.done).min(self.max_message);
-            let local = match operation.entry {
-                Some(_) => Some(Local::new(into.as_span().part(operation.done, len), operation.local_key)),
-                None => self.bounce(len.min(CHUNK), None, Some((into, operation.done)))?,
+            let len = (into.len() - progress.done).min(self.max_message);
+            let local = match key {
+                Some(key) => Some(Registered::new(into.as_span().part(progress.done, len), key)),
+                None => self.bounce(len.min(CHUNK), None, Some((into, progress.done)))?,
             };
             let Some(local) = local else { return Ok(None) };
-            self.queue.stage_signalled(
-                opcode::READ,
-                local,
-                remote(operation.target, operation.offset + operation.done),
-            );
+            self.queue.stage_signalled(opcode::READ, local, remote(operation.target, operation.offset + progress.done));
             self.queue.commit();
-            (self.last_read, operation.accepted, operation.done) =
-                (self.queue.posted, true, operation.done + local.len);
+            self.last_read = self.queue.posted;
+            progress.accepted = true;
+            progress.done += local.len;
         }
-        if operation.entry.is_some() || into.len() == 0 {
-            return Ok(Some(if into.len() == 0 {
-                CompletionPoint::Done
-            } else {
-                CompletionPoint::Verbs(self.last_read)
-            }));
+        if key.is_some() {
+            return Ok(Some(until(self.last_read)));
         }
-        operation.awaits = Some(CompletionPoint::Verbs(self.last_read));
+        // The data comes to the bounce buffer, so the post goes on until all of it has been copied out.
+        progress.awaits = Some(CompletionPoint(self.last_read));
         let done = self.is_done(self.last_read)?;
         if let Some(bounce) = &mut self.bounce {
             bounce.reclaim(self.queue.completed, Some(into));
         }
-        Ok(done.map(|()| CompletionPoint::Done))
+        Ok(done.map(|()| Posted::Done))
     }
 
     /// Bounce memory for the next work request: a copy of `source`, or room for what belongs at `destination`.
@@ -325,7 +277,7 @@ impl Poster {
         len: usize,
         source: Option<Span<'_>>,
         destination: Option<(SpanMut<'_>, usize)>,
-    ) -> Step<Local> {
+    ) -> Step<Registered> {
         let bounce = match &mut self.bounce {
             Some(bounce) => bounce,
             empty => empty.insert(Bounce::new(&self.queue.pair.nic, self.queue.pair.depth)?),
@@ -333,8 +285,10 @@ impl Poster {
         bounce.reclaim(self.queue.completed, destination.map(|(into, _)| into));
         let key = bounce.key;
         if let Some(span) = bounce.reserve(len, self.queue.posted + 1, destination.map(|(_, at)| at)) {
-            source.inspect(|&source| span.copy_from(source));
-            return Ok(Some(Local::new(span.as_span(), key)));
+            if let Some(source) = source {
+                span.copy_from(source);
+            }
+            return Ok(Some(Registered::new(span.as_span(), key)));
         }
         let oldest = bounce.oldest_request().unwrap_or(0);
         match self.is_done(oldest)? {
@@ -364,9 +318,9 @@ impl Poster {
             if was_flushed {
                 self.last_flush = self.queue.posted;
             }
-            *awaits = Some(CompletionPoint::Verbs(self.queue.posted));
+            *awaits = Some(CompletionPoint(self.queue.posted));
         }
-        let Some(CompletionPoint::Verbs(number)) = *awaits else { return Ok(None) };
+        let Some(CompletionPoint(number)) = *awaits else { return Ok(None) };
         if self.is_done(number)?.is_none() {
             return Ok(None);
         }
@@ -378,7 +332,7 @@ impl Poster {
         Ok(Some(if swaps { words[1].swap_bytes() } else { words[1] }))
     }
 
-    fn post_atomic(&mut self, (address, key): (u64, u32), atomic: Atomic, result: Local) {
+    fn post_atomic(&mut self, (address, key): (u64, u32), atomic: Atomic, result: Registered) {
         let (opcode, operand, swap) = match atomic {
             Atomic::FetchAdd(amount) => (opcode::FETCH_ADD, amount, 0),
             Atomic::CompareSwap { expected, new } => (opcode::COMPARE_SWAP, expected, new),
@@ -389,12 +343,120 @@ impl Poster {
     }
 }
 
+impl Path for Poster {
+    #[inline(always)]
+    fn capabilities(&self) -> Capabilities {
+        let has_atomics = self.far.has_atomics && self.queue.pair.address.has_atomics;
+        Capabilities {
+            // Memory is registered with relaxed ordering, so even this queue pair's atomic could pass earlier data.
+            ordering: Ordering::Relaxed,
+            needs_mapping: false,
+            atomics: if has_atomics { &[Atomics::SameNic] } else { &[] },
+            longest_held: usize::MAX,
+        }
+    }
+
+    #[inline(always)]
+    fn try_post(
+        &mut self,
+        action: Action<'_>,
+        entry: Option<&Entry>,
+        target: &Target,
+        offset: usize,
+    ) -> Option<Posted> {
+        let Action::Write { from, notify } = action else { return None };
+        if notify.is_none() && self.join_batch(from, target, offset) {
+            return Some(Posted::Done);
+        }
+        // A write that rings the doorbell makes a call anyway, so the one that joins a batch gets the registers.
+        std::hint::cold_path();
+        self.write_now(from, entry, target, offset, notify)
+    }
+
+    fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
+        if self.owes_flush && progress.awaits.is_none() && self.read_anchor()?.is_none() {
+            return Ok(None);
+        }
+        let step = match operation.action {
+            Action::Write { notify, .. } => self.write(operation, notify, progress),
+            Action::Read { into } => self.read(operation, into, progress),
+            Action::Atomic(atomic) => {
+                let step = self.atomic(remote(operation.target, operation.offset), atomic, &mut progress.awaits);
+                progress.accepted = progress.awaits.is_some();
+                step.map(|old| old.map(Posted::Value))
+            }
+        };
+        self.queue.check().and(step)
+    }
+
+    fn posted(&self) -> u64 {
+        self.queue.posted - self.own_requests
+    }
+
+    fn has_room(&mut self, len: usize) -> Result<bool, Fault> {
+        let slots = len.div_ceil(self.max_message) as u64 + 1;
+        // Up to a quarter of the slots may be unsignalled, and so stay in use however long we wait.
+        self.queue.has_room(slots.min(self.queue.pair.depth as u64 / 2))
+    }
+
+    #[inline]
+    fn hold(&mut self, holding: bool) {
+        self.queue.hold(holding);
+    }
+
+    fn flush(&mut self) -> Step<Posted> {
+        // The first flush reads even if nothing was posted, and so proves that the path works.
+        let covers = *self.flush_covers.get_or_insert(self.queue.posted.max(1));
+        if self.last_flush < covers && self.read_anchor()?.is_none() {
+            self.owes_flush = true;
+            return Ok(None);
+        }
+        self.flush_covers = None;
+        Ok(Some(until(self.last_flush)))
+    }
+
+    fn poll(&mut self, CompletionPoint(number): CompletionPoint) -> Step<()> {
+        self.is_done(number)
+    }
+
+    fn arm(&mut self) {
+        self.queue.arm();
+    }
+
+    /// An idle queue pair would never notice a failure, so this sends a marker now and then.
+    fn check(&mut self) -> Result<(), Fault> {
+        self.queue.reap()?;
+        if self.queue.completed >= self.queue.signalled && self.probed.elapsed() >= PROBE_EVERY {
+            self.probed = Instant::now();
+            self.post_marker()?;
+        }
+        Ok(())
+    }
+
+    /// A work request cannot be taken back, and none uses borrowed memory.
+    fn cut(&mut self, _: Option<CompletionPoint>) -> bool {
+        true
+    }
+}
+
+impl Endpoint for Poster {
+    fn send_credit(&mut self, slot: u32, amount: u64) -> bool {
+        // A failed path shows at the sender, which then ends the channel.
+        !matches!(self.add_to_counter(slot, amount), Ok(None))
+    }
+}
+
+#[inline]
+fn until(request: u64) -> Posted {
+    Posted::Until(CompletionPoint(request))
+}
+
 #[inline]
 fn remote(target: &Target, offset: usize) -> (u64, u32) {
-    (target.address.wrapping_add(offset as u64), target.remote_key)
+    (target.keys.address.wrapping_add(offset as u64), target.keys.remote_key)
 }
 
 #[inline]
 fn immediate(target: &Target, notify: Option<u32>) -> Option<u32> {
-    notify.map(|counter| target.first_counter.wrapping_add(counter) % (1 << SLOT_BITS))
+    notify.map(|counter| target.keys.first_counter.wrapping_add(counter) % (1 << SLOT_BITS))
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Ends;
 use super::device::{Object, Transition, access};
 use super::nic::{Nic, Owned, explain};
-use super::{Poster, Route};
 use crate::error::Result;
 use crate::sys::fork::Epoch;
 use crate::sys::random;
@@ -45,13 +45,13 @@ pub(crate) struct QueuePair {
     pub(super) role: Role,
     pub(super) depth: usize,
     pub(super) inline: usize,
-    pub(super) route: Route,
+    pub(super) route: Ends,
     pub address: QpAddress,
     epoch: Epoch,
 }
 
 impl QueuePair {
-    pub fn new(nic: &Arc<Nic>, route: Route, role: Role) -> Result<Self> {
+    pub fn new(nic: &Arc<Nic>, route: Ends, role: Role) -> Result<Self> {
         let info = nic.device.info();
         let wanted = match role {
             Role::Operations => nic.settings.config.queue_depth.unwrap_or(DEFAULT_DEPTH),
@@ -73,10 +73,10 @@ impl QueuePair {
         Ok(Self { qp, cq, nic: nic.clone(), role, depth, inline, route, address, epoch: Epoch::now() })
     }
 
-    pub fn connect(self, far: QpAddress) -> Result<Poster> {
+    pub fn connect(&self, far: QpAddress) -> Result<()> {
         let (config, route) = (&self.nic.settings.config, &self.route);
         let failed = |cause| explain(&format!("connect {} to the peer's {}", route.near, route.far), cause);
-        let (path, reads) = (route.path(config), self.address.reads);
+        let (path, reads) = (route.address_vector(config), self.address.reads);
         let ready_to_receive = Transition::ReadyToReceive { path, far_qp: far.number, far_psn: far.psn, reads };
         // This step resolves the peer's hardware address, which can time out on a busy fabric.
         let mut tries = 1;
@@ -90,8 +90,7 @@ impl QueuePair {
         let reads = self.nic.device.info().max_reads_as_requester.min(far.reads);
         let (psn, timeout) = (self.address.psn, timeout_exponent(self.nic.settings.liveness));
         self.modify(Transition::ReadyToSend { psn, reads, timeout, retries: RETRIES, rnr_retries: RNR_RETRIES })
-            .map_err(failed)?;
-        Ok(Poster::new(self, far))
+            .map_err(failed)
     }
 
     /// Flushes all its requests. If that fails, destroying it stops it all the same.

@@ -83,23 +83,24 @@ impl std::fmt::Display for End {
     }
 }
 
+/// The two ends of a route.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Route {
+pub(crate) struct Ends {
     pub near: End,
     pub far: End,
 }
 
-impl Route {
+impl Ends {
     pub fn reversed(self) -> Self {
         Self { near: self.far, far: self.near }
     }
 
-    pub(super) fn path(&self, config: &Config) -> Path {
+    pub(super) fn address_vector(&self, config: &Config) -> AddressVector {
         let (near, far) = (&self.near, &self.far);
         let is_global = near.ethernet || near.needs_grh || far.needs_grh || near.gid.raw[..8] != far.gid.raw[..8];
         let traffic_class = config.traffic_class.unwrap_or(0);
         let grh = Grh { destination: far.gid.raw, source_index: near.gid.index, hop_limit: 255, traffic_class };
-        Path {
+        AddressVector {
             port: near.port,
             mtu: near.mtu.min(far.mtu),
             lid: far.lid,
@@ -111,7 +112,7 @@ impl Route {
 
 /// A route as a queue pair is told it.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Path {
+pub(crate) struct AddressVector {
     pub port: u8,
     /// In bytes.
     pub mtu: u16,
@@ -183,7 +184,7 @@ pub(crate) fn ends(device: u32, name: &str, number: u8, port: &Port, config: &Co
 }
 
 /// The routes to try, in order. Each side lists its ends port by port, in the order that it prefers them.
-pub(crate) fn routes(near: &[End], far: &[End]) -> Vec<Route> {
+pub(crate) fn routes(near: &[End], far: &[End]) -> Vec<Ends> {
     fn ports(ends: &[End]) -> impl Iterator<Item = (usize, &[End])> {
         ends.chunk_by(|a, b| (a.device, a.port) == (b.device, b.port)).enumerate()
     }
@@ -197,7 +198,7 @@ pub(crate) fn routes(near: &[End], far: &[End]) -> Vec<Route> {
             let family = |(near, _): &(&End, &End)| (near.gid.ip().is_ipv4(), near.gid.is_link_local());
             let second = pairs.iter().find(|pair| family(pair) != family(&pairs[0]) && pair.0.gid.roce_v2);
             for (choice, (near, far)) in pairs.first().into_iter().chain(second).enumerate() {
-                let route = Route { near: (*near).clone(), far: (*far).clone() };
+                let route = Ends { near: (*near).clone(), far: (*far).clone() };
                 ranked.push(((choice, i.max(j), i.abs_diff(j)), route));
             }
         }

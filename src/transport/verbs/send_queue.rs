@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null_mut};
 
 use super::device::{Completion, Device, Gather, Handle, WorkRequest, flag};
 use super::nic::MAX_INLINE;
-use super::{QueuePair, Role, Route, abi};
+use super::{Ends, QueuePair, Role, abi};
 use crate::memory::{Span, SpanMut};
 use crate::transport::Fault;
 
@@ -25,13 +25,13 @@ struct Cell {
 
 /// Local bytes as the device knows them.
 #[derive(Clone, Copy)]
-pub(super) struct Local {
+pub(super) struct Registered {
     address: u64,
     pub len: usize,
     key: u32,
 }
 
-impl Local {
+impl Registered {
     pub const EMPTY: Self = Self { address: 0, len: 0, key: 0 };
 
     #[inline]
@@ -113,7 +113,7 @@ impl SendQueue {
         self.batch_until = self.quiet_until.min(self.posted + cells as u64);
     }
 
-    pub fn close_batch(&mut self) {
+    fn close_batch(&mut self) {
         self.batch_until = 0;
     }
 
@@ -154,14 +154,20 @@ impl SendQueue {
     }
 
     /// As [`stage`](Self::stage), for a request whose completion someone will wait for.
-    pub fn stage_signalled(&mut self, opcode: u32, local: Local, remote: (u64, u32)) -> &mut WorkRequest {
+    pub fn stage_signalled(&mut self, opcode: u32, local: Registered, remote: (u64, u32)) -> &mut WorkRequest {
         let flags = self.signal(true);
         self.stage(opcode, flags, local, remote)
     }
 
     /// Fills the next cell, for which the caller has found room and asked for the signal, and returns it.
     #[inline(always)]
-    pub fn stage(&mut self, opcode: u32, flags: u32, local: Local, (address, key): (u64, u32)) -> &mut WorkRequest {
+    pub fn stage(
+        &mut self,
+        opcode: u32,
+        flags: u32,
+        local: Registered,
+        (address, key): (u64, u32),
+    ) -> &mut WorkRequest {
         self.posted += 1;
         // SAFETY: `next` never passes `last`, which is in the list, and the device is not reading it now.
         let (request, gather) = unsafe { (&mut (*self.next).request, &mut (*self.next).gather) };
@@ -192,11 +198,11 @@ impl SendQueue {
 
     /// Copies the next request's inline payload to where it can wait for the doorbell.
     #[inline(always)]
-    pub fn keep_inline(&mut self, from: Span<'_>) -> Local {
+    pub fn keep_inline(&mut self, from: Span<'_>) -> Registered {
         // SAFETY: as in `stage`.
         let copy = SpanMut::new(unsafe { &mut (*self.next).inline });
         copy.copy_from(from);
-        Local::new(copy.as_span().part(0, from.len()), 0)
+        Registered::new(copy.as_span().part(0, from.len()), 0)
     }
 
     #[inline(always)]
@@ -238,7 +244,7 @@ impl SendQueue {
     pub fn fail(&mut self, reason: &str) {
         // So that the far end, which may be waiting for what we could not send, finds the path dead too.
         self.pair.stop();
-        let Route { near, far } = &self.pair.route;
+        let Ends { near, far } = &self.pair.route;
         self.failure.get_or_insert_with(|| format!("RDMA from {near} to its {far} failed: {reason}"));
         self.set_limit(0);
         self.close_batch();

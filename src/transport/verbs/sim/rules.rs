@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::super::device::{Handle, Transition, access, flag, opcode};
-use super::super::route::{FULL_MEMBER, Path};
+use super::super::route::{AddressVector, FULL_MEMBER};
 use super::hardware::Hardware;
 use super::world::{Far, Memory, Owner, Qp, Setup, Side, Stage, Work, World};
 use super::{Sabotage, breach, require};
@@ -51,7 +51,7 @@ pub(super) fn advance(nic: &Hardware, setup: &mut Setup, to: Transition) -> io::
     Ok(())
 }
 
-fn check_path(nic: &Hardware, path: &Path) {
+fn check_path(nic: &Hardware, path: &AddressVector) {
     let (mtu, most) = (path.mtu, nic.profile.mtu);
     require!(mtu.is_power_of_two() && (256..=most).contains(&mtu), "MTU {mtu} does not suit a port with {most}");
     require!(path.port == 1 && path.service_level < 16, "the port or the service level does not exist");

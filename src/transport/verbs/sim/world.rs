@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::super::device::{Completion, Event, Gather, Handle, QpSpec, Severity, WorkRequest};
-use super::super::route::Path;
+use super::super::route::AddressVector;
 use super::hardware::Hardware;
 use super::{Dice, breach, require};
 use crate::sys::lock;
@@ -255,7 +255,7 @@ pub(super) struct Setup {
 pub(super) struct Far {
     pub qp: Handle,
     pub psn: u32,
-    pub path: Path,
+    pub path: AddressVector,
 }
 
 /// Requests are numbered from 1.

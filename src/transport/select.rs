@@ -1,0 +1,159 @@
+//! A node's transports, and the choice among them: shm on the same host, else verbs if some route works, else TCP.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Acceptance, Domain, Offer, Opaque, PathSettings, Proposal, Route, shm, stream, verbs};
+use crate::config::{Settings, Transport};
+use crate::error::{Error, Result};
+use crate::reactor::Reactor;
+use crate::registry::{AtomicUnit, Entry, Registry};
+use crate::sys::Socket;
+
+/// The transports of one node, which owns this for as long as it lives. Devices are opened at their first use.
+pub(crate) struct Transports {
+    settings: Arc<Settings>,
+    reactor: Arc<Reactor>,
+    registry: Arc<Registry>,
+    nics: Arc<verbs::Nics>,
+}
+
+/// What choosing a route asks of the session. In each result the inner error is a reason to try something else.
+pub(crate) trait Negotiator {
+    /// How errors name the peer, and this host.
+    fn peer_name(&self) -> String;
+    fn host_name(&self) -> &str;
+    /// The peer's [`Transports::addresses`].
+    fn peer_addresses(&self) -> Result<Result<Opaque, String>>;
+    /// Sees whether `route` carries an operation to the peer and back.
+    fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>>;
+}
+
+impl Transports {
+    /// Fails if the settings name a transport that cannot be used here.
+    pub fn new(settings: &Arc<Settings>, reactor: &Arc<Reactor>, registry: &Arc<Registry>) -> Result<Self> {
+        let nics = Arc::new(verbs::Nics::new(settings.clone(), reactor.clone(), registry.clone()));
+        if settings.transport == Transport::Verbs {
+            nics.ends().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
+        }
+        Ok(Self { settings: settings.clone(), reactor: reactor.clone(), registry: registry.clone(), nics })
+    }
+
+    /// The addresses of this node's devices, for a peer that is choosing a route.
+    pub fn addresses(&self) -> Result<Opaque> {
+        self.nics.ends().map(|ends| Opaque::new(&ends)).map_err(Error::Unavailable)
+    }
+
+    /// The dialler's choice of a route to a peer on another host, whose setting is `theirs`.
+    pub fn choose(&self, theirs: Transport, negotiator: &dyn Negotiator) -> Result<Box<dyn Route>> {
+        let ours = self.settings.transport;
+        let agreed = |transport| ours.allows(transport) && theirs.allows(transport);
+        let mut fallback_reason = None;
+        if agreed(Transport::Verbs) {
+            match self.find_rdma_route(negotiator)? {
+                Ok(route) => return Ok(Box::new(route)),
+                Err(reason) => fallback_reason = Some(reason),
+            }
+        }
+        if agreed(Transport::Tcp) {
+            return Ok(Box::new(stream::TcpRoute { fallback_reason }));
+        }
+        let reason = match fallback_reason {
+            Some(reason) => format!("verbs was asked for, but {reason}"),
+            None if agreed(Transport::Shm) => {
+                "shm was asked for, but it is on another host or network namespace".into()
+            }
+            None => format!("FARWRITE_TRANSPORT is {ours} here and {theirs} there"),
+        };
+        Err(Error::Unavailable(format!("cannot connect to {}: {reason}", negotiator.peer_name())))
+    }
+
+    /// A route that has carried a read, or why there is none. A port can be up and still not reach the peer.
+    fn find_rdma_route(&self, negotiator: &dyn Negotiator) -> Result<Result<verbs::RdmaRoute, String>> {
+        let near = match self.nics.ends() {
+            Ok(ends) => ends,
+            Err(reason) => {
+                self.reactor.check_running()?;
+                return Ok(Err(format!("on {}, {reason}", negotiator.host_name())));
+            }
+        };
+        let far = match negotiator.peer_addresses()? {
+            Ok(addresses) => addresses,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        let mut problems = Vec::new();
+        for route in verbs::RdmaRoute::candidates(&self.nics, &near, &far)? {
+            match negotiator.probe(&route)? {
+                Ok(()) => return Ok(Ok(route)),
+                Err(error) => problems.push(format!("{route}: {error}")),
+            }
+        }
+        if problems.is_empty() {
+            return Ok(Err("the two hosts' RDMA ports share no link layer and address family".into()));
+        }
+        Ok(Err(format!("no RDMA path works ({})", problems.join("; "))))
+    }
+
+    /// What each of two nodes on one host proposes, with the descriptor that goes with it.
+    pub fn propose_local(&self) -> Result<(Proposal, OwnedFd)> {
+        Ok((Proposal::plain(Transport::Shm), self.registry.table().share()?))
+    }
+
+    /// The route that a peer has proposed, or `None` if this node did not offer that.
+    pub fn adopt(
+        &self,
+        proposal: &Proposal,
+        descriptor: Option<OwnedFd>,
+        is_local: bool,
+    ) -> Result<Option<Box<dyn Route>>> {
+        let is_offered = self.settings.transport.allows(proposal.transport);
+        Ok(Some(match (proposal.transport, is_local) {
+            _ if !is_offered => return Ok(None),
+            (Transport::Shm, true) => Box::new(shm::ShmRoute::new(descriptor)?),
+            (Transport::Verbs, false) => Box::new(verbs::RdmaRoute::adopt(&self.nics, &proposal.details)?),
+            (Transport::Tcp, false) => Box::new(stream::TcpRoute::adopt(&proposal.details)?),
+            _ => return Ok(None),
+        }))
+    }
+
+    /// Offers a path on which the owner does the operations. It takes all that a queue's first path cannot.
+    pub fn offer_fallback(&self, settings: PathSettings) -> Offer {
+        stream::offer(settings)
+    }
+
+    /// Makes the far end of a path that a peer has offered. It gives a sign of life every `interval`.
+    pub fn accept(
+        &self,
+        offer: &Proposal,
+        socket: Option<Socket>,
+        is_channel: bool,
+        interval: Duration,
+    ) -> Result<Acceptance> {
+        match (offer.transport, socket) {
+            (Transport::Shm, None) => Ok(Acceptance::default()),
+            (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, interval),
+            (Transport::Verbs, None) if self.settings.transport.allows(Transport::Verbs) => {
+                verbs::accept(&self.nics, &offer.details, is_channel)
+            }
+            (other, _) => Err(Error::Unavailable(format!("{other} was not offered"))),
+        }
+    }
+
+    /// Registers `entry` with this node's preferred device, if it has one.
+    pub fn pin(&self, entry: &Entry) -> Result<()> {
+        if let Some((_, nic)) = self.nics.preferred()? {
+            nic.remote_key(entry)?;
+        }
+        Ok(())
+    }
+
+    /// The device that does the atomics of the segments that ask for a NIC's, if there is one.
+    pub fn atomic_unit(&self) -> Result<Option<Arc<dyn AtomicUnit>>> {
+        self.nics.atomic_unit()
+    }
+
+    pub fn close(&self) {
+        self.nics.close();
+    }
+}

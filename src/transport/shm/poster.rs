@@ -1,0 +1,89 @@
+//! Operations on memory that is mapped here.
+
+use std::sync::Arc;
+
+use crate::registry::{Entry, Table};
+use crate::transport::{
+    Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Step, Target,
+};
+
+pub(crate) struct Poster {
+    /// The peer's.
+    counters: Arc<Table>,
+    posted: u64,
+}
+
+impl Poster {
+    pub(super) fn new(counters: Arc<Table>) -> Self {
+        Self { counters, posted: 0 }
+    }
+}
+
+impl Path for Poster {
+    #[inline(always)]
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { ordering: Ordering::Immediate, needs_mapping: true, atomics: &[Atomics::Cpu], longest_held: 0 }
+    }
+
+    #[inline(always)]
+    fn try_post(&mut self, action: Action<'_>, _: Option<&Entry>, target: &Target, offset: usize) -> Option<Posted> {
+        let mut posted = Posted::Done;
+        match action {
+            Action::Write { from, notify } => {
+                if from.len() > 0 {
+                    target.mapping.as_ref()?.span_mut()?.get(offset, from.len())?.copy_from(from);
+                }
+                if let Some(counter) = notify {
+                    self.counters.add(target.keys.first_counter.wrapping_add(counter), 1);
+                }
+            }
+            Action::Read { into } if into.len() == 0 => {}
+            Action::Read { into } => into.copy_from(target.mapping.as_ref()?.span().get(offset, into.len())?),
+            Action::Atomic(atomic) => {
+                let word = target.mapping.as_ref()?.span_mut()?.word(offset)?;
+                posted = Posted::Value(atomic.apply(word));
+            }
+        }
+        self.posted += 1;
+        Some(posted)
+    }
+
+    fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
+        progress.accepted = true;
+        match self.try_post(operation.action, None, operation.target, operation.offset) {
+            Some(posted) => Ok(Some(posted)),
+            None => Err(Fault::Broken(format!("it described {:?} wrongly", operation.target.name))),
+        }
+    }
+
+    fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    fn has_room(&mut self, _: usize) -> Result<bool, Fault> {
+        Ok(true)
+    }
+
+    #[inline]
+    fn hold(&mut self, _: bool) {}
+
+    fn flush(&mut self) -> Step<Posted> {
+        // Nothing else takes our stores out of this core's buffer before the caller's next load.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        Ok(Some(Posted::Done))
+    }
+
+    fn poll(&mut self, _: CompletionPoint) -> Step<()> {
+        Ok(Some(()))
+    }
+
+    fn arm(&mut self) {}
+
+    fn check(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn cut(&mut self, _: Option<CompletionPoint>) -> bool {
+        true
+    }
+}

@@ -1,0 +1,66 @@
+//! Opening a stream. The control plane supplies its socket, so an offer has no details.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Poster;
+use super::responder::Responder;
+use crate::config::Transport;
+use crate::error::Result;
+use crate::reactor::Reactor;
+use crate::registry::Registry;
+use crate::sys::Socket;
+use crate::transport::{Acceptance, AnyPath, Needs, Offer, Opaque, PathSettings, Proposal, Route};
+
+pub(crate) struct TcpRoute {
+    pub fallback_reason: Option<String>,
+}
+
+impl TcpRoute {
+    pub fn adopt(details: &Opaque) -> Result<Self> {
+        let fallback_reason = if details.is_empty() { None } else { Some(details.decode()?) };
+        Ok(Self { fallback_reason })
+    }
+}
+
+impl Route for TcpRoute {
+    fn proposal(&self) -> Proposal {
+        Proposal {
+            transport: Transport::Tcp,
+            details: self.fallback_reason.as_ref().map(Opaque::new).unwrap_or_default(),
+        }
+    }
+
+    fn transport(&self) -> Transport {
+        Transport::Tcp
+    }
+
+    fn offer(&self, settings: PathSettings) -> Result<Offer> {
+        Ok(offer(settings))
+    }
+
+    fn fallback_reason(&self) -> Option<&str> {
+        self.fallback_reason.as_deref()
+    }
+}
+
+pub(crate) fn offer(settings: PathSettings) -> Offer {
+    Offer {
+        proposal: Proposal::plain(Transport::Tcp),
+        needs: Needs::Socket,
+        connect: Box::new(|_, socket| {
+            let socket = socket.expect("the offer asked for a socket");
+            Ok(AnyPath::Stream(Poster::new(socket, settings)?))
+        }),
+    }
+}
+
+pub(crate) fn accept(
+    socket: Socket,
+    reactor: &Arc<Reactor>,
+    registry: &Arc<Registry>,
+    interval: Duration,
+) -> Result<Acceptance> {
+    let responder = Responder::new(socket, reactor, registry.clone(), interval)?;
+    Ok(Acceptance { endpoint: Some(Box::new(responder)), answer: Opaque::default() })
+}
