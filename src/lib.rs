@@ -55,6 +55,7 @@ struct Readme;
 #[doc(hidden)]
 pub mod testing {
     pub use crate::control::fuzz::*;
+    pub use crate::protocol::channel::fuzz::*;
     pub use crate::transport::fuzz::*;
     pub use crate::transport::sim::*;
 }

@@ -14,8 +14,6 @@ use super::session::Connection;
 use super::{Core, Session};
 use crate::address::Address;
 use crate::config::{Config, Transport};
-use crate::memory::{Access, Extent, Span};
-use crate::protocol::channel::ring::{Layout, Reader};
 use crate::registry::fuzz::{Guarded, pair, settings_and_rest, trickle};
 use crate::sys::{Socket, lock, within};
 use crate::transport::Proposal;
@@ -125,26 +123,6 @@ fn deliver(session: &Session, far: &Socket, body: &[u8], with_descriptor: bool) 
             if let Ok(Some(target)) = within(Duration::ZERO, || session.install("name", description)) {
                 assert!(target.meta.is_consistent());
             }
-        }
-    }
-}
-
-/// A ring's headers, 8 bytes for each slot in turn.
-pub fn fuzz_ring(bytes: &[u8]) {
-    use crate::protocol::channel::ring::{HEADER, LINE, SLOTS};
-
-    let (settings, bytes) = settings_and_rest(bytes);
-    let capacity = [0, 8, 56, 57, 1000, 70_000][usize::from(settings % 6)];
-    let layout = Layout::new(capacity).expect("it is small");
-    let memory = Extent::adopt(vec![0u64; layout.bytes() / 8], Access::Everyone);
-    let (mut reader, slots) = (Reader::new(layout, memory.clone()), memory.span_mut().expect("it is writable"));
-    for (number, header) in bytes.chunks_exact(HEADER).enumerate() {
-        slots.after(number % SLOTS as usize * LINE).copy_from(Span::new(header));
-        let Ok(Some(place)) = reader.peek() else { return };
-        assert!(reader.view(&place).len() <= capacity);
-        reader.consume(&place);
-        if reader.credit_is_due() {
-            reader.credit_sent();
         }
     }
 }

@@ -3,17 +3,17 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use super::Session;
 use super::message::{Closing, RingSpec};
 use crate::error::{Error, Result, bytes};
 use crate::memory::{Extent, Mapping};
+use crate::protocol::channel::SharedEndpoint;
 use crate::protocol::channel::ring::{self, Layout};
 use crate::registry::{Entry, Registry};
 use crate::sys::fork::Epoch;
 use crate::sys::lock;
-use crate::transport::Endpoint;
 
 const MAX_RINGS: usize = 4096;
 
@@ -26,7 +26,7 @@ pub(super) struct Usage {
 /// The receiving end of one incarnation of a channel.
 pub(crate) struct Inbound {
     /// Declared first, so that it stops before the ring's memory and counter go.
-    pub endpoint: Mutex<Option<Box<dyn Endpoint>>>,
+    pub endpoint: SharedEndpoint,
     pub spec: RingSpec,
     pub layout: Layout,
     /// Its counter counts the messages that have arrived, except over shm, where headers say so.
@@ -86,7 +86,7 @@ impl Session {
         spec.role.readers_event().inspect(|&event| entry.counters.share_event(event));
         usage.rings.fetch_add(1, Relaxed);
         usage.bytes.fetch_add(layout.bytes(), Relaxed);
-        let (endpoint, closed, epoch) = (Mutex::default(), OnceLock::new(), self.core.reactor.epoch);
+        let (endpoint, closed, epoch) = (SharedEndpoint::default(), OnceLock::new(), self.core.reactor.epoch);
         Ok((Arc::new(Inbound { endpoint, spec, layout, entry, closed, epoch, queue, usage, registry }), file))
     }
 }

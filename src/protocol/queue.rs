@@ -342,6 +342,14 @@ impl<P: Path> QueueState<P> {
         self.refusal.as_deref()
     }
 
+    #[inline]
+    pub fn check_unsealed(&self) -> Result<(), Error> {
+        match self.refusal() {
+            Some(refusal) => Err(refusal.clone()),
+            None => Ok(()),
+        }
+    }
+
     /// Refuses new operations, and lets those in flight finish.
     pub fn seal(&mut self, reason: Error) {
         self.refusal.get_or_insert_with(|| Box::new(reason));

@@ -1,7 +1,4 @@
-//! Channels: a ring in the receiver's memory, filled by remote writes, with credits going back.
-//!
-//! Over shm the sender maps the ring and the receiver polls its headers. Otherwise a message is a write of its
-//! payload and then a write of its header with a notification.
+//! The two ends of a channel, and how they wait. [`crate::protocol::channel`] has the protocol.
 
 mod receiver;
 mod sender;

@@ -1,21 +1,22 @@
 //! The receiving end of a channel.
 
+mod ring;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use ring::Ring;
+
 use super::Terms;
-use crate::control::message::{Closing, RingSpec};
-use crate::control::{Claim, Inbound, Session};
+use crate::control::message::RingSpec;
+use crate::control::{Claim, Session};
 use crate::error::{Error, Result};
-use crate::memory::SpanMut;
 use crate::node::membership::Seat;
 use crate::node::{Destination, Life, Peer};
-use crate::protocol::channel::ring::{Place, Reader};
-use crate::reactor::Wait;
-use crate::registry::{DType, Element, Table};
-use crate::sys::lock;
+use crate::protocol::channel::ring::Place;
+use crate::registry::{DType, Element};
 
 /// The receiving end of a channel; see [`Sender`](crate::Sender).
 ///
@@ -26,6 +27,7 @@ pub struct Receiver<T> {
     element: PhantomData<T>,
 }
 
+/// A receiver, whatever its element type.
 struct End {
     session: Arc<Session>,
     terms: Terms,
@@ -35,14 +37,6 @@ struct End {
     /// From when the sender has connected.
     ring: Option<Ring>,
     _life: Arc<Life>,
-}
-
-struct Ring {
-    inbound: Arc<Inbound>,
-    reader: Reader,
-    is_mapped: bool,
-    /// Over shm, the sender's table, for its event.
-    counters: Option<Arc<Table>>,
 }
 
 impl<T: Element> Receiver<T> {
@@ -115,12 +109,7 @@ impl End {
                 Ok(())
             }
         };
-        self.ring = self.claim.take(agrees)?.map(|inbound| Ring {
-            reader: Reader::new(inbound.layout, inbound.entry.extent.clone()),
-            inbound,
-            is_mapped: session.is_local,
-            counters: session.counters().ok(),
-        });
+        self.ring = self.claim.take(agrees)?.map(|inbound| Ring::new(inbound, session));
         Ok(self.ring.is_some())
     }
 
@@ -131,10 +120,10 @@ impl End {
             return Ok(Some(()));
         }
         if had_ended {
-            Err(self.session.error())
-        } else {
-            self.session.core.reactor.check().and(may_come).map(|()| None)
+            return Err(self.session.error());
         }
+        self.session.core.reactor.check()?;
+        may_come.map(|()| None)
     }
 
     #[cold]
@@ -145,8 +134,7 @@ impl End {
 
     #[inline(always)]
     fn next(&mut self) -> Result<(&mut Ring, Place)> {
-        let ring = self.ring.as_ref().filter(|ring| ring.is_mapped && ring.inbound.epoch.is_current());
-        match ring.and_then(|ring| ring.reader.spin(ring.inbound.spec.dtype.size())) {
+        match self.ring.as_ref().and_then(Ring::spin) {
             Some(place) => Ok((self.ring.as_mut().expect("it is bound"), place)),
             None => self.wait(),
         }
@@ -179,120 +167,12 @@ impl End {
     /// A `connect_tx` that timed out must have no effect, though its ring may have been made and taken by then.
     #[cold]
     fn unbind_if_unused(&mut self, error: Error) -> Result<()> {
-        let is_unused =
-            |ring: &Ring| ring.inbound.epoch.is_current() && ring.inbound.closed.get() == Some(&Closing::Unused);
-        if !self.ring.as_ref().is_some_and(is_unused) {
+        if !self.ring.as_ref().is_some_and(Ring::is_withdrawn) {
             return Err(error);
         }
         self.ring = None;
         self.claim.forget_ring();
         Ok(())
-    }
-}
-
-#[inline(always)]
-fn peek(session: &Session, inbound: &Inbound, reader: &Reader, is_mapped: bool) -> Result<Option<Place>> {
-    // The bytes of a remote write may land in any order, so only its notification says that a header is whole.
-    if !is_mapped && inbound.entry.counters.get(0) <= reader.consumed() {
-        return Ok(None);
-    }
-    match reader.peek() {
-        Ok(None) if is_mapped => Ok(None),
-        Ok(Some(place)) if place.len & (inbound.spec.dtype.size() - 1) == 0 => Ok(Some(place)),
-        _ => Err(session.violated("it wrote a malformed message header")),
-    }
-}
-
-fn peek_or_end(session: &Session, inbound: &Inbound, reader: &Reader, is_mapped: bool) -> Result<Option<Place>> {
-    let (had_ended, closed) = (session.has_ended(), inbound.closed.get().copied());
-    let place = peek(session, inbound, reader, is_mapped)?;
-    if place.is_some() || !had_ended && closed.is_none() {
-        return Ok(place);
-    }
-    session.core.reactor.check()?;
-    let (tag, error) = (inbound.spec.tag, session.error());
-    Err(match (closed, &error) {
-        (Some(Closing::Failed | Closing::Unused), _) => {
-            session.loss(format!("its end of channel {tag} failed in the middle of a write"))
-        }
-        (None, Error::PeerLost { .. }) if !session.left_in_order() => error,
-        (None, Error::Closed(_)) => error,
-        _ => Error::Closed(format!("{} has closed channel {tag}", session.name())),
-    })
-}
-
-fn return_credit(inbound: &Inbound, reader: &mut Reader, counters: Option<&Table>) {
-    let (slot, owed) = (inbound.spec.credit_slot, reader.owed());
-    if owed == 0 {
-        return;
-    }
-    if let Some(counters) = counters {
-        reader.publish_credit();
-        counters.event(slot).wake();
-    } else if lock(&inbound.endpoint).as_mut().is_some_and(|endpoint| !endpoint.send_credit(slot, owed)) {
-        // The next read tries again, before it sleeps.
-        return;
-    }
-    reader.credit_sent();
-}
-
-impl Ring {
-    #[inline]
-    fn wait(&mut self, session: &Session, seat: Option<&Seat>) -> Result<Place> {
-        let Self { inbound, reader, is_mapped, counters } = self;
-        let how = if *is_mapped { Wait::Spin } else { Wait::Drive };
-        let what = || format!("a message on channel {} from {}", inbound.spec.tag, session.name());
-        session.core.reactor.wait(how, inbound.entry.counters.event(), what, |last| match last {
-            false => peek(session, inbound, reader, *is_mapped),
-            true => {
-                return_credit(inbound, reader, counters.as_deref());
-                let place = peek_or_end(session, inbound, reader, *is_mapped)?;
-                // The program's own channels outlast a job once they are connected.
-                match seat.filter(|seat| place.is_none() && seat.scope.part.is_some()) {
-                    Some(seat) => session.core.reactor.check().and(seat.check_open()).map(|()| None),
-                    None => Ok(place),
-                }
-            }
-        })
-    }
-
-    #[cold]
-    fn too_large(&self, bytes: usize, room: usize) -> Error {
-        let size = self.inbound.spec.dtype.size();
-        Error::MessageTooLarge { len: bytes / size, capacity: room / size }
-    }
-
-    fn poll(&mut self, session: &Session, drives: bool) -> Result<Option<Place>> {
-        if !self.is_mapped && peek(session, &self.inbound, &self.reader, false)?.is_none() {
-            self.return_credit_if_due();
-            if drives {
-                session.core.reactor.drive();
-            }
-        }
-        peek_or_end(session, &self.inbound, &self.reader, self.is_mapped)
-    }
-
-    #[inline(always)]
-    fn copy_out(&mut self, place: &Place, into: SpanMut<'_>, size: usize) -> Result<usize> {
-        if place.len > into.len() {
-            return Err(self.too_large(place.len, into.len()));
-        }
-        into.copy_from(self.reader.span(place));
-        self.consume(place);
-        Ok(place.len / size)
-    }
-
-    #[inline(always)]
-    fn consume(&mut self, place: &Place) {
-        self.reader.consume(place);
-        self.return_credit_if_due();
-    }
-
-    #[inline]
-    fn return_credit_if_due(&mut self) {
-        if self.reader.credit_is_due() && self.inbound.epoch.is_current() {
-            return_credit(&self.inbound, &mut self.reader, self.counters.as_deref());
-        }
     }
 }
 
@@ -321,7 +201,7 @@ impl<T: Element> Deref for ReadGuard<'_, T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(self.ring.reader.view(&self.place))
+        bytemuck::cast_slice(self.ring.view(&self.place))
     }
 }
 
@@ -342,6 +222,7 @@ impl<T> fmt::Debug for ReadGuard<'_, T> {
 mod tests {
     use super::*;
     use crate::control::QueueHandle;
+    use crate::control::message::Closing;
     use crate::{Config, Node, Transport};
 
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
