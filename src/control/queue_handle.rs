@@ -10,12 +10,12 @@ use super::open::Opened;
 use super::queues::closed;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Borrow, Span};
-use crate::protocol::{Completion, QueueState};
+use crate::protocol::{Accepted, Completion, QueueState};
 use crate::reactor::Wait;
 use crate::registry::{Entry, User};
 use crate::sys::fork::Epoch;
 use crate::sys::{BiasedLock, detached, finally, lock};
-use crate::transport::{Action, Domain, Fault, Local, Operation, Progress, Step, Target};
+use crate::transport::{Action, Domain, Fault, Local, Operation, Step, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -170,47 +170,53 @@ impl QueueHandle {
     }
 
     fn carry_out(&mut self, operation: &Operation<'_>, entry: Option<&Entry>) -> Result<Completion> {
-        let mut stalled = false;
         let verb = match operation.action {
             Action::Write { .. } => "a write to",
             Action::Read { .. } => "a read of",
             Action::Atomic(_) => "an atomic on",
         };
-        finally(
-            &mut (self, Progress::default(), None),
-            |(handle, progress, posted)| {
-                handle.until(&|| format!("{verb} {:?}", operation.target.name), |link| {
-                    if posted.is_none() {
-                        *posted = link.step(operation, entry, progress)?;
-                    }
-                    if posted.is_none() && progress.awaits.is_none() && !std::mem::replace(&mut stalled, true) {
-                        link.stats.stalls += 1;
-                    }
-                    match *posted {
-                        Some(later @ (Completion::OnPrimary(_) | Completion::OnFallback(_))) if entry.is_none() => {
-                            Ok(link.poll(later)?.map(|()| Completion::Done))
-                        }
-                        posted => Ok(posted),
-                    }
-                })
-            },
-            |(handle, progress, posted), outcome| match outcome {
-                Err(error) if progress.accepted => handle.give_up(error, *posted).map(|()| Completion::Done),
+        let what = || format!("{verb} {:?}", operation.target.name);
+        let mut has_stalled = false;
+        let mut step = |state: &mut QueueState, accepted: &mut Option<Accepted>| {
+            if accepted.is_none() {
+                *accepted = state.post(operation, entry)?;
+            }
+            if !has_stalled && (accepted.is_none() || state.is_stalled()) {
+                has_stalled = true;
+                state.stats.stalls += 1;
+            }
+            match *accepted {
+                None => Ok(None),
+                Some(Accepted::Posted(completion)) => Ok(Some(completion)),
+                Some(Accepted::Awaited) => state.finish(),
+            }
+        };
+        let completion = finally(
+            &mut (&mut *self, None),
+            |(handle, accepted)| handle.until(&what, |state| step(state, accepted)),
+            |(handle, accepted), outcome| match outcome {
+                Err(error) if accepted.is_some() => handle.give_up(error, None),
                 outcome => outcome,
             },
-        )
+        )?;
+        // What is posted must make progress with no further call.
+        if let Completion::Flushed(sequence) = completion {
+            self.session.flush_in_background(self.state.visitor(), sequence);
+        }
+        Ok(completion)
     }
 
-    /// Fails this handle for good, after `error` ended an operation half way. What was posted before still lands.
+    /// Fails this queue for good, after `error` ended an operation half way. What was posted before still lands.
     ///
-    /// It gives the error back, unless `unsent` is the mark of a write that has left after all.
-    pub fn give_up(&mut self, error: Error, unsent: Option<Completion>) -> Result<()> {
+    /// `posted` is that operation's completion, if its post has returned. If the operation turns out to be finished, this
+    /// gives its result instead of the error, and the queue stays usable.
+    pub fn give_up(&mut self, error: Error, posted: Option<Completion>) -> Result<Completion> {
         if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
             self.stop(error.clone(), Closing::Failed);
         } else if self.stage == Stage::Open && self.epoch.is_current() {
             let later = format!("this queue or channel failed in the middle of an operation ({error}); make a new one");
-            if !self.state.enter(|link| link.abandon(Error::Closed(later.clone()), unsent)) {
-                return Ok(());
+            if let Some(result) = self.state.enter(|state| state.abandon(Error::Closed(later), posted)) {
+                return Ok(result);
             }
             self.drain(Closing::Failed);
         }

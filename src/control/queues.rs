@@ -40,10 +40,10 @@ impl Queues {
     }
 }
 
-/// A flush of all of a session's links, made without their posters.
+/// A flush of some queues, made without their posters.
 pub(super) struct Drain {
+    /// Each queue, with its sequence number at the first visit.
     pending: Vec<(Visitor<QueueState>, Option<u64>)>,
-    to_the_end: bool,
 }
 
 impl Drain {
@@ -51,32 +51,38 @@ impl Drain {
         Self::of(session.links())
     }
 
-    fn of(links: Vec<Visitor<QueueState>>) -> Self {
-        Self { pending: links.into_iter().map(|link| (link, None)).collect(), to_the_end: false }
+    fn of(queues: Vec<Visitor<QueueState>>) -> Self {
+        Self { pending: queues.into_iter().map(|queue| (queue, None)).collect() }
     }
 
-    /// Also refuses new posts, and waits for the operations that have begun.
+    /// Also refuses new posts.
     pub fn sealing(session: &Session) -> Self {
         let (drain, error) = (Self::new(session), session.error());
-        drain.pending.iter().for_each(|(link, _)| link.visit(|link| link.seal(error.clone())));
-        Self { to_the_end: true, ..drain }
+        for (queue, _) in &drain.pending {
+            queue.visit(|state| state.seal(error.clone()));
+        }
+        drain
     }
 
     pub fn is_done(&mut self, session: &Session) -> bool {
-        let mut broken = None;
-        self.pending.retain_mut(|(link, sequence)| {
-            link.visit(|link| match (self.to_the_end && link.is_mid_operation(), link.is_stopped()) {
-                (_, true) => false,
-                (true, _) => true,
-                // A broken link may still be moving data. It counts as drained once the fence has stopped it.
-                _ => {
-                    let sequence =
-                        if self.to_the_end { link.sequence() } else { *sequence.get_or_insert(link.sequence()) };
-                    !matches!(link.flush_to(sequence).map_err(|fault| broken = Some(Error::from(fault))), Ok(Some(())))
+        let mut failure = None;
+        self.pending.retain_mut(|(queue, sequence)| {
+            let step = queue.visit(|state| match state.is_stopped() {
+                true => Ok(Some(())),
+                false => state.flush_to(*sequence.get_or_insert(state.sequence())),
+            });
+            match step {
+                Ok(flushed) => flushed.is_none(),
+                // A broken path may still be moving data. It counts as drained once the fence has stopped it.
+                Err(fault) => {
+                    failure = Some(Error::from(fault));
+                    true
                 }
-            })
+            }
         });
-        if let Some(error) = broken.filter(|_| !session.has_ended()) {
+        if let Some(error) = failure
+            && !session.has_ended()
+        {
             session.lose(&error.to_string());
         }
         self.pending.is_empty()
@@ -84,6 +90,12 @@ impl Drain {
 }
 
 impl Session {
+    /// Has the worker take a queue's own operation further, until all up to `sequence` has landed.
+    pub(super) fn flush_in_background(&self, queue: Visitor<QueueState>, sequence: u64) {
+        let (session, mut drain) = (self.arc(), Drain { pending: vec![(queue, Some(sequence))] });
+        self.core.worker.repeat(move || drain.is_done(&session));
+    }
+
     fn links(&self) -> Vec<Visitor<QueueState>> {
         lock(&self.queues).open.values().map(|(link, _)| link.clone()).collect()
     }

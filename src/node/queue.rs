@@ -28,7 +28,10 @@ pub struct Ticket {
 ///   writes. Nothing else is ordered: writes that overlap need a [`flush`](Self::flush) between them.
 /// - What is posted makes progress with no further call. A full queue waits for room.
 /// - A bad argument moves no byte and leaves the queue usable, as does a time-out before an operation was accepted.
-///   A time-out in the middle of one fails the queue for good, though what was posted before still lands.
+/// - A write from a segment, or a read into one, belongs to the queue once it is accepted. Its post returns then, and the
+///   queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that does not block.
+/// - A time-out in the middle of an atomic, or of an operation on plain memory, fails the queue for good. What was
+///   posted before still lands.
 /// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out.
 ///
 /// ```

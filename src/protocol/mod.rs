@@ -8,5 +8,5 @@ mod order;
 mod queue;
 mod stats;
 
-pub(crate) use queue::{Completion, QueueState};
+pub(crate) use queue::{Accepted, Completion, QueueState};
 pub use stats::Stats;

@@ -92,7 +92,6 @@ impl Target {
         })
     }
 
-    #[allow(dead_code)]
     pub fn share(&self) -> Arc<Self> {
         self.me.upgrade().expect("a target is used only through its Arc")
     }

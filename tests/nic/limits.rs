@@ -1,7 +1,9 @@
 //! Small limits and odd habits change no result.
 
+use std::time::Duration;
+
 use farwrite::testing::{SIM_PROFILES, SimProfile};
-use farwrite::{Options, Result};
+use farwrite::{ErrorKind, Options, Result, within};
 
 use crate::{Pair, nic, node, noise};
 
@@ -50,6 +52,54 @@ fn a_write_above_the_largest_message_arrives_whole_before_its_one_notification()
         let ticket = queue.read(&remote, &local)?;
         queue.wait(ticket)?;
         assert!(local.to_vec()? == noise(LEN, 1));
+    }
+    Ok(())
+}
+
+/// Two nodes between which an operation of [`MANY_PIECES`] bytes fills the send queue fifty times.
+fn narrow_pair() -> Result<Pair> {
+    let narrow =
+        || node(&[&nic("mlx5-roce", |profile| profile.max_message = 4096)], |config| config.queue_depth = Some(4));
+    Pair::of(narrow()?, narrow()?)
+}
+
+const MANY_PIECES: usize = 200 * 4096;
+
+#[test]
+fn a_deadline_in_the_middle_of_an_operation_on_a_segment_leaves_it_going_and_the_queue_usable() -> Result<()> {
+    let (pair, data) = (narrow_pair()?, noise(MANY_PIECES, 0));
+    let target = pair.far.pool().alloc::<u8>("target", MANY_PIECES)?;
+    let (source, back) =
+        (pair.near.pool().adopt("source", data.clone())?, pair.near.pool().alloc::<u8>("back", MANY_PIECES)?);
+    let (remote, mut queue) = (pair.to_far.segment::<u8>("target")?, pair.to_far.queue()?);
+    let write = within(Duration::ZERO, || queue.write_notify(&source, &remote, 0))?;
+    // No call on the queue helps it along.
+    target.wait(0, 1)?;
+    assert!(target.to_vec()? == data);
+    queue.wait(write)?;
+    let read = within(Duration::ZERO, || queue.read(&remote, &back))?;
+    if let Err(error) = within(Duration::ZERO, || queue.wait(read)) {
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+    }
+    queue.notify(&remote, 0)?;
+    target.wait(0, 2)?;
+    assert!(back.to_vec()? == data, "the notification overtook the read");
+    queue.wait(read)?;
+    assert_eq!((pair.to_far.stats()?.operations, target.count(0)?), (3, 2));
+    Ok(())
+}
+
+#[test]
+fn a_release_at_either_end_waits_for_all_of_an_operation_that_has_begun() -> Result<()> {
+    let pair = narrow_pair()?;
+    for (round, (owner, name)) in [(&pair.near, "source"), (&pair.far, "target")].into_iter().enumerate() {
+        let (data, target) = (noise(MANY_PIECES, round), pair.far.pool().alloc::<u8>("target", MANY_PIECES)?);
+        let source = pair.near.pool().adopt("source", data.clone())?;
+        let (remote, mut queue) = (pair.to_far.segment::<u8>("target")?, pair.to_far.queue()?);
+        let ticket = within(Duration::ZERO, || queue.write(&source, &remote))?;
+        owner.pool().release(name)?.wait()?;
+        assert!(target.to_vec()? == data, "{name}");
+        assert!(queue.is_done(ticket)?);
     }
     Ok(())
 }

@@ -107,7 +107,7 @@ impl WrittenSender {
         match self.write_line(queue, place, Span::EMPTY, NOTIFY) {
             // The next message takes this one's place, and could be overtaken by the payload that went ahead.
             // But a session that is leaving sends none, and must still deliver the earlier ones.
-            Err(error) if queue.session.is_open() => queue.give_up(error, None),
+            Err(error) if queue.session.is_open() => queue.give_up(error, None).map(drop),
             outcome => outcome,
         }
     }
@@ -135,7 +135,7 @@ impl WrittenSender {
         finally(
             queue,
             |queue| queue.until(&|| "a message to leave".into(), |state| state.poll(completion)),
-            |queue, left| left.or_else(|error| queue.give_up(error, Some(completion))),
+            |queue, left| left.or_else(|error| queue.give_up(error, Some(completion)).map(drop)),
         )
     }
 }
