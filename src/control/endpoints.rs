@@ -1,176 +1,139 @@
 //! The far ends of a peer's queues and channels.
 
-use std::collections::{HashMap, VecDeque};
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use super::Session;
+use super::exports::describe;
 use super::inbound::{Inbound, Usage};
 use super::mailbox::Mailboxes;
-use super::message::{Closing, DataSocket, Placement, Reply, RingSpec};
+use super::message::{Closing, Placement, Reply, RingSpec};
+use super::session::Answer;
 use crate::config::Transport;
 use crate::error::{Error, Result};
-use crate::memory::SpanMut;
 use crate::sys::{Socket, lock};
 use crate::transport::{Acceptance, Endpoint, Proposal};
 
-/// What one peer may make us hold, beside the bytes of its rings.
+/// How many queues and channels one peer may have open here.
 const MAX_QUEUES: usize = 4096;
-const MAX_PARKED: usize = 256;
+
+/// What this node holds for the queues and channels of one peer. Whatever that peer posts lands through these, unless it
+/// maps our memory.
+pub(super) struct Endpoints {
+    session: Arc<Session>,
+    /// Its lock comes before that of the mailboxes.
+    table: Mutex<Table>,
+    ring_usage: Arc<Usage>,
+}
 
 #[derive(Default)]
-pub(super) struct Served {
+struct Table {
+    /// By the number that the peer has given each.
     queues: HashMap<u64, FarEnd>,
-    /// Data connections that no queue has asked for yet, oldest first.
-    parked: VecDeque<(u64, Socket, Instant)>,
-    pub mailboxes: Mailboxes,
-    pub ring_usage: Arc<Usage>,
-    /// One clone for each call that is with the worker.
-    pub slow_calls: Arc<()>,
     closed: bool,
 }
 
-#[derive(Default)]
-struct FarEnd {
-    endpoints: Vec<(Transport, Box<dyn Endpoint>)>,
-    ring: Option<Arc<Inbound>>,
+enum FarEnd {
+    /// At most one for each transport.
+    Queue(Vec<(Transport, Box<dyn Endpoint>)>),
+    Channel(Arc<Inbound>),
 }
 
-impl FarEnd {
-    /// Lets land what has arrived, and nothing after it.
-    fn stop(self, how: Option<Closing>) -> Option<Arc<Inbound>> {
-        drop(self.endpoints);
-        self.ring.inspect(|ring| {
-            *lock(&ring.endpoint) = None;
-            ring.registry.retire(ring.entry.id);
-            how.map(|how| ring.closed.set(how));
-            ring.entry.counters.event().wake();
-        })
+impl Endpoints {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), table: Mutex::default(), ring_usage: Arc::default() }
     }
-}
 
-pub(super) type Outcome = Result<(Reply, Option<OwnedFd>)>;
-
-impl Session {
-    pub(super) fn park(&self, id: u64, socket: Socket) {
-        let mut served = lock(&self.served);
-        if served.parked.len() == MAX_PARKED {
-            served.parked.pop_front();
+    /// Makes the far end of one of a queue's paths.
+    pub fn open_queue(&self, queue: u64, offer: &Proposal, socket: Option<Socket>) -> Result<Answer> {
+        let Acceptance { endpoint, answer } = self.accept(queue, offer, socket, false)?;
+        let mut table = lock(&self.table);
+        if table.closed {
+            return Err(closed());
         }
-        if !served.closed {
-            served.parked.push_back((id, socket, Instant::now()));
-        }
-        self.core.news.wake();
+        let FarEnd::Queue(endpoints) = table.queues.entry(queue).or_insert(FarEnd::Queue(Vec::new())) else {
+            return Err(closed());
+        };
+        // A poster asks for a path again only if the last try failed, and then that path has carried nothing.
+        endpoints.retain(|(transport, _)| *transport != offer.transport);
+        endpoints.extend(endpoint.map(|endpoint| (offer.transport, endpoint)));
+        Ok((Reply::Opened { answer, ring: None }, None))
     }
 
-    pub(super) fn unpark(&self, id: u64) -> Option<Socket> {
-        let parked = &mut lock(&self.served).parked;
-        parked.remove(parked.iter().position(|(parked, ..)| *parked == id)?).map(|(_, socket, _)| socket)
-    }
-
-    /// Closes the parked connections of opens that were given up. One that goes on takes no longer than a round trip.
-    pub(super) fn close_stale_parked(&self) {
-        let limit = self.core.settings.liveness.max(self.peer.liveness);
-        let is_open = |socket: &Socket| socket.peek_span(SpanMut::new(&mut [0])).is_ok();
-        // The worker holds the lock while it lands a closing queue's data, and this thread must not wait for that.
-        if let Ok(mut served) = self.served.try_lock() {
-            served.parked.retain(|(_, socket, since)| since.elapsed() < limit && is_open(socket));
-        }
-    }
-
-    pub(super) fn open(
+    /// Makes a channel's ring and the far end of its path, and offers the ring to receivers.
+    pub fn open_channel(
         &self,
         queue: u64,
         offer: &Proposal,
-        socket: Option<DataSocket>,
-        spec: Option<RingSpec>,
-        descriptor: Option<OwnedFd>,
-    ) -> Outcome {
-        let (core, served) = (&self.core, lock(&self.served));
-        if served.queues.len() >= MAX_QUEUES && !served.queues.contains_key(&queue) {
-            return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
-        }
-        drop(served);
-        let socket = match socket {
-            None => None,
-            Some(DataSocket::Passed) => {
-                let socket = descriptor.ok_or(rustix::io::Errno::MFILE.into()).and_then(Socket::received);
-                Some(socket.map_err(|cause| Error::os("receive a data connection", "recvmsg", cause))?)
-            }
-            Some(DataSocket::Parked(id)) => {
-                Some(self.unpark(id).ok_or_else(|| Error::Protocol("no such data connection".into()))?)
-            }
-        };
-        let Acceptance { endpoint, answer } =
-            core.transports.accept(offer, socket, spec.is_some(), self.tick_period())?;
-        let domain = self.domain()?;
-        let (ring, file) = spec.map(|spec| self.make_ring(queue, spec)).transpose()?.unzip();
-        let mut description = ring.as_ref().map(|ring| self.describe(&ring.entry, domain.as_deref())).transpose()?;
-        let file = file.flatten().filter(|_| self.is_local);
-        if let Some(description) = description.as_mut().filter(|_| file.is_some()) {
+        socket: Option<Socket>,
+        spec: RingSpec,
+        mailboxes: &Mailboxes,
+    ) -> Result<Answer> {
+        let session = &self.session;
+        let Acceptance { endpoint, answer } = self.accept(queue, offer, socket, true)?;
+        let (ring, file) = Inbound::new(&session.context, &self.ring_usage, queue, spec)?;
+        let mut description = describe(session, &ring.entry, session.domain()?.as_deref())?;
+        let file = file.filter(|_| session.is_local);
+        if file.is_some() {
             description.placement = Some(Placement::WHOLE);
         }
-        let mut served = lock(&self.served);
-        if served.closed || ring.is_some() && served.queues.contains_key(&queue) {
-            return Err(Error::Closed("the connection is closed".into()));
+        let mut table = lock(&self.table);
+        if table.closed || table.queues.contains_key(&queue) {
+            return Err(closed());
         }
-        match ring {
-            None => {
-                // A poster asks for a path again only if it timed out on the last one, which then carried nothing.
-                let endpoints = &mut served.queues.entry(queue).or_default().endpoints;
-                endpoints.retain(|(transport, _)| *transport != offer.transport);
-                endpoints.extend(endpoint.map(|endpoint| (offer.transport, endpoint)));
-            }
-            Some(ring) => {
-                *lock(&ring.endpoint) = endpoint;
-                core.registry.expose(&ring.entry);
-                served.mailboxes.offer(ring.clone());
-                served.queues.insert(queue, FarEnd { endpoints: Vec::new(), ring: Some(ring) });
-            }
-        }
-        drop(served);
-        if let Some(spec) = spec {
-            self.discard_if_unwanted(spec.tag, spec.scope);
-            spec.role.wake(core);
-            core.news.wake();
-        }
-        Ok((Reply::Opened { answer, ring: description }, file))
+        *lock(&ring.endpoint) = endpoint;
+        session.context.registry.expose(&ring.entry);
+        mailboxes.offer(ring.clone());
+        table.queues.insert(queue, FarEnd::Channel(ring));
+        Ok((Reply::Opened { answer, ring: Some(description) }, file))
     }
 
-    pub(super) fn on_close_queue(&self, queue: u64, how: Closing) {
-        // The call that opens it may still be with the worker, and may end while we close.
-        let may_be_opening = Arc::strong_count(&lock(&self.served).slow_calls) > 1;
-        // At once, because a later acknowledgement counts on it.
-        self.close_queue(queue, how);
-        if may_be_opening {
-            let session = self.arc();
-            self.core.worker.run(move || session.close_queue(queue, how));
+    fn accept(&self, queue: u64, offer: &Proposal, socket: Option<Socket>, is_channel: bool) -> Result<Acceptance> {
+        let table = lock(&self.table);
+        if table.queues.len() >= MAX_QUEUES && !table.queues.contains_key(&queue) {
+            return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
+        drop(table);
+        self.session.context.transports.accept(offer, socket, is_channel, self.session.tick_period())
     }
 
-    fn close_queue(&self, queue: u64, how: Closing) {
+    /// Lets land what has arrived on a queue or channel, and nothing after it.
+    pub fn close(&self, queue: u64, how: Closing, mailboxes: &Mailboxes) {
         // The lock is held throughout, so that nobody takes the session for ended while this is still landing data.
-        let mut served = lock(&self.served);
-        let Some(end) = served.queues.remove(&queue) else { return };
+        let mut table = lock(&self.table);
+        let Some(FarEnd::Channel(ring)) = table.queues.remove(&queue) else { return };
         // No receiver should get the remains of a connect that failed.
-        if let Some(ring) = end.ring.as_ref().filter(|_| how == Closing::Unused) {
-            served.mailboxes.withdraw(ring);
+        if how == Closing::Unused {
+            mailboxes.withdraw(&ring);
         }
-        if let Some(ring) = end.stop(Some(how)).filter(|_| how == Closing::Delivered) {
+        self.stop_ring(&ring);
+        let _ = ring.closed.set(how);
+        ring.entry.counters.event().wake();
+        if how == Closing::Delivered {
             ring.free_if_empty();
         }
     }
 
-    /// Returns the rings that were open, whose readers must be woken.
-    pub(super) fn stop_serving(&self) -> Vec<Arc<Inbound>> {
-        let mut served = lock(&self.served);
-        served.closed = true;
-        served.parked = VecDeque::new();
-        std::mem::take(&mut served.queues).into_values().filter_map(|end| end.stop(None)).collect()
+    /// As [`close`](Self::close) for all, and takes no new ones. It returns the rings, whose readers must be woken.
+    pub fn close_all(&self) -> Vec<Arc<Inbound>> {
+        let mut table = lock(&self.table);
+        table.closed = true;
+        let mut rings = Vec::new();
+        for end in std::mem::take(&mut table.queues).into_values() {
+            if let FarEnd::Channel(ring) = end {
+                self.stop_ring(&ring);
+                rings.push(ring);
+            }
+        }
+        rings
     }
 
-    pub(super) fn has_unclaimed_rings(&self) -> bool {
-        lock(&self.served).mailboxes.has_rings()
+    fn stop_ring(&self, ring: &Inbound) {
+        *lock(&ring.endpoint) = None;
+        self.session.context.registry.retire(ring.entry.id);
     }
+}
+
+fn closed() -> Error {
+    Error::Closed("the connection is closed".into())
 }

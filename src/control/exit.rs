@@ -14,7 +14,7 @@ pub(super) fn close_at_exit(core: &Arc<Core>) {
     fork::without_forks(|| {
         let mut open = lock(&OPEN);
         open.retain(|(_, core)| core.strong_count() > 0);
-        open.push((core.reactor.epoch, Arc::downgrade(core)));
+        open.push((core.context.reactor.epoch, Arc::downgrade(core)));
     });
 }
 

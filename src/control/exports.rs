@@ -1,104 +1,105 @@
-//! Lending names to peers, and taking them back.
-//!
-//! A released entry stays reachable, with its memory and its counters, while any [`Quarantine`] handle lives. One is
-//! held for each peer that looked it up, until that peer acknowledges or is cut off, and one for each session whose
-//! queues used it as local memory, until they have drained.
+//! Answering a peer's look-ups, and taking names back from it.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
-use super::message::{Description, Message, Placement, Reply};
-use super::{Core, Session};
-use crate::error::Result;
+use super::Session;
+use super::message::{Description, Message, Placement};
+use super::quarantine::Quarantine;
+use crate::error::{Error, Result};
 use crate::memory::Access;
 use crate::registry::Entry;
 use crate::sys::lock;
 use crate::transport::{Domain, Keys};
 
-struct Quarantine {
-    core: Arc<Core>,
-    entry: Option<Arc<Entry>>,
-    over: Arc<AtomicBool>,
+/// The segments of ours that one peer has looked up, and so may reach.
+///
+/// A segment stays listed until the peer has acknowledged its revocation, or is cut off.
+pub(super) struct Exports {
+    session: Arc<Session>,
+    /// By id, each with its quarantine once it is released.
+    segments: Mutex<HashMap<u64, Option<Arc<Quarantine>>>>,
+    /// The peer waits for a name, and wants to hear of the next publication.
+    is_watching: AtomicBool,
 }
 
-impl Drop for Quarantine {
-    fn drop(&mut self) {
-        // A notification still in a completion queue would otherwise count for the slot's next owner.
-        self.core.reactor.collect();
-        if let Some(entry) = self.entry.take() {
-            self.core.registry.retire(entry.id);
-        }
-        // When the node stops, quarantines end with no proof that the peers have.
-        self.over.store(self.core.reactor.check().is_ok(), SeqCst);
-        self.core.news.wake();
+impl Exports {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), segments: Mutex::default(), is_watching: AtomicBool::new(false) }
     }
-}
 
-/// The segments that a peer has looked up, each with its quarantine once it is released.
-#[derive(Default)]
-pub(super) struct Exports(HashMap<u64, Option<Arc<Quarantine>>>);
-
-/// Unpublishes `name`, and returns a flag that is set when its quarantine is over.
-pub(crate) fn release(core: &Arc<Core>, name: &str) -> Result<Arc<AtomicBool>> {
-    let entry = core.registry.unpublish(name)?;
-    entry.counters.event().wake();
-    let (segment, over) = (entry.id, Arc::new(AtomicBool::new(false)));
-    let quarantine = Arc::new(Quarantine { core: core.clone(), entry: Some(entry.clone()), over: over.clone() });
-    let sessions = core.sessions();
-    let is_user: Vec<_> = sessions.iter().map(|session| entry.users.include(session.user)).collect();
-    // The quarantine's must be the last reference of ours, for its end says that the memory is free.
-    drop(entry);
-    for (session, is_user) in sessions.iter().zip(is_user) {
-        if let Some(loan) = lock(&session.exports).0.get_mut(&segment) {
-            *loan = Some(quarantine.clone());
-            session.send(&Message::Revoke { segment });
-        }
-        if is_user {
-            let quarantine = quarantine.clone();
-            session.after_drain(Box::new(move || drop(quarantine)));
-        }
-    }
-    Ok(over)
-}
-
-impl Session {
-    pub(super) fn lend(&self, names: &[String], watch: bool) -> Result<Reply> {
+    pub fn look_up(&self, names: &[String], watch: bool) -> Result<Vec<Option<Description>>> {
         // Before looking, so that a name published meanwhile is either found or announced.
         if watch {
             self.is_watching.store(true, SeqCst);
-            self.core.watched.store(true, SeqCst);
+            self.session.context.is_watched.store(true, SeqCst);
         }
-        let domain = self.domain()?;
-        let lend = |name: &String| {
-            let Some(entry) = self.core.registry.find(name)? else { return Ok(None) };
-            let description = self.describe(&entry, domain.as_deref())?;
-            // A release marks the entry and then takes this lock, so it finds the loan or we find the mark.
-            let mut exports = lock(&self.exports);
-            Ok((!entry.is_released()).then(|| exports.0.entry(entry.id).or_default()).map(|_| description))
-        };
-        names.iter().map(lend).collect::<Result<_>>().map(Reply::Found)
+        let domain = self.session.domain()?;
+        names.iter().map(|name| self.export(name, domain.as_deref())).collect()
     }
 
-    pub(super) fn describe(&self, entry: &Entry, domain: Option<&dyn Domain>) -> Result<Description> {
-        let region = &entry.extent.region;
-        let is_mappable = self.is_local && region.mapping.as_ref().is_some_and(|mapping| mapping.has_file());
-        Ok(Description {
-            id: entry.id,
-            meta: entry.meta.clone(),
-            keys: Keys::export(entry, domain)?,
-            placement: is_mappable.then(|| Placement {
-                region: region.id,
-                offset: entry.extent.address() - region.base,
-                writable: region.access == Access::Everyone,
-            }),
-        })
+    fn export(&self, name: &str, domain: Option<&dyn Domain>) -> Result<Option<Description>> {
+        let Some(entry) = self.session.context.registry.find(name)? else { return Ok(None) };
+        let description = describe(&self.session, &entry, domain)?;
+        // A release marks the entry and then takes this lock. So it finds the segment listed, or we find the mark.
+        let mut segments = lock(&self.segments);
+        if entry.is_released() {
+            return Ok(None);
+        }
+        segments.entry(entry.id).or_default();
+        Ok(Some(description))
     }
 
-    pub(super) fn on_revoked(&self, segment: u64) {
-        if let Some(Some(quarantine)) = lock(&self.exports).0.remove(&segment) {
-            self.core.worker.run(move || drop(quarantine));
+    /// The memory file that holds a segment, for a peer on this host.
+    pub fn file_of(&self, segment: u64) -> Result<OwnedFd> {
+        let entry = self.session.context.registry.reach(segment).filter(|_| self.session.is_local);
+        let mapping = entry.as_ref().and_then(|entry| entry.extent.region.mapping.as_ref());
+        mapping.ok_or_else(|| Error::Protocol("no such memory".into()))?.share()
+    }
+
+    /// Tells the peer to look again, if it waits for a name.
+    pub fn announce(&self) {
+        if self.is_watching.swap(false, SeqCst) {
+            self.session.send(&Message::Published);
         }
     }
+
+    /// If the peer has looked this segment up, holds its quarantine until the peer has let go.
+    pub fn revoke(&self, segment: u64, quarantine: &Arc<Quarantine>) {
+        if let Some(held) = lock(&self.segments).get_mut(&segment) {
+            *held = Some(quarantine.clone());
+            self.session.send(&Message::Revoke { segment });
+        }
+    }
+
+    pub fn on_revoked(&self, segment: u64) {
+        if let Some(Some(quarantine)) = lock(&self.segments).remove(&segment) {
+            self.session.context.worker.run(move || drop(quarantine));
+        }
+    }
+
+    /// Lets go of every quarantine, once the peer is cut off.
+    pub fn clear(&self) {
+        // They are dropped outside the lock, since that may run a user's destructor.
+        let _segments = std::mem::take(&mut *lock(&self.segments));
+    }
+}
+
+/// What the peer of `session` needs in order to reach `entry` through `domain`.
+pub(super) fn describe(session: &Session, entry: &Entry, domain: Option<&dyn Domain>) -> Result<Description> {
+    let region = &entry.extent.region;
+    let is_mappable = session.is_local && region.mapping.as_ref().is_some_and(|mapping| mapping.has_file());
+    Ok(Description {
+        id: entry.id,
+        meta: entry.meta.clone(),
+        keys: Keys::export(entry, domain)?,
+        placement: is_mappable.then(|| Placement {
+            region: region.id,
+            offset: entry.extent.address() - region.base,
+            writable: region.access == Access::Everyone,
+        }),
+    })
 }

@@ -11,7 +11,7 @@ pub use raw_peer::RawPeer;
 use super::handshake::{self, Challenge, Greeter, Greeting};
 use super::message::{self, Message, Reply};
 use super::session::Connection;
-use super::{Core, Session};
+use super::{Core, PeerState, lifecycle, negotiate, receive};
 use crate::address::Address;
 use crate::config::{Config, Transport};
 use crate::registry::fuzz::{Guarded, pair, settings_and_rest, trickle};
@@ -31,8 +31,8 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
         device: Some("none".into()),
         ..Config::default()
     };
-    let core = Core::start("127.0.0.1:0", &config).expect("a node starts");
-    let segments = Guarded::all(&core.registry);
+    let core = super::start("127.0.0.1:0", &config).expect("a node starts");
+    let segments = Guarded::all(&core.context.registry);
     Fixture { core, segments }
 });
 
@@ -75,38 +75,43 @@ pub fn fuzz_control(bytes: &[u8]) {
     let (Fixture { core, segments }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
     let [is_local, is_ready, is_raw] = [4, 8, 16].map(|bit| settings & bit != 0);
     let (socket, far) = pair();
-    let peer = message::Identity { id: !core.identity.id, ..core.identity.clone() };
-    let session = Session::new(core, peer, Connection { socket, far_end: None, key: [0; 32], dialled: None, is_local });
-    lock(&core.peers).insert(&session);
+    let identity = message::Identity { id: !core.context.identity.id, ..core.context.identity.clone() };
+    let peer = lifecycle::new_peer(
+        core,
+        identity,
+        Connection { socket, far_end: None, key: [0; 32], dialled: None, is_local },
+    );
+    let session = &peer.session;
+    lock(&core.peers).insert(&peer);
     if is_ready {
         let choice = Proposal::plain(if is_local { Transport::Shm } else { Transport::Tcp });
-        session.on_choice(&choice, core.registry.table().share().ok());
+        negotiate::adopt(session, &choice, core.context.registry.table().share().ok());
     }
     if is_raw {
-        trickle(&far, bytes, settings, || session.on_ready());
+        trickle(&far, bytes, settings, || receive::receive(core, &peer));
     } else {
         let mut rest = bytes;
         while let Some((&len, tail)) = rest.split_first() {
             let body;
             (body, rest) = tail.split_at(tail.len().min(usize::from(len % 128)));
-            deliver(&session, &far, body, len >= 128);
+            deliver(core, &peer, &far, body, len >= 128);
         }
     }
     drop(far);
     while !session.has_ended() {
-        session.on_ready();
+        receive::receive(core, &peer);
     }
-    session.hung_up();
+    lifecycle::hung_up(&peer);
     // The fence and the cut-off are with the worker by now, and it keeps their order.
     let (done, wait) = mpsc::channel();
-    core.worker.run(move || done.send(()).unwrap_or_default());
+    core.context.worker.run(move || done.send(()).unwrap_or_default());
     wait.recv().expect("the worker lives");
-    assert!(core.sessions().iter().all(|left| left.token != session.token), "the session was not cut off");
+    assert!(core.peers().iter().all(|left| left.session.token != session.token), "the session was not cut off");
     segments.iter().for_each(Guarded::check);
 }
 
 /// Frames one message, so that the fuzzer need not find a length that matches.
-fn deliver(session: &Session, far: &Socket, body: &[u8], with_descriptor: bool) {
+fn deliver(core: &Arc<Core>, peer: &Arc<PeerState>, far: &Socket, body: &[u8], with_descriptor: bool) {
     use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
     let frame = [&(body.len() as u32 | u32::from(with_descriptor) << 31).to_le_bytes(), body].concat();
@@ -116,11 +121,11 @@ fn deliver(session: &Session, far: &Socket, body: &[u8], with_descriptor: bool) 
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     rights.as_ref().map(|rights| ancillary.push(SendAncillaryMessage::ScmRights(rights)));
     let _ = sendmsg(far, &[std::io::IoSlice::new(&frame)], &mut ancillary, SendFlags::NOSIGNAL);
-    session.on_ready();
+    receive::receive(core, peer);
     // No call of ours is open, so the handler drops what a look-up would go on to use.
     if let Some(Message::Reply { reply: Ok(Reply::Found(found)), .. }) = message::decode(body) {
         for description in found.into_iter().flatten() {
-            if let Ok(Some(target)) = within(Duration::ZERO, || session.install("name", description)) {
+            if let Ok(Some(target)) = within(Duration::ZERO, || peer.imports.install("name", description)) {
                 assert!(target.meta.is_consistent());
             }
         }

@@ -8,7 +8,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
-use super::message::{self, Message};
+use super::message::{self, Key, Message};
 
 const MAGIC: &[u8; 8] = b"farwrite";
 pub(crate) const VERSION: u32 = 3;
@@ -24,8 +24,6 @@ pub(crate) const LOCAL: u64 = 0;
 
 const ACCEPTED: u8 = 0;
 const WRONG_SECRET: u8 = 1;
-
-pub(crate) type Key = [u8; 32];
 
 fn mac(key: &[u8], parts: &[&[u8]]) -> Hmac<Sha256> {
     let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");

@@ -1,57 +1,57 @@
-//! What we know of a peer's names, and forgetting one when the peer revokes it.
+//! Looking up a peer's names, and forgetting one when the peer revokes it.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Session;
-use super::message::{Description, MAX_NAMES, Message, Placement, Reply, Request};
+use super::message::{Description, MAX_NAMES, Placement, Reply, Request};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, Mapping, Region};
 use crate::registry::{MAX_COUNTERS, check_name};
 use crate::sys::{Deadline, finally, lock};
 use crate::transport::{Keys, Target};
 
+/// The segments of one peer that this node has looked up, and our mappings of its memory.
+///
+/// There is one [`Target`] for each segment, whichever thread looked it up. So a revocation reaches every handle.
+pub(crate) struct Imports {
+    session: Arc<Session>,
+    known: Mutex<Known>,
+}
+
 #[derive(Default)]
-pub(super) struct Imports {
+struct Known {
     by_name: HashMap<Arc<str>, Arc<Target>>,
     by_id: HashMap<u64, Arc<Target>>,
     /// A mapping lasts as long as some target lies in it.
     regions: HashMap<u64, Weak<Region>>,
-    /// A revocation can be handled before the thread that looked the name up has its answer.
-    revoked_meanwhile: HashSet<u64>,
+    /// The look-ups that are under way, and the revocations that have come during them. A revocation can be handled
+    /// before the thread that looked the name up has its answer.
     lookups: usize,
-    pub publications: u64,
+    revoked_meanwhile: HashSet<u64>,
+    /// How often the peer has said that it has published something.
+    publications: u64,
     closed: bool,
 }
 
 impl Imports {
-    pub fn revoke_all(&mut self) {
-        self.by_id.values().for_each(|target| target.revoke());
-        let regions = std::mem::take(&mut self.regions);
-        *self = Self { closed: true, lookups: self.lookups, regions, ..Self::default() };
+    pub(super) fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), known: Mutex::default() }
     }
 
-    /// Once no queue can use them, so that a handle that is kept does not keep the peer's memory.
-    pub fn detach_mappings(&mut self) {
-        for region in std::mem::take(&mut self.regions).values().filter_map(Weak::upgrade) {
-            region.mapping.iter().for_each(Mapping::detach);
-        }
-    }
-}
-
-impl Session {
     /// Asks the peer for `name`, and waits until it is published.
     pub fn wait_for_name(&self, name: &str) -> Result<Arc<Target>> {
-        self.check()?;
-        Deadline::after(self.core.settings.timeout).enter(|| {
+        let session = &self.session;
+        session.check()?;
+        Deadline::after(session.context.settings.timeout).enter(|| {
             loop {
-                let seen = lock(&self.imports).publications;
+                let seen = lock(&self.known).publications;
                 if let Some(target) = self.look_up(&[name], true)?.pop().flatten() {
                     return Ok(target);
                 }
-                let news = || self.unless_ended(|| (lock(&self.imports).publications != seen).then_some(()));
-                self.core.wait(|| format!("{} to publish {name:?}", self.name()), news)?;
+                let news = || session.unless_ended(|| (lock(&self.known).publications != seen).then_some(()));
+                session.context.wait(|| format!("{} to publish {name:?}", session.name()), news)?;
             }
         })
     }
@@ -60,26 +60,29 @@ impl Session {
     /// follows every revocation that the peer sent before this call.
     pub fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
         self.look_up(&[], false)?;
-        let imports = lock(&self.imports);
-        let mut targets: Vec<_> = names.iter().map(|&name| imports.by_name.get(name).cloned()).collect();
-        drop(imports);
+        let known = lock(&self.known);
+        let mut targets: Vec<_> = names.iter().map(|&name| known.by_name.get(name).cloned()).collect();
+        drop(known);
         let unknown: Vec<_> = (0..names.len()).filter(|&index| targets[index].is_none()).collect();
         for page in unknown.chunks(MAX_NAMES) {
-            let found = self.look_up(&page.iter().map(|&index| names[index]).collect::<Vec<_>>(), false)?;
-            page.iter().zip(found).for_each(|(&index, target)| targets[index] = target);
+            let page_names: Vec<_> = page.iter().map(|&index| names[index]).collect();
+            for (&index, target) in page.iter().zip(self.look_up(&page_names, false)?) {
+                targets[index] = target;
+            }
         }
         Ok(targets)
     }
 
+    /// One round trip. If it is to `watch`, the peer tells us of its next publication.
     pub fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         names.iter().try_for_each(|name| check_name(name))?;
-        self.check()?;
-        lock(&self.imports).lookups += 1;
+        self.session.check()?;
+        lock(&self.known).lookups += 1;
         let finish = |_: &mut (), targets| {
-            let mut imports = lock(&self.imports);
-            imports.lookups -= 1;
-            if imports.lookups == 0 {
-                imports.revoked_meanwhile = HashSet::new();
+            let mut known = lock(&self.known);
+            known.lookups -= 1;
+            if known.lookups == 0 {
+                known.revoked_meanwhile = HashSet::new();
             }
             targets
         };
@@ -89,107 +92,141 @@ impl Session {
     fn ask_for(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
         let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
-        match self.call(&what, request, None)? {
-            (Reply::Found(found), _) if found.len() == names.len() => {
-                let install =
-                    |(name, found): (&&str, Option<_>)| found.map_or(Ok(None), |found| self.install(name, found));
-                names.iter().zip(found).map(install).collect()
-            }
-            _ => Err(self.violated("it answered a look-up with something else")),
-        }
+        let found = match self.session.call(&what, request)? {
+            (Reply::Found(found), _) if found.len() == names.len() => found,
+            _ => return Err(self.session.violated("it answered a look-up with something else")),
+        };
+        let install = |(name, found): (&&str, _)| match found {
+            Some(description) => self.install(name, description),
+            None => Ok(None),
+        };
+        names.iter().zip(found).map(install).collect()
     }
 
+    /// Lists a segment that the peer has described. It gives `None` if that has been revoked since.
     pub(super) fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
         let id = description.id;
-        if let Some(known) = lock(&self.imports).by_id.get(&id) {
-            return Ok(Some(known.clone()));
+        if let Some(target) = lock(&self.known).by_id.get(&id) {
+            return Ok(Some(target.clone()));
         }
-        let shared = description.placement.map(|placement| self.map(id, placement, description.meta.bytes)).transpose();
-        let target = shared.and_then(|shared| self.target(name, description, shared));
-        let mut imports = lock(&self.imports);
-        if imports.revoked_meanwhile.contains(&id) {
+        // A segment that has been revoked may fail to map, which is no error. So this is looked at last.
+        let mapping = description.placement.map(|placement| self.map(id, placement, description.meta.bytes));
+        let target = mapping.transpose().and_then(|mapping| self.target(name, description, mapping));
+        let mut known = lock(&self.known);
+        if known.revoked_meanwhile.contains(&id) {
             return Ok(None);
         }
-        if imports.closed {
-            return Err(self.error());
+        if known.closed {
+            return Err(self.session.error());
         }
-        let target = imports.by_id.entry(id).or_insert(target?).clone();
-        imports.by_name.insert(target.name.clone(), target.clone());
+        let target = known.by_id.entry(id).or_insert(target?).clone();
+        known.by_name.insert(target.name.clone(), target.clone());
         Ok(Some(target))
     }
 
-    pub(super) fn target(&self, name: &str, description: Description, mapping: Option<Extent>) -> Result<Arc<Target>> {
+    /// The target of a channel's ring, which has no name and is never revoked. `file` is its memory, if we may map that.
+    pub(super) fn ring(&self, name: &str, description: Description, file: Option<OwnedFd>) -> Result<Arc<Target>> {
+        let mapping = match description.placement {
+            Some(_) => Some(self.map_file(file, Placement::WHOLE, description.meta.bytes)?),
+            None => None,
+        };
+        self.target(name, description, mapping)
+    }
+
+    fn target(&self, name: &str, description: Description, mapping: Option<Extent>) -> Result<Arc<Target>> {
         let Description { id, meta, keys, .. } = description;
         match Keys::import(&keys) {
             Some(keys) if meta.is_consistent() && meta.counters <= MAX_COUNTERS => {
-                Ok(Target::new(id, self.token, name, meta, keys, mapping))
+                Ok(Target::new(id, self.session.token, name, meta, keys, mapping))
             }
-            _ => Err(self.violated("it described a segment that cannot exist")),
+            _ => Err(self.session.violated("it described a segment that cannot exist")),
         }
     }
 
     fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
-        let known = lock(&self.imports).regions.get(&placement.region).and_then(Weak::upgrade);
-        if let Some(region) = known {
+        let mapped = lock(&self.known).regions.get(&placement.region).and_then(Weak::upgrade);
+        if let Some(region) = mapped {
             return self.place(&region, placement, len);
         }
-        let (_, file) = self.call(&|| "shared memory".into(), Request::Map { segment }, None)?;
+        let (_, file) = self.session.call(&|| "shared memory".into(), Request::Map { segment })?;
         let extent = self.map_file(file, placement, len)?;
-        let mut imports = lock(&self.imports);
+        let mut known = lock(&self.known);
         // Another thread may have mapped it meanwhile, and only a listed mapping is let go of with the peer.
-        if let Some(region) = imports.regions.get(&placement.region).and_then(Weak::upgrade) {
-            drop(imports);
+        if let Some(region) = known.regions.get(&placement.region).and_then(Weak::upgrade) {
+            drop(known);
             return self.place(&region, placement, len);
         }
-        if imports.regions.len() == imports.regions.capacity() {
-            imports.regions.retain(|_, region| region.strong_count() > 0);
+        if known.regions.len() == known.regions.capacity() {
+            known.regions.retain(|_, region| region.strong_count() > 0);
         }
-        imports.regions.insert(placement.region, Arc::downgrade(&extent.region));
+        known.regions.insert(placement.region, Arc::downgrade(&extent.region));
         Ok(extent)
     }
 
-    pub(super) fn map_file(&self, file: Option<OwnedFd>, placement: Placement, len: usize) -> Result<Extent> {
+    fn map_file(&self, file: Option<OwnedFd>, placement: Placement, len: usize) -> Result<Extent> {
         let file = file.ok_or_else(|| Error::os("receive a peer's memory", "recvmsg", rustix::io::Errno::MFILE))?;
         let access = if placement.writable { Access::Everyone } else { Access::Nobody };
-        self.place(&Region::mapped(Mapping::of_peer(&file, placement.writable)?, access), placement, len)
+        let region = Region::mapped(Mapping::of_peer(&file, placement.writable)?, access);
+        self.place(&region, placement, len)
     }
 
     fn place(&self, region: &Arc<Region>, placement: Placement, len: usize) -> Result<Extent> {
-        region.extent(placement.offset, len, None).ok_or_else(|| self.violated("it placed a segment outside its file"))
+        let extent = region.extent(placement.offset, len, None);
+        extent.ok_or_else(|| self.session.violated("it placed a segment outside its file"))
     }
 
+    /// All the names that the peer has published, a page at a time.
     pub fn names(&self) -> Result<Vec<String>> {
-        let (mut names, mut after) = (Vec::new(), 0);
+        let mut names = Vec::new();
+        let mut after = 0;
         loop {
-            let (Reply::Names(page), _) = self.call(&|| "its names".into(), Request::Names { after }, None)? else {
-                return Err(self.violated("it answered a listing with something else"));
+            let (Reply::Names(page), _) = self.session.call(&|| "its names".into(), Request::Names { after })? else {
+                return Err(self.session.violated("it answered a listing with something else"));
             };
-            let last = page.last().map(|(id, _)| *id).filter(|&id| id > after && page.len() == MAX_NAMES);
+            let is_full = page.len() == MAX_NAMES;
+            let last = page.last().map_or(after, |(id, _)| *id);
             names.extend(page.into_iter().map(|(_, name)| name));
-            match last {
-                Some(id) => after = id,
-                None => return Ok(names),
+            if !is_full || last <= after {
+                return Ok(names);
+            }
+            after = last;
+        }
+    }
+
+    pub(super) fn on_published(&self) {
+        lock(&self.known).publications += 1;
+    }
+
+    /// Makes every handle to a segment stale. It returns the target, if there was one, which queues may still be using.
+    pub(super) fn revoke(&self, segment: u64) -> Option<Arc<Target>> {
+        let mut known = lock(&self.known);
+        if known.lookups > 0 {
+            known.revoked_meanwhile.insert(segment);
+        }
+        let target = known.by_id.remove(&segment)?;
+        target.revoke();
+        if known.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
+            known.by_name.remove(&target.name);
+        }
+        Some(target)
+    }
+
+    pub(super) fn revoke_all(&self) {
+        let mut known = lock(&self.known);
+        for target in known.by_id.values() {
+            target.revoke();
+        }
+        let regions = std::mem::take(&mut known.regions);
+        *known = Known { closed: true, lookups: known.lookups, regions, ..Known::default() };
+    }
+
+    /// Lets go of the peer's memory once no queue can use it, even though the program keeps its handles.
+    pub(super) fn detach_mappings(&self) {
+        let mut known = lock(&self.known);
+        for region in std::mem::take(&mut known.regions).values().filter_map(Weak::upgrade) {
+            if let Some(mapping) = &region.mapping {
+                mapping.detach();
             }
         }
-    }
-
-    pub(super) fn on_revoke(&self, segment: u64) {
-        let mut imports = lock(&self.imports);
-        if imports.lookups > 0 {
-            imports.revoked_meanwhile.insert(segment);
-        }
-        let Some(target) = imports.by_id.remove(&segment) else {
-            return self.send(&Message::Revoked { segment });
-        };
-        target.revoke();
-        if imports.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
-            imports.by_name.remove(&target.name);
-        }
-        drop(imports);
-        let session = self.arc();
-        self.after_drain(Box::new(move || {
-            drop(target);
-            session.send(&Message::Revoked { segment });
-        }));
     }
 }

@@ -1,10 +1,9 @@
 //! Pairing one peer's rings with our receivers. Oldest first, each receiver of a tag gets the oldest ring that suits it.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::jobs::{PartId, Scope};
-use super::message::{Message, RingSpec, Role};
+use super::message::{Message, PartId, RingSpec, Role, Scope};
 use super::{Inbound, Session};
 use crate::error::Result;
 use crate::sys::lock;
@@ -24,25 +23,40 @@ fn suits(ring: Option<Scope>, receiver: Option<Scope>) -> bool {
     ring.zip(receiver).is_none_or(|(ring, receiver)| ring == receiver)
 }
 
-#[derive(Default)]
+/// The rings of one peer that no receiver has taken, and the receivers that have no ring yet.
+///
+/// They outlast the session, so that a peer's messages can be read after it has left.
 pub(super) struct Mailboxes {
+    session: Arc<Session>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
     by_address: HashMap<Address, Mailbox>,
     /// The receiver that holds each ring, by the ring's queue.
-    holders: HashMap<u64, Ticket>,
+    holders: HashMap<u64, Turn>,
 }
 
 /// A receiver's place in line. An older receiver has a smaller number.
 #[derive(Clone, Copy)]
-struct Ticket {
+pub(super) struct Turn {
+    pub tag: u64,
     number: u64,
-    scope: Option<Scope>,
+    pub scope: Option<Scope>,
+}
+
+impl Turn {
+    fn address(self) -> Address {
+        address(self.tag, self.scope)
+    }
 }
 
 /// The rings and receivers that are not paired yet, oldest first.
 #[derive(Default)]
 struct Mailbox {
     rings: VecDeque<(Arc<Inbound>, Option<Scope>)>,
-    receivers: VecDeque<Ticket>,
+    receivers: VecDeque<Turn>,
 }
 
 impl Mailbox {
@@ -61,11 +75,14 @@ impl Mailbox {
             return;
         }
         let mut is_paired = vec![false; self.rings.len()];
-        self.pairs().for_each(|(_, place)| is_paired[place] = true);
+        for (_, place) in self.pairs() {
+            is_paired[place] = true;
+        }
         for ((ring, scope), is_paired) in std::mem::take(&mut self.rings).into_iter().zip(is_paired) {
-            match !is_paired && unwanted(&ring, scope) {
-                true => discarded.push(ring),
-                false => self.rings.push_back((ring, scope)),
+            if !is_paired && unwanted(&ring, scope) {
+                discarded.push(ring);
+            } else {
+                self.rings.push_back((ring, scope));
             }
         }
     }
@@ -75,33 +92,15 @@ impl Mailbox {
     }
 }
 
-impl Mailboxes {
-    pub fn offer(&mut self, ring: Arc<Inbound>) {
-        let RingSpec { tag, scope, .. } = ring.spec;
-        self.edit(address(tag, scope), |mailbox| mailbox.rings.push_back((ring, scope)));
-    }
-
-    /// Removes the ring of a connect that failed. Its holder is back in line before the next ring can come.
-    pub fn withdraw(&mut self, ring: &Inbound) {
-        let address = address(ring.spec.tag, ring.spec.scope);
-        match self.holders.remove(&ring.queue) {
-            Some(ticket) => self.join_line(address, ticket),
-            None => self.edit(address, |mailbox| mailbox.rings.retain(|(other, _)| other.queue != ring.queue)),
-        }
-    }
-
-    pub fn has_rings(&self) -> bool {
-        self.by_address.values().any(|mailbox| !mailbox.rings.is_empty())
-    }
-
-    fn join_line(&mut self, address: Address, ticket: Ticket) {
-        self.edit(address, |Mailbox { receivers, .. }| {
-            receivers.insert(receivers.partition_point(|other| other.number < ticket.number), ticket);
+impl Table {
+    fn join_line(&mut self, turn: Turn) {
+        self.edit(turn.address(), |Mailbox { receivers, .. }| {
+            receivers.insert(receivers.partition_point(|other| other.number < turn.number), turn);
         });
     }
 
-    fn leave_line(&mut self, address: Address, number: u64) {
-        self.edit(address, |mailbox| mailbox.receivers.retain(|other| other.number != number));
+    fn leave_line(&mut self, turn: Turn) {
+        self.edit(turn.address(), |mailbox| mailbox.receivers.retain(|other| other.number != turn.number));
     }
 
     fn edit(&mut self, address: Address, edit: impl FnOnce(&mut Mailbox)) {
@@ -113,14 +112,69 @@ impl Mailboxes {
     }
 }
 
-impl Session {
+impl Mailboxes {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), table: Mutex::default() }
+    }
+
+    pub fn offer(&self, ring: Arc<Inbound>) {
+        let RingSpec { tag, scope, .. } = ring.spec;
+        lock(&self.table).edit(address(tag, scope), |mailbox| mailbox.rings.push_back((ring, scope)));
+    }
+
+    /// Removes the ring of a connect that failed. Its holder is back in line before the next ring can come.
+    pub fn withdraw(&self, ring: &Inbound) {
+        let mut table = lock(&self.table);
+        match table.holders.remove(&ring.queue) {
+            Some(turn) => table.join_line(turn),
+            None => table.edit(address(ring.spec.tag, ring.spec.scope), |mailbox| {
+                mailbox.rings.retain(|(other, _)| other.queue != ring.queue);
+            }),
+        }
+    }
+
+    pub fn has_rings(&self) -> bool {
+        lock(&self.table).by_address.values().any(|mailbox| !mailbox.rings.is_empty())
+    }
+
+    /// Puts a new receiver in line.
+    pub fn join(&self, tag: u64, scope: Option<Scope>) -> Turn {
+        let mut table = lock(&self.table);
+        let turn = Turn { tag, number: self.session.next_id(), scope };
+        table.join_line(turn);
+        turn
+    }
+
+    /// Takes a receiver's ring if it exists and passes `check`. One that fails stays for a later receiver.
+    pub fn take(&self, turn: Turn, check: impl FnOnce(&RingSpec) -> Result<()>) -> Result<Option<Arc<Inbound>>> {
+        let mut table = lock(&self.table);
+        let Some(mailbox) = table.by_address.get_mut(&turn.address()) else { return Ok(None) };
+        let Some((_, place)) = mailbox.pairs().find(|&(number, _)| number == turn.number) else { return Ok(None) };
+        check(&mailbox.rings[place].0.spec)?;
+        let (ring, _) = mailbox.rings.remove(place).expect("the ring was just found");
+        table.holders.insert(ring.queue, turn);
+        table.leave_line(turn);
+        Ok(Some(ring))
+    }
+
+    /// Forgets a receiver, and tells the sender of the `ring` that it held.
+    pub fn leave(&self, turn: Turn, ring: Option<&Inbound>) {
+        let mut table = lock(&self.table);
+        table.leave_line(turn);
+        if let Some(ring) = ring {
+            table.holders.remove(&ring.queue);
+            drop(table);
+            self.tell_reader_gone(ring);
+        }
+    }
+
     /// Discards a job's rings that no receiver is in line for. `unwanted` also learns whether a ring's tag is reserved.
-    pub(super) fn discard_rings(&self, unwanted: impl Fn(Scope, bool) -> bool) {
+    pub fn discard_rings(&self, unwanted: impl Fn(Scope, bool) -> bool) {
         let mut discarded = Vec::new();
         let is_unwanted = |ring: &Inbound, scope: Option<Scope>| {
             scope.is_some_and(|scope| unwanted(scope, ring.spec.tag >= RESERVED_TAGS))
         };
-        lock(&self.served).mailboxes.by_address.retain(|_, mailbox| {
+        lock(&self.table).by_address.retain(|_, mailbox| {
             mailbox.discard(is_unwanted, &mut discarded);
             !mailbox.is_empty()
         });
@@ -128,18 +182,20 @@ impl Session {
     }
 
     /// Makes rings belong to no job.
-    pub(super) fn unmark_rings(&self, which: impl Fn(Scope) -> bool) {
-        for mailbox in lock(&self.served).mailboxes.by_address.values_mut() {
-            mailbox.rings.iter_mut().for_each(|(_, scope)| _ = scope.take_if(|scope| which(*scope)));
+    pub fn unmark_rings(&self, which: impl Fn(Scope) -> bool) {
+        for mailbox in lock(&self.table).by_address.values_mut() {
+            for (_, scope) in &mut mailbox.rings {
+                scope.take_if(|scope| which(*scope));
+            }
         }
     }
 
     /// Discards the rings of a tag that can have no receiver any more, after one has come or a receiver has gone.
-    pub(super) fn discard_if_unwanted(&self, tag: u64, scope: Option<Scope>) {
-        let is_over = scope.is_some_and(|scope| self.core.jobs.is_over(self, scope));
+    /// `is_over` says that the job or part of `scope` has ended.
+    pub fn discard_unwanted(&self, tag: u64, scope: Option<Scope>, is_over: bool) {
         let unwanted = |ring: &Inbound, own| ring.spec.role == Role::Replies || is_over && own == scope;
         let mut discarded = Vec::new();
-        lock(&self.served).mailboxes.edit(address(tag, scope), |mailbox| mailbox.discard(unwanted, &mut discarded));
+        lock(&self.table).edit(address(tag, scope), |mailbox| mailbox.discard(unwanted, &mut discarded));
         self.let_go(discarded);
     }
 
@@ -147,70 +203,15 @@ impl Session {
         for ring in &discarded {
             self.tell_reader_gone(ring);
             if ring.spec.tag < RESERVED_TAGS && ring.has_had_messages() {
-                let tag = ring.spec.tag;
-                tracing::warn!(peer = self.name(), "dropped the unread messages of channel {tag}, whose job has ended");
+                let (peer, tag) = (self.session.name(), ring.spec.tag);
+                tracing::warn!(peer, "dropped the unread messages of channel {tag}, whose job has ended");
             }
         }
     }
 
     fn tell_reader_gone(&self, ring: &Inbound) {
         if ring.closed.get().is_none() {
-            self.send(&Message::ReaderGone { queue: ring.queue });
+            self.session.send(&Message::ReaderGone { queue: ring.queue });
         }
-    }
-}
-
-/// A receiver's place in line for a ring.
-pub(crate) struct Claim {
-    session: Arc<Session>,
-    tag: u64,
-    ticket: Ticket,
-    ring: Option<Arc<Inbound>>,
-}
-
-impl Claim {
-    pub fn new(session: &Arc<Session>, tag: u64, scope: Option<Scope>) -> Self {
-        let mut served = lock(&session.served);
-        let ticket = Ticket { number: session.next_id(), scope };
-        served.mailboxes.join_line(address(tag, scope), ticket);
-        Self { session: session.clone(), tag, ticket, ring: None }
-    }
-
-    /// Takes this receiver's ring if it exists and passes `check`. One that fails stays for a later receiver.
-    pub fn take(&mut self, check: impl FnOnce(&RingSpec) -> Result<()>) -> Result<Option<Arc<Inbound>>> {
-        let (mailboxes, address) = (&mut lock(&self.session.served).mailboxes, address(self.tag, self.ticket.scope));
-        let Some(mailbox) = mailboxes.by_address.get_mut(&address) else { return Ok(None) };
-        let Some((_, place)) = mailbox.pairs().find(|&(number, _)| number == self.ticket.number) else {
-            return Ok(None);
-        };
-        check(&mailbox.rings[place].0.spec)?;
-        self.ring = mailbox.rings.remove(place).map(|(ring, _)| ring);
-        mailboxes.holders.extend(self.ring.as_ref().map(|ring| (ring.queue, self.ticket)));
-        mailboxes.leave_line(address, self.ticket.number);
-        Ok(self.ring.clone())
-    }
-
-    /// Lets go of a ring that was withdrawn, so that it no longer counts against the peer's budget.
-    pub fn forget_ring(&mut self) {
-        self.ring = None;
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if !self.session.core.reactor.epoch.is_current() {
-            return;
-        }
-        let mut served = lock(&self.session.served);
-        if let Some(ring) = &self.ring {
-            served.mailboxes.holders.remove(&ring.queue);
-        }
-        served.mailboxes.leave_line(address(self.tag, self.ticket.scope), self.ticket.number);
-        drop(served);
-        match &self.ring {
-            Some(ring) => self.session.tell_reader_gone(ring),
-            None => self.session.discard_if_unwanted(self.tag, self.ticket.scope),
-        }
-        self.session.core.news.wake();
     }
 }

@@ -1,44 +1,69 @@
-//! Connections between nodes: the handshake, name look-up, revocation and liveness.
+//! Connections between nodes: the handshake, look-ups, revocation and liveness. No operation passes through here.
 //!
 //! Each pair of nodes has one [`Session`], with a control socket on which both send [messages](message). Two threads
 //! serve all sessions: the progress thread, which never blocks, and the worker, which takes whatever might.
+//!
+//! The modules are listed from the bottom up, and each uses only those of its own group and of earlier ones.
 
+// What knows no peer.
 mod address;
-mod core;
-mod dial;
-mod endpoints;
-mod exit;
-mod exports;
-#[cfg(feature = "testing")]
-pub(crate) mod fuzz;
-pub(crate) mod handshake;
-mod imports;
-mod inbound;
-pub(crate) mod jobs;
-mod liveness;
-mod mailbox;
+mod context;
+mod handshake;
+mod listener;
 pub(crate) mod message;
-mod negotiate;
 #[cfg_attr(not(feature = "train"), allow(dead_code, reason = "only tables and services have any"))]
 pub(crate) mod obligations;
-mod open;
-mod peers;
-mod progress;
-mod queue_handle;
-mod queues;
-mod requests;
 mod secret;
-mod session;
-mod shutdown;
 mod socket;
 mod worker;
 
-pub(crate) use dial::{Callee, connect};
-pub(crate) use exports::release;
+// One connection.
+mod dialler;
+mod session;
+
+// The parts of one peer.
+mod data_sockets;
+mod drain;
+mod endpoints;
+mod exports;
+mod generations;
+mod imports;
+mod inbound;
+mod mailbox;
+mod quarantine;
+mod queues;
+
+// One peer as a whole.
+mod negotiate;
+mod open;
+mod peer;
+
+// All the peers of a node.
+mod core;
+pub(crate) mod jobs;
+mod peers;
+
+// What drives a node.
+mod claim;
+mod connect;
+mod exit;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
+mod lifecycle;
+mod progress;
+mod receive;
+mod requests;
+mod start;
+
+pub(crate) use claim::Claim;
+pub(crate) use connect::{Callee, connect};
+pub(crate) use context::Context;
 pub(crate) use inbound::Inbound;
-pub(crate) use mailbox::Claim;
-pub(crate) use queue_handle::{OpenedRing, QueueHandle};
+pub(crate) use open::{OpenedRing, Opening, open_channel, open_queue};
+pub(crate) use peer::PeerState;
+pub(crate) use queues::{OpenQueue, queue_closed};
 pub(crate) use session::Session;
+pub(crate) use start::start;
 
 pub(crate) use self::core::Core;
 #[cfg(feature = "ffi")]

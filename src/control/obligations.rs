@@ -2,15 +2,38 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::Core;
+use super::Context;
 use crate::error::Error;
 use crate::sys::{detached, lock};
 
+/// All the sets of one node. Its close waits for them, and so does the end of the process.
+#[derive(Default)]
+pub(crate) struct ObligationSets(Mutex<Vec<Weak<Obligations>>>);
+
+impl ObligationSets {
+    pub fn add(&self, context: &Arc<Context>, what: &'static str) -> Arc<Obligations> {
+        let set = Arc::new(Obligations { context: Arc::downgrade(context), what, taken: 0.into(), met: 0.into() });
+        let mut sets = lock(&self.0);
+        sets.retain(|set| set.strong_count() > 0);
+        sets.push(Arc::downgrade(&set));
+        set
+    }
+
+    /// Waits for each set, and then forgets it, so that a close after this does not wait again.
+    pub(super) fn settle(&self) {
+        let sets = lock(&self.0).clone();
+        for set in sets.iter().filter_map(Weak::upgrade) {
+            set.settle();
+        }
+        lock(&self.0).clear();
+    }
+}
+
 /// A set of tasks, such as one job's adds to its tables.
 pub(crate) struct Obligations {
-    core: Weak<Core>,
+    context: Weak<Context>,
     /// What a warning calls them.
     what: &'static str,
     taken: AtomicU64,
@@ -21,15 +44,6 @@ pub(crate) struct Obligations {
 pub(crate) struct Obligation(Arc<Obligations>);
 
 impl Obligations {
-    /// A set that the node's close, and the end of the process, wait for.
-    pub fn new(core: &Arc<Core>, what: &'static str) -> Arc<Self> {
-        let set = Arc::new(Self { core: Arc::downgrade(core), what, taken: 0.into(), met: 0.into() });
-        let mut sets = lock(&core.obligations);
-        sets.retain(|set| set.strong_count() > 0);
-        sets.push(Arc::downgrade(&set));
-        set
-    }
-
     pub fn take(self: &Arc<Self>) -> Obligation {
         self.taken.fetch_add(1, SeqCst);
         Obligation(self.clone())
@@ -38,14 +52,14 @@ impl Obligations {
     /// Waits for as many tasks as there are now. One may be waiting for a rank that waits for this one to go, so it
     /// gives up when none has ended for the liveness limit.
     pub fn settle(&self) {
-        let (Some(core), taken) = (self.core.upgrade(), self.taken.load(SeqCst)) else { return };
+        let (Some(context), taken) = (self.context.upgrade(), self.taken.load(SeqCst)) else { return };
         loop {
             let met = self.met.load(SeqCst);
             if met >= taken {
                 return;
             }
             let another = || Ok((self.met.load(SeqCst) > met).then_some(()));
-            match detached(core.patience(), || core.wait(|| self.what.into(), another)) {
+            match detached(context.patience(), || context.wait(|| self.what.into(), another)) {
                 Ok(()) => {}
                 // The last task had the node's last handle. Or another thread has settled these, and closed the node.
                 Err(Error::Closed(_)) => return,
@@ -58,6 +72,8 @@ impl Obligations {
 impl Drop for Obligation {
     fn drop(&mut self) {
         self.0.met.fetch_add(1, SeqCst);
-        self.0.core.upgrade().inspect(|core| core.news.wake());
+        if let Some(context) = self.0.context.upgrade() {
+            context.news.wake();
+        }
     }
 }

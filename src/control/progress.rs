@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::handshake::{self, Challenge, Greeter, Greeting, Key, Refusal};
-use super::message::{self, Identity, Message};
+use super::handshake::{self, Challenge, Greeter, Greeting, Refusal};
+use super::message::{self, Identity, Key, Message};
 use super::session::Connection;
-use super::{Core, Session};
+use super::{Core, lifecycle, receive};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
-use crate::reactor::{Status, Token};
+use crate::reactor::{Status, Token, new_token};
 use crate::sys::{Socket, lock, random};
 
 /// How many connections may be in their handshake, and for how long. The oldest makes way for a new one.
@@ -23,6 +23,7 @@ const MAX_STRANGERS: usize = 256;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(5);
 const LONGEST_TICK: Duration = Duration::from_millis(500);
 
+/// A connection that is in its handshake.
 struct Stranger {
     socket: Socket,
     greeter: Greeter,
@@ -41,8 +42,10 @@ pub(super) struct Progress {
 
 impl Progress {
     pub fn new(core: Arc<Core>, listeners: Vec<Socket>) -> Result<Self> {
-        let listeners: Vec<_> = listeners.into_iter().map(|listener| (crate::reactor::new_token(), listener)).collect();
-        listeners.iter().try_for_each(|(token, listener)| core.reactor.poller.watch(listener.as_fd(), *token))?;
+        let listeners: Vec<_> = listeners.into_iter().map(|listener| (new_token(), listener)).collect();
+        listeners
+            .iter()
+            .try_for_each(|(token, listener)| core.context.reactor.poller.watch(listener.as_fd(), *token))?;
         Ok(Self { core, listeners, strangers: BTreeMap::new(), paused: false, has_warned: false })
     }
 
@@ -57,7 +60,7 @@ impl Progress {
     }
 
     fn serve(&mut self) {
-        let reactor = self.core.reactor.clone();
+        let reactor = self.core.context.reactor.clone();
         let (mut last_tick, mut lease_tick) = (Instant::now(), Instant::now());
         while matches!(reactor.status(), Status::Running | Status::Closing) {
             let period = lock(&self.core.peers).shortest_tick.unwrap_or(LONGEST_TICK).min(LONGEST_TICK);
@@ -71,11 +74,13 @@ impl Progress {
     }
 
     fn tick(&mut self, elapsed: Duration, period: Duration) {
-        self.core.reactor.poller.tick_streams(elapsed, period);
-        let sessions = self.core.sessions();
-        sessions.iter().for_each(|session| session.tick(elapsed, period));
+        self.core.context.reactor.poller.tick_streams(elapsed, period);
+        for peer in self.core.peers() {
+            peer.session.tick(elapsed, period);
+            peer.data_sockets.close_stale();
+        }
         let mut peers = lock(&self.core.peers);
-        peers.shortest_tick = peers.live.values().map(|session| session.tick_period()).min();
+        peers.shortest_tick = peers.live.values().map(|peer| peer.session.tick_period()).min();
         drop(peers);
         while self.strangers.first_key_value().is_some_and(|(_, oldest)| oldest.since.elapsed() > HANDSHAKE_LIMIT) {
             self.drop_oldest_stranger();
@@ -89,12 +94,12 @@ impl Progress {
     fn listen(&self, interest: EventFlags) {
         self.listeners
             .iter()
-            .for_each(|(token, listener)| self.core.reactor.poller.rewatch(listener.as_fd(), *token, interest));
+            .for_each(|(token, listener)| self.core.context.reactor.poller.rewatch(listener.as_fd(), *token, interest));
     }
 
     fn drop_oldest_stranger(&mut self) -> bool {
         let Some((_, stranger)) = self.strangers.pop_first() else { return false };
-        self.core.reactor.poller.unwatch(stranger.socket.as_fd());
+        self.core.context.reactor.poller.unwatch(stranger.socket.as_fd());
         tracing::debug!(from = origin(&stranger.socket), "dropped a connection that did not finish its handshake");
         true
     }
@@ -105,8 +110,10 @@ impl Progress {
         } else if let Some(stranger) = self.strangers.remove(&token) {
             self.greet(token, stranger);
         } else {
-            let session = lock(&self.core.peers).all.get(&token).cloned();
-            session.inspect(|session| session.on_ready());
+            let peer = lock(&self.core.peers).all.get(&token).cloned();
+            if let Some(peer) = peer {
+                receive::receive(&self.core, &peer);
+            }
         }
     }
 
@@ -128,13 +135,13 @@ impl Progress {
     }
 
     fn challenge(&mut self, socket: Socket) -> Result<()> {
-        let Identity { id, address, .. } = &self.core.identity;
+        let Identity { id, address, .. } = &self.core.context.identity;
         let fingerprint = if is_unix(&socket) { handshake::LOCAL } else { handshake::fingerprint(address) };
         let challenge = Challenge { node: *id, fingerprint, nonce: random()? };
         let _ = socket.set_tcp_nodelay(true);
         if socket.send_whole(&challenge.encode()).is_ok() {
-            let token = crate::reactor::new_token();
-            self.core.reactor.poller.watch(socket.as_fd(), token)?;
+            let token = new_token();
+            self.core.context.reactor.poller.watch(socket.as_fd(), token)?;
             self.strangers.insert(token, Stranger { socket, greeter: Greeter::new(challenge), since: Instant::now() });
             if self.strangers.len() > MAX_STRANGERS {
                 self.drop_oldest_stranger();
@@ -149,7 +156,7 @@ impl Progress {
             let wanted = stranger.greeter.wanted();
             let greeting = match socket.receive_span(SpanMut::new(&mut buffer[..wanted])) {
                 Ok(0) => return drop(self.strangers.insert(token, stranger)),
-                Ok(count) => stranger.greeter.take(&self.core.secret, &buffer[..count]),
+                Ok(count) => stranger.greeter.take(&self.core.context.secret, &buffer[..count]),
                 Err(_) => break None,
             };
             match greeting {
@@ -164,18 +171,18 @@ impl Progress {
                 Greeting::Done(key, introduction) => break Some((key, *introduction)),
             }
         };
-        self.core.reactor.poller.unwatch(socket.as_fd());
+        self.core.context.reactor.poller.unwatch(socket.as_fd());
         match introduction {
             Some((key, Message::Hello(mut peer))) => {
                 peer.age.at = stranger.since;
                 self.welcome(stranger.socket, key, peer);
             }
             Some((key, Message::Attach { node, socket: id, binding })) => {
-                let session = lock(&self.core.peers).live.get(&node).cloned();
-                if let Some(session) = session.filter(|session| handshake::is_binding(&session.key, &key, &binding))
+                let peer = lock(&self.core.peers).live.get(&node).cloned();
+                if let Some(peer) = peer.filter(|peer| handshake::is_binding(&peer.session.key, &key, &binding))
                     && socket.send_whole(&message::encode(&Message::Attached, false)).is_ok()
                 {
-                    session.park(id, stranger.socket);
+                    peer.data_sockets.park(id, stranger.socket);
                 } else {
                     tracing::debug!(from = origin(socket), "refused a data connection that belongs to no peer");
                 }
@@ -186,24 +193,27 @@ impl Progress {
     }
 
     fn log_refusal(&mut self, socket: &Socket, why: Refusal) {
-        match why == Refusal::NotFarwrite || std::mem::replace(&mut self.has_warned, true) {
-            true => tracing::debug!(from = origin(socket), "refused a connection: {why}"),
-            false => tracing::warn!(from = origin(socket), "refused a connection: {why}"),
+        if why == Refusal::NotFarwrite || self.has_warned {
+            tracing::debug!(from = origin(socket), "refused a connection: {why}");
+        } else {
+            self.has_warned = true;
+            tracing::warn!(from = origin(socket), "refused a connection: {why}");
         }
     }
 
-    fn welcome(&self, socket: Socket, key: Key, peer: Identity) {
+    fn welcome(&self, socket: Socket, key: Key, identity: Identity) {
         let core = &self.core;
         let mut peers = lock(&core.peers);
-        if core.check_running().is_err() || !peers.admits(core.identity.id, peer.id) {
+        if core.context.check_running().is_err() || !peers.admits(core.context.identity.id, identity.id) {
             return drop(socket.send_whole(&message::encode(&Message::Duplicate, false)));
         }
-        if socket.send_whole(&message::encode(&Message::Welcome(core.identity.clone()), false)).is_ok() {
+        if socket.send_whole(&message::encode(&Message::Welcome(core.context.identity.clone()), false)).is_ok() {
             let is_local = is_unix(&socket);
-            let session = Session::new(core, peer, Connection { socket, far_end: None, key, dialled: None, is_local });
-            peers.insert(&session);
+            let peer =
+                lifecycle::new_peer(core, identity, Connection { socket, far_end: None, key, dialled: None, is_local });
+            peers.insert(&peer);
             drop(peers);
-            session.start();
+            lifecycle::start(&peer);
         }
     }
 }

@@ -1,204 +1,240 @@
-//! A session's queues as a whole: draining, stopping and counting them without their posters.
+//! Our queues to one peer as a whole: listing, draining and stopping them without their posters.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
 
+use super::Session;
+use super::drain::Drain;
 use super::message::{Closing, Message};
-use super::{QueueHandle, Session};
-use crate::error::{Error, Result};
+use crate::error::Error;
 use crate::protocol::{QueueState, Stats};
-use crate::sys::{Visitor, finally, lock};
-use crate::transport::Fault;
+use crate::registry::Entry;
+use crate::sys::{BiasedLock, Visitor, lock};
+use crate::transport::{Domain, Fault};
 
 /// Queues kept open between the calls that borrow one.
 const MAX_SPARE: usize = 4;
 
-/// A session's open queues.
+/// The poster's side of one queue or channel. It refers to no session, so the list of spare ones makes no cycle.
+pub(crate) struct OpenQueue {
+    pub state: BiasedLock<QueueState>,
+    /// Where its local memory is registered.
+    pub domain: Option<Arc<dyn Domain>>,
+    /// Memory that small reads by name pass through.
+    pub scratch: Option<Arc<Entry>>,
+    /// What both nodes call it.
+    pub(super) id: u64,
+    reader_gone: Arc<AtomicBool>,
+}
+
+impl OpenQueue {
+    /// Whether it is a channel whose receiver has been dropped.
+    #[inline]
+    pub fn is_reader_gone(&self) -> bool {
+        self.reader_gone.load(Relaxed)
+    }
+}
+
+/// Every queue and channel sender that this node has to one peer.
+///
+/// Each is listed from before its first path is opened until it has stopped. So a drain or a fence misses none.
+pub(crate) struct Queues {
+    session: Arc<Session>,
+    table: Mutex<Table>,
+}
+
 #[derive(Default)]
-pub(super) struct Queues {
-    pub open: HashMap<u64, (Visitor<QueueState>, Arc<AtomicBool>)>,
-    spare: Vec<QueueHandle>,
-    /// The counts of queues that have closed.
+struct Table {
+    listed: HashMap<u64, Listed>,
+    spare: Vec<OpenQueue>,
+    /// The counts of the queues that are no longer listed.
     past: Stats,
+    /// What waits for the next drain of all queues.
     after_drain: Vec<Box<dyn FnOnce() + Send>>,
 }
 
-pub(super) fn closed() -> Error {
+struct Listed {
+    state: Visitor<QueueState>,
+    reader_gone: Arc<AtomicBool>,
+}
+
+pub(crate) fn queue_closed() -> Error {
     Error::Closed("this queue or channel is closed".into())
 }
 
 impl Queues {
-    pub fn unlist(&mut self, queue: u64, stats: Stats) {
-        self.open.remove(&queue);
-        self.past.add(stats);
+    pub(super) fn new(session: &Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { session: session.clone(), table: Mutex::default() })
     }
 
-    pub fn reader_gone(&self, queue: u64) {
-        self.open.get(&queue).inspect(|(_, reader_gone)| reader_gone.store(true, SeqCst));
-    }
-}
-
-/// A flush of some queues, made without their posters.
-pub(super) struct Drain {
-    /// Each queue, with its sequence number at the first visit.
-    pending: Vec<(Visitor<QueueState>, Option<u64>)>,
-}
-
-impl Drain {
-    fn new(session: &Session) -> Self {
-        Self::of(session.links())
+    /// Lists a new queue, which has no path yet.
+    pub(super) fn add(&self) -> OpenQueue {
+        let id = self.session.next_id();
+        let state = BiasedLock::new(QueueState::new(self.session.token, self.session.user));
+        let reader_gone = Arc::<AtomicBool>::default();
+        lock(&self.table).listed.insert(id, Listed { state: state.visitor(), reader_gone: reader_gone.clone() });
+        OpenQueue { state, domain: None, scratch: None, id, reader_gone }
     }
 
-    fn of(queues: Vec<Visitor<QueueState>>) -> Self {
-        Self { pending: queues.into_iter().map(|queue| (queue, None)).collect() }
+    /// Stops a queue at once, and tells the peer `how`. Later posts fail with `error`.
+    pub fn stop(&self, queue: &mut OpenQueue, error: Error, how: Closing) {
+        queue.state.enter(|state| self.stop_inside(state, queue.id, error, how));
     }
 
-    /// Also refuses new posts.
-    pub fn sealing(session: &Session) -> Self {
-        let (drain, error) = (Self::new(session), session.error());
-        for (queue, _) in &drain.pending {
-            queue.visit(|state| state.seal(error.clone()));
-        }
-        drain
-    }
-
-    pub fn is_done(&mut self, session: &Session) -> bool {
-        let mut failure = None;
-        self.pending.retain_mut(|(queue, sequence)| {
-            let step = queue.visit(|state| match state.is_stopped() {
-                true => Ok(Some(())),
-                false => state.flush_to(*sequence.get_or_insert(state.sequence())),
-            });
-            match step {
-                Ok(flushed) => flushed.is_none(),
-                // A broken path may still be moving data. It counts as drained once the fence has stopped it.
-                Err(fault) => {
-                    failure = Some(Error::from(fault));
-                    true
-                }
-            }
-        });
-        if let Some(error) = failure
-            && !session.has_ended()
-        {
-            session.lose(&error.to_string());
-        }
-        self.pending.is_empty()
-    }
-}
-
-impl Session {
-    /// Has the worker take a queue's own operation further, until all up to `sequence` has landed.
-    pub(super) fn flush_in_background(&self, queue: Visitor<QueueState>, sequence: u64) {
-        let (session, mut drain) = (self.arc(), Drain { pending: vec![(queue, Some(sequence))] });
-        self.core.worker.repeat(move || drain.is_done(&session));
-    }
-
-    fn links(&self) -> Vec<Visitor<QueueState>> {
-        lock(&self.queues).open.values().map(|(link, _)| link.clone()).collect()
-    }
-
-    pub fn stats(&self) -> Stats {
-        let queues = lock(&self.queues);
-        let (mut total, links) = (queues.past, queues.open.values().map(|(link, _)| link.clone()).collect::<Vec<_>>());
-        drop(queues);
-        links.iter().for_each(|link| total.add(link.visit(|link| link.stats)));
-        total
-    }
-
-    /// Runs `then` on the worker once all that was posted to this peer has landed. Calls share one drain.
-    pub(super) fn after_drain(&self, then: Box<dyn FnOnce() + Send>) {
-        let mut queues = lock(&self.queues);
-        queues.after_drain.push(then);
-        if queues.after_drain.len() > 1 {
-            return;
-        }
-        drop(queues);
-        let (session, mut started) = (self.arc(), None);
-        self.core.worker.repeat(move || {
-            let (waiting, drain) = started.get_or_insert_with(|| {
-                let waiting = std::mem::take(&mut lock(&session.queues).after_drain);
-                (waiting, Drain::new(&session))
-            });
-            drain.is_done(&session).then(|| waiting.drain(..).for_each(|then| then())).is_some()
-        });
-    }
-
-    /// Stops a link, and tells the peer. It is called inside the link's gate, so that the peer hears of it before any
-    /// acknowledgement that counts on it.
-    pub(super) fn stop_queue(&self, link: &mut QueueState, queue: u64, error: Error, how: Closing) {
-        if link.stop(error) {
-            self.send(&Message::CloseQueue { queue, how });
+    /// The peer is told under the queue's lock, so that it hears of the stop before any acknowledgement that counts on it.
+    fn stop_inside(&self, state: &mut QueueState, id: u64, error: Error, how: Closing) {
+        if state.stop(error) {
+            self.session.send(&Message::CloseQueue { queue: id, how });
         }
     }
 
-    /// Stops a link that takes no more posts, once all that it has posted has landed.
-    pub(super) fn stop_when_drained(&self, link: Visitor<QueueState>, queue: u64, how: Closing) {
-        let (session, mut drain) = (self.arc(), Drain::of(vec![link.clone()]));
-        self.core.worker.repeat(move || {
-            let is_done = drain.is_done(&session);
+    /// Stops a sealed queue once all that it has posted has landed.
+    pub fn stop_when_drained(self: &Arc<Self>, queue: &OpenQueue, how: Closing) {
+        let (queues, id, state) = (self.clone(), queue.id, queue.state.visitor());
+        let mut drain = Drain::of(vec![state.clone()]);
+        self.session.context.worker.repeat(move || {
+            let is_done = drain.is_done(&queues.session);
             if is_done {
-                link.visit(|link| session.stop_queue(link, queue, closed(), how));
-                session.core.reactor.completions.wake();
+                state.visit(|state| queues.stop_inside(state, id, queue_closed(), how));
+                queues.session.context.reactor.completions.wake();
             }
             is_done
         });
     }
 
-    /// Takes the link of a handle that has been dropped off the list, once it has stopped.
-    pub(super) fn unlist_when_stopped(&self, link: Visitor<QueueState>, queue: u64) {
-        let session = self.arc();
-        self.core.worker.repeat(move || {
-            let stats = link.visit(|link| link.is_stopped().then_some(link.stats));
-            stats.inspect(|&stats| lock(&session.queues).unlist(queue, stats)).is_some()
+    /// Takes a queue that its poster is done with off the list, as soon as it has stopped.
+    pub fn remove(self: &Arc<Self>, queue: &mut OpenQueue) {
+        let final_stats = |state: &mut QueueState| state.is_stopped().then_some(state.stats);
+        if let Some(stats) = queue.state.enter(final_stats) {
+            return self.unlist(queue.id, stats);
+        }
+        let (queues, id, state) = (self.clone(), queue.id, queue.state.visitor());
+        self.session.context.worker.repeat(move || {
+            let Some(stats) = state.visit(final_stats) else { return false };
+            queues.unlist(id, stats);
+            true
         });
     }
 
+    fn unlist(&self, id: u64, stats: Stats) {
+        let mut table = lock(&self.table);
+        table.listed.remove(&id);
+        table.past.add(stats);
+    }
+
+    pub fn take_spare(&self) -> Option<OpenQueue> {
+        lock(&self.table).spare.pop()
+    }
+
+    /// Keeps a flushed queue for a later call, or closes it.
+    pub fn keep_spare(self: &Arc<Self>, mut queue: OpenQueue) {
+        let mut table = lock(&self.table);
+        if self.session.is_open() && table.spare.len() < MAX_SPARE {
+            return table.spare.push(queue);
+        }
+        drop(table);
+        self.stop(&mut queue, queue_closed(), Closing::Delivered);
+        self.remove(&mut queue);
+    }
+
+    /// Has the worker take a queue's own operation further, until all up to `sequence` has landed.
+    pub fn flush_in_background(&self, queue: &OpenQueue, sequence: u64) {
+        let session = self.session.clone();
+        let mut drain = Drain::up_to(queue.state.visitor(), sequence);
+        self.session.context.worker.repeat(move || drain.is_done(&session));
+    }
+
+    pub(super) fn on_reader_gone(&self, id: u64) {
+        if let Some(listed) = lock(&self.table).listed.get(&id) {
+            listed.reader_gone.store(true, SeqCst);
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        // Both under one lock, so that a queue that is removed meanwhile counts once.
+        let table = lock(&self.table);
+        let (mut total, states) = (table.past, table.states());
+        drop(table);
+        for state in states {
+            total.add(state.visit(|state| state.stats));
+        }
+        total
+    }
+
+    fn states(&self) -> Vec<Visitor<QueueState>> {
+        lock(&self.table).states()
+    }
+
+    /// Runs `then` on the worker once all that was posted to this peer has landed. Calls share one drain.
+    pub(super) fn after_drain(self: &Arc<Self>, then: Box<dyn FnOnce() + Send>) {
+        let mut table = lock(&self.table);
+        table.after_drain.push(then);
+        if table.after_drain.len() > 1 {
+            return;
+        }
+        drop(table);
+        let queues = self.clone();
+        let mut started = None;
+        self.session.context.worker.repeat(move || {
+            let (waiting, drain) = started.get_or_insert_with(|| {
+                let waiting = std::mem::take(&mut lock(&queues.table).after_drain);
+                (waiting, Drain::of(queues.states()))
+            });
+            let is_done = drain.is_done(&queues.session);
+            if is_done {
+                for then in waiting.drain(..) {
+                    then();
+                }
+            }
+            is_done
+        });
+    }
+
+    /// Refuses new posts, and gives the drain of the earlier ones.
+    pub(super) fn seal_all(&self) -> Drain {
+        let (states, error) = (self.states(), self.session.error());
+        for state in &states {
+            state.visit(|state| state.seal(error.clone()));
+        }
+        Drain::of(states)
+    }
+
     /// Loses the peer if a path has failed.
-    pub(super) fn probe_queues(&self) {
-        for link in self.links() {
-            if let Err(Fault::Broken(reason)) = link.visit(QueueState::check_paths)
-                && self.is_open()
+    pub(super) fn probe_paths(&self) {
+        for state in self.states() {
+            if let Err(Fault::Broken(reason)) = state.visit(QueueState::check_paths)
+                && self.session.is_open()
             {
-                self.lose(&reason);
+                self.session.lose(&reason);
             }
         }
     }
 
-    pub(super) fn stop_queues(&self) {
-        let error = self.error();
+    /// It blocks while a poster is in the middle of a copy.
+    pub(super) fn stop_all(&self) {
+        let error = self.session.error();
         let mut is_cut_short = false;
-        for link in self.links() {
-            is_cut_short |= link.visit(|link| link.stop(error.clone()) && !link.is_flushed());
+        for state in self.states() {
+            is_cut_short |= state.visit(|state| state.stop(error.clone()) && !state.is_flushed());
         }
         // Neither `close` returns this, and the queue's owner may never look.
         if is_cut_short && matches!(error, Error::Closed(_)) {
-            tracing::warn!(peer = self.name(), "closed a connection before all that was posted had arrived");
+            tracing::warn!(peer = self.session.name(), "closed a connection before all that was posted had arrived");
         }
-        let mut queues = lock(&self.queues);
-        let _held = (
-            std::mem::take(&mut queues.spare),
-            self.core.reactor.check().is_err().then(|| std::mem::take(&mut queues.after_drain)),
-        );
-        drop(queues);
+        let mut table = lock(&self.table);
+        let _spare = std::mem::take(&mut table.spare);
+        // Once the node has stopped, no worker will run these.
+        let has_node_stopped = self.session.context.reactor.check().is_err();
+        let _waiting = if has_node_stopped { std::mem::take(&mut table.after_drain) } else { Vec::new() };
+        // Dropping them may run a user's destructor, so the lock goes first.
+        drop(table);
     }
+}
 
-    /// Runs `body` with a handle that no other thread is using.
-    pub fn with_spare_queue<R>(self: &Arc<Self>, body: impl FnOnce(&mut QueueHandle) -> Result<R>) -> Result<R> {
-        self.check()?;
-        let spare = lock(&self.queues).spare.pop();
-        let mut handle = spare.map_or_else(|| QueueHandle::open(self), Ok)?;
-        // The caller is told that this failed, and must not then wait for its delivery.
-        let stop = |handle: &mut QueueHandle, error: &Error| handle.stop(error.clone(), Closing::Failed);
-        let value = finally(&mut handle, body, |handle, outcome| outcome.inspect_err(|error| stop(handle, error)))?;
-        if let queues = &mut *lock(&self.queues)
-            && self.is_open()
-            && queues.spare.len() < MAX_SPARE
-        {
-            queues.spare.push(handle);
-        }
-        Ok(value)
+impl Table {
+    fn states(&self) -> Vec<Visitor<QueueState>> {
+        self.listed.values().map(|listed| listed.state.clone()).collect()
     }
 }

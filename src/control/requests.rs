@@ -2,64 +2,67 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::endpoints::Outcome;
 use super::message::{MAX_NAMES, Reply, Request};
-use super::{Session, dial};
-use crate::error::Error;
-use crate::memory::Mapping;
-use crate::sys::{lock, thread, within};
+use super::session::Answer;
+use super::{Core, PeerState};
+use crate::error::{Error, Result};
+use crate::sys::thread;
 use crate::transport::Route;
 
+/// How many calls of one peer may wait for the worker.
 const MAX_SLOW_CALLS: usize = 1024;
 
-const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
-
-impl Session {
-    pub(super) fn serve(&self, id: u64, request: Request, descriptor: Option<OwnedFd>) {
-        let is_quick = match &request {
-            Request::Lookup { names, .. } => names.is_empty() || !self.route().is_some_and(Route::has_device),
-            other => matches!(other, Request::Names { .. } | Request::Map { .. }),
-        };
-        if is_quick {
-            return self.reply(id, self.answer(request, descriptor));
-        }
-        let slot = lock(&self.served).slow_calls.clone();
-        if Arc::strong_count(&slot) > MAX_SLOW_CALLS + 1 {
-            return self.reply(id, Err(Error::Exhausted(format!("a peer may have {MAX_SLOW_CALLS} calls unanswered"))));
-        }
-        let (session, dials) = (self.arc(), matches!(request, Request::DialBack { .. }));
-        let job = move || {
-            session.reply(id, session.answer(request, descriptor));
+/// Answers at once if that cannot block. Otherwise it hands the call to another thread.
+pub(super) fn serve(core: &Arc<Core>, peer: &Arc<PeerState>, id: u64, request: Request, descriptor: Option<OwnedFd>) {
+    let session = &peer.session;
+    let is_quick = match &request {
+        // A look-up through a device may register memory.
+        Request::Lookup { names, .. } => names.is_empty() || !session.route().is_some_and(Route::has_device),
+        other => matches!(other, Request::Names { .. } | Request::Map { .. }),
+    };
+    if is_quick {
+        return session.reply(id, answer(core, peer, request, descriptor));
+    }
+    if Arc::strong_count(&peer.slow_calls) > MAX_SLOW_CALLS {
+        return session.reply(id, Err(Error::Exhausted(format!("a peer may have {MAX_SLOW_CALLS} calls unanswered"))));
+    }
+    let dials = matches!(request, Request::DialBack { .. });
+    let job = {
+        let (core, peer, slot) = (core.clone(), peer.clone(), peer.slow_calls.clone());
+        move || {
+            peer.session.reply(id, answer(&core, &peer, request, descriptor));
             drop(slot);
-        };
-        // Dialling waits on the peer, and the worker must wait on none.
-        if !dials {
-            self.core.worker.run(job);
-        } else if let Err(error) = thread::spawn("farwrite-dial", job) {
-            self.reply(id, Err(error));
         }
+    };
+    // Dialling waits on the peer, and the worker must wait on none.
+    if !dials {
+        core.context.worker.run(job);
+    } else if let Err(error) = thread::spawn("farwrite-dial", job) {
+        session.reply(id, Err(error));
     }
+}
 
-    fn answer(&self, request: Request, descriptor: Option<OwnedFd>) -> Outcome {
-        let core = &self.core;
-        let reply = match request {
-            Request::Addresses => Reply::Addresses(core.transports.addresses()?),
-            Request::Lookup { names, watch } => self.lend(&names, watch)?,
-            Request::Names { after } => Reply::Names(core.registry.names(after, MAX_NAMES)?),
-            Request::Map { segment } => {
-                let entry = core.registry.reach(segment).filter(|_| self.is_local);
-                let file = entry.and_then(|entry| entry.extent.region.mapping.as_ref().map(Mapping::share));
-                return Ok((Reply::Done, Some(file.ok_or_else(|| Error::Protocol("no such memory".into()))??)));
-            }
-            Request::DialBack { socket } => {
-                let to = self.dialled.ok_or_else(|| Error::Protocol("this side did not dial".into()))?;
-                self.park(socket, within(DIAL_BACK_LIMIT, || dial::attach(self, to, socket))?);
-                Reply::Done
-            }
-            Request::Open { queue, offer, socket, ring } => return self.open(queue, &offer, socket, ring, descriptor),
-        };
-        Ok((reply, None))
-    }
+fn answer(core: &Core, peer: &PeerState, request: Request, descriptor: Option<OwnedFd>) -> Result<Answer> {
+    let context = &core.context;
+    let reply = match request {
+        Request::Addresses => Reply::Addresses(context.transports.addresses()?),
+        Request::Lookup { names, watch } => Reply::Found(peer.exports.look_up(&names, watch)?),
+        Request::Names { after } => Reply::Names(context.registry.names(after, MAX_NAMES)?),
+        Request::Map { segment } => return Ok((Reply::Done, Some(peer.exports.file_of(segment)?))),
+        Request::DialBack { socket } => {
+            peer.data_sockets.dial_back(socket)?;
+            Reply::Done
+        }
+        Request::Open { queue, offer, socket, ring } => {
+            let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;
+            let Some(spec) = ring else { return peer.endpoints.open_queue(queue, &offer, socket) };
+            let opened = peer.endpoints.open_channel(queue, &offer, socket, spec, &peer.mailboxes)?;
+            core.jobs.discard_unwanted(peer, spec.tag, spec.scope);
+            context.event_of(spec.role).wake();
+            context.news.wake();
+            return Ok(opened);
+        }
+    };
+    Ok((reply, None))
 }

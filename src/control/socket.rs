@@ -164,13 +164,14 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::reactor::new_token;
 
     #[test]
     fn a_peer_that_leaves_512_descriptors_unread_is_clogged() {
         let (near, _far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
         let (socket, reactor) = (Socket::received(near.into()).unwrap(), Reactor::new(Duration::MAX).unwrap());
-        let mut wire = ControlSocket::new(socket, None, reactor.clone(), crate::reactor::new_token());
+        let mut wire = ControlSocket::new(socket, None, reactor.clone(), new_token());
         while wire.unsent.is_empty() {
             wire.send(&Message::Ping, None);
         }

@@ -1,14 +1,13 @@
 //! Which kernel a copy takes. The bytes on either side may be changing, so all of them are [`opaque`].
 
 use std::sync::LazyLock;
-use std::time::Instant;
 
-use super::{Span, SpanMut, opaque};
+use super::opaque;
 
 /// From this size a copy would push the destination out of the cache before anyone read it, so it goes around.
-const STREAM_FROM: usize = 12 << 20;
+pub(super) const STREAM_FROM: usize = 12 << 20;
 
-static BEST: LazyLock<Kernel> = LazyLock::new(|| Kernel::available().last().unwrap_or(Kernel::Portable));
+pub(super) static BEST: LazyLock<Kernel> = LazyLock::new(|| Kernel::available().last().unwrap_or(Kernel::Portable));
 
 /// Copies as `memmove` does. A later release store is ordered after it.
 ///
@@ -31,41 +30,6 @@ unsafe fn copy_any(from: *const u8, to: *mut u8, len: usize) {
     let streams = len >= STREAM_FROM && from.addr().abs_diff(to.addr()) >= len;
     // SAFETY: the caller vouches for the ranges, `BEST` is available, and it runs only where they don't overlap.
     unsafe { if streams { *BEST } else { Kernel::Portable }.run(from, to, len) }
-}
-
-/// Copies large messages to memory that another core reads next, by whichever kind of store has been faster of late.
-///
-/// Ordinary stores win where the two cores share a cache. Where they do not, as across sockets or chiplets, each line
-/// must first be taken back from the reader, and streaming stores are twice as fast. A guest cannot ask which it is.
-#[derive(Debug, Default)]
-pub(crate) struct Handover {
-    /// Seconds per byte, for ordinary and for streaming stores.
-    cost: [f32; 2],
-    streams: bool,
-    copies: u32,
-}
-
-impl Handover {
-    /// Below this size, reading the clock would cost more than the choice could save.
-    const FROM: usize = 64 << 10;
-    const TRY_OTHER_EVERY: u32 = 32;
-
-    #[inline]
-    pub fn copy(&mut self, from: Span<'_>, to: SpanMut<'_>) {
-        let is_apart = from.ptr().addr().abs_diff(to.ptr().addr()) >= from.len();
-        if !((Self::FROM..STREAM_FROM).contains(&from.len()) && from.len() <= to.len() && is_apart) {
-            return to.copy_from(from);
-        }
-        self.copies = self.copies.wrapping_add(1);
-        let (streams, start) = (self.streams ^ self.copies.is_multiple_of(Self::TRY_OTHER_EVERY), Instant::now());
-        // SAFETY: both spans are valid for this length and do not overlap, and `BEST` is available.
-        unsafe { if streams { *BEST } else { Kernel::Portable }.run(from.ptr(), to.ptr(), from.len()) };
-        let (seen, cost) = (start.elapsed().as_secs_f32() / from.len() as f32, &mut self.cost[usize::from(streams)]);
-        // A page fault or a preemption makes one copy slow, and nothing makes one fast, so the cost rises slowly.
-        *cost = if *cost == 0.0 { seen } else { seen.min(*cost * 1.25) };
-        // Streaming also makes the reader fetch from memory, so it must win clearly.
-        self.streams = self.cost[1] > 0.0 && self.cost[1] * 1.3 < self.cost[0];
-    }
 }
 
 /// A way to copy a large block. Public for the benchmarks alone.
@@ -106,7 +70,7 @@ impl Kernel {
     /// # Safety
     /// As for [`copy`]. The kernel must be available, and only `Portable` takes ranges that overlap.
     #[inline]
-    unsafe fn run(self, from: *const u8, to: *mut u8, len: usize) {
+    pub(super) unsafe fn run(self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's promises are those of each kernel.
         unsafe {
             match self {
@@ -123,6 +87,7 @@ impl Kernel {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::SpanMut;
 
     #[test]
     fn every_kernel_copies_exactly_its_range_at_every_alignment() {
@@ -137,17 +102,6 @@ mod tests {
                 }
             }
         }
-    }
-
-    #[test]
-    fn a_handover_copies_right_whichever_stores_it_tries() {
-        let (mut handover, mut target) = (Handover::default(), vec![0; Handover::FROM + 9]);
-        for round in 0..3 * Handover::TRY_OTHER_EVERY {
-            let source = vec![round as u8; Handover::FROM + 7];
-            handover.copy(Span::new(&source), SpanMut::new(&mut target[1..]));
-            assert!(target[1..=source.len()] == source && target[0] == 0 && target[source.len() + 1] == 0);
-        }
-        assert!(handover.cost.iter().all(|&cost| cost > 0.0));
     }
 
     #[test]

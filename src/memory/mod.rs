@@ -5,6 +5,7 @@ mod arena;
 mod available;
 mod borrowed;
 mod copy;
+mod handover;
 pub(crate) mod heap;
 mod mapping;
 mod opaque;
@@ -17,8 +18,8 @@ mod span;
 
 pub(crate) use arena::Arenas;
 pub(crate) use borrowed::{Borrow, Held, Lender};
-pub(crate) use copy::Handover;
 pub use copy::Kernel;
+pub(crate) use handover::Handover;
 pub(crate) use mapping::Mapping;
 pub(crate) use ranges::Ranges;
 pub(crate) use region::{Access, Extent, Region, RegionIndex};

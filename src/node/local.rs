@@ -4,7 +4,6 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
-use super::Segment;
 use crate::error::{Error, Result};
 use crate::memory::{Span, SpanMut};
 use crate::registry::{Element, Entry};
@@ -50,7 +49,7 @@ impl Range {
     }
 }
 
-/// A part of a [`Segment`]. Its bounds are checked when it is used.
+/// A part of a [`Segment`](crate::Segment). Its bounds are checked when it is used.
 #[derive(Clone, Copy)]
 pub struct Slice<'a, T> {
     pub(super) entry: &'a Entry,
@@ -147,7 +146,7 @@ impl<T: Element> RawSlice<'_, T> {
     }
 }
 
-/// What can be copied from: a slice, array or vector by reference, a [`Segment`], a [`Slice`] or a [`RawSlice`].
+/// What can be copied from: a slice, array or vector by reference, a [`Segment`](crate::Segment), a [`Slice`] or a [`RawSlice`].
 ///
 /// A segment is used where it is, and may be reused once the operation's [`Ticket`](crate::Ticket) is done. The
 /// others may be reused when the call returns.
@@ -205,10 +204,6 @@ implement! { Source readable Span;
     [const N: usize] &'a [T; N] => |array| array.as_slice().readable();
     [] &'a Vec<T> => |vector| vector.as_slice().readable();
     [] RawSlice<'a, T> => |raw| Ok(Local { span: raw.span, entry: None });
-    [] &'a Segment<T> => |segment| {
-        let entry = segment.slice(..).entry;
-        Ok(Local { span: entry.extent.span(), entry: Some(entry) })
-    };
 }
 
 impl<'a, T: Element> Source<'a, T> for Slice<'a, T> {}
@@ -245,5 +240,4 @@ implement! { Destination writable SpanMut;
         let (start, len) = slice.range.in_bytes::<T>(&slice.entry.name, slice.entry.extent.len())?;
         Ok(Local { span: slice.entry.writable()?.part(start, len), entry: Some(slice.entry) })
     };
-    [] &'a Segment<T> => |segment| segment.slice(..).writable();
 }

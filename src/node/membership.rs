@@ -6,45 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(crate) use super::peer_handle::job_closed;
+use super::peer_handle::{PeerHandle, Seat};
 use super::{Life, Node, Peer};
-pub(crate) use crate::control::jobs::Loss;
-use crate::control::jobs::{Ending, JobState, PartId, Scope};
-pub(crate) use crate::control::message::Role;
-use crate::control::{self, Callee, Core, Session};
+use crate::control::jobs::{Ending, JobState};
+use crate::control::message::PartId;
+pub(crate) use crate::control::message::{Loss, Role};
+use crate::control::{self, Callee, Core, PeerState};
 use crate::error::{Error, Result};
 use crate::sys::{Deadline, detached, lock, thread};
 
 /// How long a job that ends may take to tell the ranks that may never have made it, and how many it tells at once.
 const TELLING: Duration = Duration::from_secs(2);
 const COURIERS: usize = 8;
-
-/// A peer's place in a job.
-#[derive(Clone)]
-pub(super) struct Seat {
-    pub job: Arc<JobState>,
-    rank: usize,
-    pub scope: Scope,
-}
-
-impl Seat {
-    /// Fails if no sender will open a channel any more. A rank that only dropped its job may yet open one of the
-    /// program's own through its node.
-    pub fn check_sender_may_come(&self) -> Result<()> {
-        self.check_open()?;
-        match self.job.has_left(self.rank, self.scope.part.is_none()) {
-            true => Err(self.job.error(self.job.loss(self.rank, "it has left the job"))),
-            false => Ok(()),
-        }
-    }
-
-    pub fn check_open(&self) -> Result<()> {
-        if self.job.has_ended() { Err(job_closed()) } else { Ok(()) }
-    }
-}
-
-pub(crate) fn job_closed() -> Error {
-    Error::Closed("the job is closed".into())
-}
 
 /// The job lasts until it is left, or until this and every peer, queue and channel got through it are dropped.
 #[derive(Clone)]
@@ -56,8 +30,8 @@ impl Membership {
     /// A job `is_agreed` if every rank is known to make it.
     pub fn new(node: &Node, rank: usize, addresses: Arc<[String]>, is_agreed: bool) -> Self {
         let (core, job) = (node.core().clone(), Arc::new(JobState::new(rank, addresses, node.id(), is_agreed)));
-        if core.check_running().is_ok() {
-            core.jobs.add(&job, &core.sessions());
+        if core.context.check_running().is_ok() {
+            core.jobs.add(&job, &core.peers());
         }
         Self { life: Arc::new(Life { core, job: Some((job, node.pool.life.clone())) }) }
     }
@@ -70,25 +44,25 @@ impl Membership {
     /// Fails once the job has been left, or its node has stopped.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.life.core.check_running()?;
+        self.life.core.context.check_running()?;
         if self.state().has_ended() { Err(job_closed()) } else { Ok(()) }
     }
 
     pub fn connect(&self, rank: usize) -> Result<Peer> {
-        reach(&self.life.core, self.state(), rank).map(|session| self.peer(rank, session))
+        reach(&self.life.core, self.state(), rank).map(|state| self.peer(rank, state))
     }
 
-    fn peer(&self, rank: usize, session: Arc<Session>) -> Peer {
+    fn peer(&self, rank: usize, state: Arc<PeerState>) -> Peer {
         let job = self.state().clone();
-        let seat = self.life.core.jobs.contact(&job, rank, &session).map(|scope| Seat { job, rank, scope });
-        Peer { session, life: self.life.clone(), seat, role: Role::Plain }
+        let seat = self.life.core.jobs.contact(&job, rank, &state).map(|scope| Seat { job, rank, scope });
+        Peer(PeerHandle { state, life: self.life.clone(), seat, role: Role::Plain })
     }
 
     /// The ranks that have been in touch and are `wanted`, as peers.
     #[cfg(feature = "train")]
     pub fn contacts(&self, wanted: impl Fn(usize) -> bool) -> Vec<(usize, Peer)> {
         let contacts = self.state().contacts().into_iter().filter(|(rank, _)| wanted(*rank));
-        contacts.map(|(rank, session)| (rank, self.peer(rank, session))).collect()
+        contacts.map(|(rank, state)| (rank, self.peer(rank, state))).collect()
     }
 
     /// Survivors rebuild without the rank that an error names, so that must not be one that gave up because of a loss.
@@ -114,26 +88,28 @@ impl Membership {
 
 /// A job keeps to its first session with a rank. One that ended before they had anything to do with each other is no
 /// loss to this job: the path may be back, or a replacement may have the address.
-fn reach(core: &Arc<Core>, job: &JobState, rank: usize) -> Result<Arc<Session>> {
-    core.check_running()?;
-    let connected = match job.session(rank) {
-        Some(session) if !session.is_open() => return Ok(session),
+fn reach(core: &Arc<Core>, job: &JobState, rank: usize) -> Result<Arc<PeerState>> {
+    core.context.check_running()?;
+    let connected = match job.peer(rank) {
+        Some(state) if !state.session.is_open() => return Ok(state),
         _ => control::connect(core, &job.addresses[rank], Callee::Known),
     };
-    match (connected, job.session(rank)) {
-        (Ok(_) | Err(Error::PeerLost { .. }), Some(session)) if !session.is_open() => Ok(session),
-        (Ok(ended), None) if !ended.is_open() => match control::connect(core, &job.addresses[rank], Callee::Present) {
-            // Its messages can still be read.
-            Err(Error::PeerLost { .. }) => Ok(ended),
-            anew => anew,
-        },
+    match (connected, job.peer(rank)) {
+        (Ok(_) | Err(Error::PeerLost { .. }), Some(state)) if !state.session.is_open() => Ok(state),
+        (Ok(ended), None) if !ended.session.is_open() => {
+            match control::connect(core, &job.addresses[rank], Callee::Present) {
+                // Its messages can still be read.
+                Err(Error::PeerLost { .. }) => Ok(ended),
+                anew => anew,
+            }
+        }
         (connected, _) => connected,
     }
 }
 
 /// Ends a job on a node that stays open.
 pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
-    if core.check_running().is_err() || job.has_ended() {
+    if core.context.check_running().is_err() || job.has_ended() {
         return;
     }
     // A rank's next job must not be taken for this one. So each that may have missed it is told, and has heard when
@@ -143,12 +119,12 @@ pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
     if may_be_missed {
         let strangers = (0..job.addresses.len()).filter(|&rank| rank != job.rank && !job.has_contact(rank));
         in_parallel(strangers.collect(), deadline, |rank| {
-            reach(core, job, rank).map(|session| _ = core.jobs.contact(job, rank, &session))
+            reach(core, job, rank).map(|state| _ = core.jobs.contact(job, rank, &state))
         });
     }
     let unheard = core.jobs.end(job, ending);
     if may_be_missed {
-        in_parallel(unheard, deadline, |session| session.look_up(&[], false).map(drop));
+        in_parallel(unheard, deadline, |state| state.imports.look_up(&[], false).map(drop));
     }
 }
 
@@ -181,7 +157,7 @@ impl Part {
     /// A member as a peer whose channels belong to this part. From now on that member tells us when it leaves.
     pub fn peer(&self, peer: &Peer) -> Result<Peer> {
         let mut peer = peer.clone();
-        let seat = peer.seat.as_mut().ok_or_else(job_closed)?;
+        let seat = peer.0.seat.as_mut().ok_or_else(job_closed)?;
         seat.scope.part = Some(self.id);
         self.job.watch_part(self.id, seat.rank);
         Ok(peer)
@@ -219,20 +195,20 @@ impl Part {
 
     /// Ends the part, and tells the members who is to blame.
     pub fn fail(&self, loss: Loss) {
-        if self.core.reactor.epoch.is_current() {
+        if self.core.context.reactor.epoch.is_current() {
             self.job.end_part(self.id, Some(loss));
         }
     }
 
     /// As [`fail`](Self::fail), with this rank to blame.
     pub fn give_up(&self, reason: String) {
-        self.fail(Loss { rank: self.job.rank, peer_id: Some(self.core.identity.id), reason });
+        self.fail(Loss { rank: self.job.rank, peer_id: Some(self.core.context.identity.id), reason });
     }
 }
 
 impl Drop for Part {
     fn drop(&mut self) {
-        if self.core.reactor.epoch.is_current() {
+        if self.core.context.reactor.epoch.is_current() {
             self.job.end_part(self.id, None);
         }
     }

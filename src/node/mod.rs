@@ -8,8 +8,10 @@ mod misuse;
 mod named;
 mod options;
 mod peer;
+mod peer_handle;
 mod pool;
 mod queue;
+mod queue_handle;
 mod remote;
 mod segment;
 mod tensor;
@@ -21,6 +23,7 @@ pub use channel::{Duplex, ReadGuard, Receiver, Sender, WriteGuard};
 pub use local::{Destination, RawSlice, Slice, Source};
 pub use options::Options;
 pub use peer::Peer;
+use peer_handle::PeerHandle;
 pub use pool::{Pool, Rejected, Release};
 pub use queue::{Queue, Ticket};
 pub use remote::{RemoteSegment, RemoteSlice};
@@ -30,7 +33,7 @@ pub use tensor::Tensor;
 use crate::config::Config;
 use crate::control::jobs::{Ending, JobState};
 use crate::control::message::Role;
-use crate::control::{self, Callee, Core, Session};
+use crate::control::{self, Callee, Core, PeerState};
 use crate::error::Result;
 use crate::sys::Deadline;
 
@@ -85,25 +88,25 @@ impl Node {
 
     /// As [`listen`](Self::listen), with settings.
     pub fn listen_with(address: &str, config: &Config) -> Result<Self> {
-        Ok(Self { pool: Pool { life: Arc::new(Life { core: Core::start(address, config)?, job: None }) } })
+        Ok(Self { pool: Pool { life: Arc::new(Life { core: control::start(address, config)?, job: None }) } })
     }
 
     fn core(&self) -> &Arc<Core> {
         &self.pool.life.core
     }
 
-    fn peer(&self, session: Arc<Session>) -> Peer {
-        Peer { session, life: self.pool.life.clone(), seat: None, role: Role::Plain }
+    fn peer(&self, state: Arc<PeerState>) -> Peer {
+        Peer(PeerHandle { state, life: self.pool.life.clone(), seat: None, role: Role::Plain })
     }
 
     /// What others give to [`connect`](Self::connect): each usable `host:port`, with commas between them.
     pub fn address(&self) -> &str {
-        &self.core().identity.address
+        &self.core().context.identity.address
     }
 
     /// A random number that tells this node from every other, and from a later one at the same address.
     pub fn id(&self) -> u64 {
-        self.core().identity.id
+        self.core().context.identity.id
     }
 
     /// This node's memory.
@@ -113,24 +116,24 @@ impl Node {
 
     /// The settings that it was given, with those of the variables filled in.
     pub fn config(&self) -> &Config {
-        &self.core().settings.config
+        &self.core().context.settings.config
     }
 
     /// Fails once it is aborted or has begun to close, and in a forked child.
     pub fn check(&self) -> Result<()> {
-        self.core().check_running()
+        self.core().context.check_running()
     }
 
     /// When a wait that starts now would end: at the enclosing [`within`](crate::within), else at this node's time-out.
     pub fn deadline(&self) -> Deadline {
-        Deadline::after(self.core().settings.timeout)
+        Deadline::after(self.core().context.settings.timeout)
     }
 
     /// Connects to the node at `address`, which may be this one, and tries again until the deadline.
     ///
     /// Two nodes share one connection, whichever of them dials and however often.
     pub fn connect(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, Callee::Awaited).map(|session| self.peer(session))
+        control::connect(self.core(), address, Callee::Awaited).map(|state| self.peer(state))
     }
 
     /// Connects to a node that is known to have been up, so a refusal is [`PeerLost`](crate::Error::PeerLost) at once.
@@ -138,23 +141,30 @@ impl Node {
     /// If that node dialled this one and has left since, it is returned all the same, so that its messages can be
     /// read. `address` is its [`address`](Self::address), and may end in `#` and its [`id`](Self::id) in hexadecimal.
     pub fn connect_known(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, Callee::Known).map(|session| self.peer(session))
+        control::connect(self.core(), address, Callee::Known).map(|state| self.peer(state))
     }
 
     /// Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.
     pub fn accept(&self) -> Result<Peer> {
-        self.core().wait(|| format!("a peer to connect to {}", self.address()), || self.try_accept())
+        self.core().context.wait(|| format!("a peer to connect to {}", self.address()), || self.try_accept())
     }
 
     /// As [`accept`](Self::accept), without waiting.
     pub fn try_accept(&self) -> Result<Option<Peer>> {
-        Ok(self.core().next_arrival()?.map(|session| self.peer(session)))
+        Ok(self.core().next_arrival()?.map(|state| self.peer(state)))
     }
 
     /// The peers that are connected now.
     pub fn peers(&self) -> Vec<Peer> {
-        let sessions = self.core().reactor.check().map(|()| self.core().sessions()).unwrap_or_default();
-        sessions.into_iter().filter(|session| session.is_connected()).map(|session| self.peer(session)).collect()
+        if self.core().context.reactor.check().is_err() {
+            return Vec::new();
+        }
+        self.core()
+            .peers()
+            .into_iter()
+            .filter(|state| state.session.is_connected())
+            .map(|state| self.peer(state))
+            .collect()
     }
 
     /// Ends every wait, on every thread, with [`Aborted`](crate::Error::Aborted), and drops every connection.
@@ -178,7 +188,7 @@ impl Node {
 impl Node {
     /// A new set of background tasks that [`close`](Self::close) and the end of the process wait for.
     pub(crate) fn obligations(&self, what: &'static str) -> Arc<control::obligations::Obligations> {
-        control::obligations::Obligations::new(self.core(), what)
+        self.core().obligations.add(&self.core().context, what)
     }
 
     /// Waits until `poll` gives something. It is called again when any channel of `role` has news.
@@ -189,11 +199,11 @@ impl Node {
         mut poll: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
         let core = self.core();
-        core.reactor.epoch.check()?;
-        let event = role.readers_event().map_or(&core.news, |event| core.registry.table().numbered_event(event));
+        core.context.reactor.epoch.check()?;
+        let event = core.context.event_of(role);
         let mut value = poll()?;
         if value.is_none() {
-            core.reactor.wait_long(crate::reactor::Wait::Drive, event, what, &mut |_| {
+            core.context.reactor.wait_long(crate::reactor::Wait::Drive, event, what, &mut |_| {
                 value = poll()?;
                 Ok(value.is_some())
             })?;
@@ -202,7 +212,7 @@ impl Node {
     }
 
     pub(crate) fn wake(&self, role: Role) {
-        role.wake(self.core());
+        self.core().context.event_of(role).wake();
     }
 }
 

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Tensor;
+use super::queue_handle::QueueHandle;
 use super::tensor::{Memory, Walk};
-use crate::control::{QueueHandle, Session};
+use crate::control::{PeerState, Session};
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span};
 use crate::registry::Entry;
@@ -28,9 +29,14 @@ impl Transfer<'_> {
     }
 }
 
-fn resolve(session: &Session, names: &[&str]) -> Result<Vec<Arc<Target>>> {
-    let unknown = |name: &str| Error::UnknownName { name: name.into(), owner: session.name() };
-    session.resolve(names)?.into_iter().zip(names).map(|(target, name)| target.ok_or_else(|| unknown(name))).collect()
+fn resolve(peer: &PeerState, names: &[&str]) -> Result<Vec<Arc<Target>>> {
+    let unknown = |name: &str| Error::UnknownName { name: name.into(), owner: peer.session.name() };
+    peer.imports
+        .resolve(names)?
+        .into_iter()
+        .zip(names)
+        .map(|(target, name)| target.ok_or_else(|| unknown(name)))
+        .collect()
 }
 
 fn plan<'a>(session: &Session, tensor: Tensor<'a>, target: Arc<Target>) -> Result<Transfer<'a>> {
@@ -41,21 +47,21 @@ fn plan<'a>(session: &Session, tensor: Tensor<'a>, target: Arc<Target>) -> Resul
 }
 
 pub(super) fn push<'n>(
-    session: &Arc<Session>,
+    peer: &Arc<PeerState>,
     mut names: Vec<&'n str>,
     tensors: Vec<Tensor<'_>>,
     notify: Option<(&'n str, u32)>,
 ) -> Result<()> {
     names.extend(notify.map(|(name, _)| name));
-    let mut targets = resolve(session, &names)?;
+    let mut targets = resolve(peer, &names)?;
     let notify = notify.and_then(|(_, id)| Some((targets.pop()?, id)));
     notify.iter().try_for_each(|(target, id)| target.meta.check_counter(&target.name, *id))?;
     let checked = |(tensor, target): (_, Arc<Target>)| match target.meta.read_only {
         true => Err(Error::ReadOnly { name: target.name.to_string() }),
-        false => plan(session, tensor, target),
+        false => plan(&peer.session, tensor, target),
     };
     let transfers = tensors.into_iter().zip(targets).map(checked).collect::<Result<Vec<_>>>()?;
-    session.with_spare_queue(|handle| {
+    QueueHandle::with_spare(peer, |handle| {
         let mut staging = Vec::new();
         handle.set_holding(true);
         transfers.into_iter().try_for_each(|transfer| write(handle, transfer, &mut staging))?;
@@ -81,16 +87,16 @@ fn write(handle: &mut QueueHandle, transfer: Transfer<'_>, staging: &mut Vec<u8>
     Ok(())
 }
 
-pub(super) fn pull(session: &Arc<Session>, names: Vec<&str>, tensors: Vec<Tensor<'_>>) -> Result<()> {
+pub(super) fn pull(peer: &Arc<PeerState>, names: Vec<&str>, tensors: Vec<Tensor<'_>>) -> Result<()> {
     let checked = |(tensor, target)| {
-        let transfer = plan(session, tensor, target)?;
+        let transfer = plan(&peer.session, tensor, target)?;
         let refusal = || {
             Error::InvalidArgument(format!("cannot pull {:?} into a tensor that is not writable", transfer.target.name))
         };
         transfer.memory.writable.ok_or_else(refusal).map(drop).map(|()| transfer)
     };
-    let mut transfers = tensors.into_iter().zip(resolve(session, &names)?).map(checked).collect::<Result<Vec<_>>>()?;
-    session.with_spare_queue(|handle| {
+    let mut transfers = tensors.into_iter().zip(resolve(peer, &names)?).map(checked).collect::<Result<Vec<_>>>()?;
+    QueueHandle::with_spare(peer, |handle| {
         let mut staged = Staged::default();
         handle.set_holding(true);
         for index in 0..transfers.len() {
@@ -106,7 +112,7 @@ pub(super) fn pull(session: &Arc<Session>, names: Vec<&str>, tensors: Vec<Tensor
     })
 }
 
-/// Reads in flight to a handle's scratch memory. A read into plain memory would block, a round trip each.
+/// Reads in flight to a queue's scratch memory. A read into plain memory would block, a round trip each.
 #[derive(Default)]
 struct Staged {
     /// Which transfer each run of the scratch memory is for, and its length.
@@ -135,18 +141,18 @@ fn read_piece(handle: &mut QueueHandle, transfer: &mut Transfer<'_>, index: usiz
 }
 
 fn scratch(handle: &mut QueueHandle) -> Result<Arc<Entry>> {
-    if let Some(scratch) = &handle.scratch {
+    if let Some(scratch) = &handle.queue.scratch {
         return Ok(scratch.clone());
     }
-    let scratch = handle.session.core.registry.unnamed("a pull's staging buffer", Extent::new(STAGING)?)?;
-    handle.state.enter(|link| link.keep(scratch.clone()));
-    Ok(handle.scratch.insert(scratch).clone())
+    let scratch = handle.session.context.registry.unnamed("a pull's staging buffer", Extent::new(STAGING)?)?;
+    handle.enter(|state| state.keep(scratch.clone()));
+    Ok(handle.queue.scratch.insert(scratch).clone())
 }
 
 impl Staged {
     fn deliver(&mut self, handle: &mut QueueHandle, transfers: &mut [Transfer<'_>]) -> Result<()> {
         handle.flush()?;
-        let mut rest = handle.scratch.as_ref().map_or(Span::EMPTY, |scratch| scratch.extent.span());
+        let mut rest = handle.queue.scratch.as_ref().map_or(Span::EMPTY, |scratch| scratch.extent.span());
         for (index, len) in std::mem::take(self).runs {
             let Transfer { memory, local, .. } = &mut transfers[index];
             let into = memory.writable.expect("it was checked");

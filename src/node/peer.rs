@@ -2,14 +2,10 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
 
-use super::membership::Seat;
-use super::{Duplex, Life, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
+use super::{Duplex, PeerHandle, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
 use crate::config::Transport;
 use crate::control::Session;
-use crate::control::jobs::Scope;
-use crate::control::message::Role;
 use crate::error::Result;
 use crate::protocol::Stats;
 use crate::registry::{Byte, DType, Element};
@@ -19,87 +15,81 @@ use crate::transport::Route;
 ///
 /// It displays as errors name it: its label, process, host and address. Peers compare and hash by their [`id`](Self::id).
 #[derive(Clone)]
-pub struct Peer {
-    pub(super) session: Arc<Session>,
-    pub(super) life: Arc<Life>,
-    /// The job that it was got from, to which its channels belong.
-    pub(super) seat: Option<Seat>,
-    pub(super) role: Role,
-}
+pub struct Peer(pub(super) PeerHandle);
 
 impl Peer {
     /// That node's [`id`](crate::Node::id).
     pub fn id(&self) -> u64 {
-        self.session.peer.id
+        self.session().identity.id
     }
 
     /// That node's [`address`](crate::Node::address).
     pub fn address(&self) -> &str {
-        &self.session.peer.address
+        &self.session().identity.address
     }
 
     /// The name of its host.
     pub fn host(&self) -> &str {
-        &self.session.peer.host
+        &self.session().identity.host
     }
 
     /// The transport in use, which is never [`Transport::Auto`].
     pub fn transport(&self) -> Transport {
-        self.session.route().map_or(Transport::Tcp, Route::transport)
+        self.session().route().map_or(Transport::Tcp, Route::transport)
     }
 
     /// Over verbs, the device and port at this end and at the peer's, as in `mlx5_0:1`.
     pub fn devices(&self) -> Option<(String, String)> {
-        self.session.route()?.ports()
+        self.session().route()?.ports()
     }
 
     /// Why verbs is not in use, if it was tried and TCP took its place.
     pub fn fallback_reason(&self) -> Option<&str> {
-        self.session.route()?.fallback_reason()
+        self.session().route()?.fallback_reason()
     }
 
     /// Whether it is connected, as far as this node knows.
     pub fn is_alive(&self) -> bool {
-        self.session.check().is_ok()
+        self.session().check().is_ok()
     }
 
     /// Gives it a name for errors and logs, such as `rank 3`.
     pub fn set_label(&self, label: impl Into<String>) {
-        if self.life.core.reactor.epoch.is_current() {
-            self.session.set_label(label.into());
+        if self.session().context.reactor.epoch.is_current() {
+            self.session().set_label(label.into());
         }
     }
 
     /// What this node has done towards it. Counting costs a post two additions; reading takes microseconds.
     pub fn stats(&self) -> Result<Stats> {
-        self.life.core.reactor.epoch.check().map(|()| self.session.stats())
+        self.session().context.reactor.epoch.check().map(|()| self.0.state.queues.stats())
     }
 
     /// Its segment of this name. Waits until the name is published.
     pub fn segment<T: Element>(&self, name: &str) -> Result<RemoteSegment<T>> {
-        RemoteSegment::new(self.session.wait_for_name(name)?)
+        RemoteSegment::new(self.0.state.imports.wait_for_name(name)?)
     }
 
     /// Its segment of this name, if it has one now.
     #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
-        self.session.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
+        self.0.state.imports.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
     }
 
     /// As [`find`](Self::find) for each name, with one round trip for every 2,048 that were not looked up before.
     pub fn find_all<T: Element>(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<RemoteSegment<T>>>> {
-        let targets = self.session.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        let targets = self.0.state.imports.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
         targets.into_iter().map(|target| target.map(RemoteSegment::new).transpose()).collect()
     }
 
     /// The names that it has published, oldest first.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.session.names()
+        self.0.state.imports.names()
     }
 
     /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket.
     pub fn queue(&self) -> Result<Queue> {
-        Queue::new(self)
+        Queue::new(&self.0)
     }
 
     /// Writes tensors to its segments of the same names, notifies `(name, counter)` after all of them, and flushes.
@@ -123,13 +113,13 @@ impl Peer {
         notify: Option<(&str, u32)>,
     ) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::push(&self.session, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
+        named::push(&self.0.state, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
     }
 
     /// Fills tensors, made with [`Tensor::new_mut`], from its segments of the same names. Checks as `push` does.
     pub fn pull<'a, N: AsRef<str>>(&self, tensors: impl IntoIterator<Item = (N, Tensor<'a>)>) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::pull(&self.session, names.iter().map(AsRef::as_ref).collect(), tensors)
+        named::pull(&self.0.state, names.iter().map(AsRef::as_ref).collect(), tensors)
     }
 
     /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
@@ -137,7 +127,7 @@ impl Peer {
     /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
     #[doc(alias("GaspiEx::connectTx", "connectTx"))]
     pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
-        Sender::connect(self, T::DTYPE, tag, capacity)
+        Sender::connect(&self.0, T::DTYPE, tag, capacity)
     }
 
     /// Opens the receiving end of channel `tag`, and takes the oldest sender's messages that no receiver has taken.
@@ -146,7 +136,7 @@ impl Peer {
     /// here or from the first read, and the messages stay for a receiver that agrees.
     #[doc(alias("GaspiEx::connectRx", "connectRx"))]
     pub fn connect_rx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Receiver<T>> {
-        Receiver::connect(self, T::DTYPE, tag, capacity)
+        Receiver::connect(&self.0, T::DTYPE, tag, capacity)
     }
 
     /// Receives from `source` and sends to `destination` on channel `tag`.
@@ -157,41 +147,37 @@ impl Peer {
 
     /// As [`connect_tx`](Self::connect_tx) for `capacity` elements of a type known at run time, written as bytes.
     pub fn connect_tx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Sender<Byte>> {
-        Sender::connect(self, dtype, tag, capacity)
+        Sender::connect(&self.0, dtype, tag, capacity)
     }
 
     /// As [`connect_rx`](Self::connect_rx) for `capacity` elements of a type known at run time, read as bytes.
     pub fn connect_rx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Receiver<Byte>> {
-        Receiver::connect(self, dtype, tag, capacity)
+        Receiver::connect(&self.0, dtype, tag, capacity)
     }
 
     /// Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
     ///
     /// It succeeds with a peer that has died too. To learn whether all has arrived, flush first.
     pub fn close(&self) -> Result<()> {
-        self.session.close()
+        self.session().close()
     }
 }
 
 impl Peer {
-    /// The mark of the rings that it opens and takes. Those of a job that has been left are the node's own.
-    pub(super) fn scope(&self) -> Option<Scope> {
-        self.seat
-            .as_ref()
-            .filter(|seat| seat.scope.part.is_some() || self.role != Role::Plain || !seat.job.has_ended())
-            .map(|seat| seat.scope)
+    pub(super) fn session(&self) -> &Session {
+        &self.0.state.session
     }
 
     /// The same peer, whose channels have `role`.
     #[cfg(feature = "train")]
-    pub(crate) fn for_role(&self, role: Role) -> Self {
-        Self { role, ..self.clone() }
+    pub(crate) fn for_role(&self, role: crate::control::message::Role) -> Self {
+        Self(PeerHandle { role, ..self.0.clone() })
     }
 
     /// The error that says that it is lost.
     #[cfg(feature = "train")]
     pub(crate) fn loss(&self, reason: &str) -> crate::Error {
-        self.session.loss(reason)
+        self.session().loss(reason)
     }
 }
 
@@ -211,7 +197,7 @@ impl Hash for Peer {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.session.name())
+        f.write_str(&self.session().name())
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
 
 use super::{Life, Options, Segment, Slice};
-use crate::control::{self, Core};
+use crate::control::{Context, Core};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, RegionIndex};
 use crate::registry::{Element, Publication, check_name};
@@ -34,7 +34,7 @@ impl Pool {
 
     /// As [`alloc`](Self::alloc), with options.
     pub fn alloc_with<T: Element>(&self, name: &str, len: usize, options: Options) -> Result<Segment<T>> {
-        let memory = |_: &RegionIndex| self.core().registry.alloc(len * size_of::<T>(), options.read_only);
+        let memory = |_: &RegionIndex| self.core().context.registry.alloc(len * size_of::<T>(), options.read_only);
         self.publish(name, len, None, &options, options.wants_nic_atomics(), memory).map_err(|error| match error {
             Error::Exhausted(reason) => Error::Exhausted(format!("cannot publish {name:?}: {reason}")),
             error => error,
@@ -72,7 +72,7 @@ impl Pool {
         if parent.meta.read_only && !options.read_only {
             return Err(Error::ReadOnly { name: parent.name.to_string() });
         }
-        if !self.core().registry.is_home_of(parent) {
+        if !self.core().context.registry.is_home_of(parent) {
             return Err(Error::InvalidArgument(format!("{:?} is in another node's pool", parent.name)));
         }
         let extent = parent.extent.narrow(span).expect("a slice lies in its segment");
@@ -127,50 +127,50 @@ impl Pool {
         memory: impl FnOnce(&RegionIndex) -> Result<Extent>,
     ) -> Result<Segment<T>> {
         let core = self.core();
-        core.check_running()?;
+        core.context.check_running()?;
         check_name(name)?;
         let meta = options.meta::<T>(name, len)?;
         let alignment = meta.dtype.alignment();
         if meta.bytes > 0 && address.is_some_and(|address| !address.is_multiple_of(alignment)) {
             return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
         }
-        let atomic_unit = if nic_atomics { core.transports.atomic_unit()? } else { None };
+        let atomic_unit = if nic_atomics { core.context.transports.atomic_unit()? } else { None };
         let request = Publication { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
-        let entry = core.registry.publish(request, memory)?;
+        let entry = core.context.registry.publish(request, memory)?;
         core.announce();
-        Ok(Segment::new(entry, core))
+        Ok(Segment::new(entry, &core.context))
     }
 
     /// The segment of this name, if there is one. It is an error if it holds another type.
     #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<Segment<T>>> {
-        self.core().reactor.check()?;
+        self.core().context.reactor.check()?;
         check_name(name)?;
-        let Some(entry) = self.core().registry.find(name)? else { return Ok(None) };
+        let Some(entry) = self.core().context.registry.find(name)? else { return Ok(None) };
         entry.meta.dtype.check(T::DTYPE, name)?;
-        Ok(Some(Segment::new(entry, self.core())))
+        Ok(Some(Segment::new(entry, &self.core().context)))
     }
 
     /// The published names, oldest first.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.core().reactor.check()?;
-        Ok(self.core().registry.names(0, usize::MAX)?.into_iter().map(|(_, name)| name).collect())
+        self.core().context.reactor.check()?;
+        Ok(self.core().context.registry.names(0, usize::MAX)?.into_iter().map(|(_, name)| name).collect())
     }
 
     /// Unpublishes `name` at once. It may be published again straight away, and no old handle reaches the new memory.
     ///
     /// Operations of peers that looked it up may still land until the returned [`Release`] is done.
     pub fn release(&self, name: &str) -> Result<Release> {
-        self.core().reactor.check()?;
+        self.core().context.reactor.check()?;
         check_name(name)?;
-        let over = control::release(self.core(), name)?;
-        Ok(Release { core: self.core().clone(), name: name.into(), over })
+        let over = self.core().release(name)?;
+        Ok(Release { context: self.core().context.clone(), name: name.into(), over })
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("node", &self.core().identity.address).finish_non_exhaustive()
+        f.debug_struct("Pool").field("node", &self.core().context.identity.address).finish_non_exhaustive()
     }
 }
 
@@ -179,7 +179,7 @@ impl fmt::Debug for Pool {
 /// It is done when every peer that looked the name up has acknowledged or is cut off, and this node's own operations
 /// on the memory have completed. A shm peer that is stopped is cut off only when it resumes or dies.
 pub struct Release {
-    core: Arc<Core>,
+    context: Arc<Context>,
     name: String,
     over: Arc<AtomicBool>,
 }
@@ -192,7 +192,7 @@ impl Release {
 
     /// Waits until it [is done](Self::is_done).
     pub fn wait(&self) -> Result<()> {
-        self.core.wait(|| format!("peers to let go of {:?}", self.name), || Ok(self.is_done().then_some(())))
+        self.context.wait(|| format!("peers to let go of {:?}", self.name), || Ok(self.is_done().then_some(())))
     }
 }
 

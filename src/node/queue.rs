@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::local::Range;
-use super::{Destination, Life, Peer, RemoteSegment, RemoteSlice, Source};
-use crate::control::QueueHandle;
+use super::queue_handle::{ClosesOnDrop, QueueHandle};
+use super::{Destination, Life, PeerHandle, RemoteSegment, RemoteSlice, Source};
+use crate::control::open_queue;
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::protocol::Completion;
@@ -22,7 +23,7 @@ pub struct Ticket {
     queue: u32,
 }
 
-/// An ordered stream of one-sided operations to one [`Peer`], with one poster.
+/// An ordered stream of one-sided operations to one [`Peer`](crate::Peer), with one poster.
 ///
 /// - A notification or atomic takes effect after all earlier operations of its queue, and a read sees its earlier
 ///   writes. Nothing else is ordered: writes that overlap need a [`flush`](Self::flush) between them.
@@ -51,7 +52,7 @@ pub struct Ticket {
 /// # Ok::<(), farwrite::Error>(())
 /// ```
 pub struct Queue {
-    handle: QueueHandle,
+    handle: ClosesOnDrop,
     session: Token,
     serial: u32,
     /// Declared last, so that the queue is flushed before its node may close.
@@ -59,10 +60,11 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(peer: &Peer) -> Result<Self> {
+    pub(super) fn new(peer: &PeerHandle) -> Result<Self> {
         static NEXT_SERIAL: AtomicU32 = AtomicU32::new(0);
-        let (handle, serial) = (QueueHandle::open(&peer.session)?, NEXT_SERIAL.fetch_add(1, Relaxed));
-        Ok(Self { handle, session: peer.session.token, serial, _life: peer.life.clone() })
+        let handle = ClosesOnDrop(QueueHandle::new(&peer.state, open_queue(&peer.state)?));
+        let serial = NEXT_SERIAL.fetch_add(1, Relaxed);
+        Ok(Self { handle, session: peer.state.session.token, serial, _life: peer.life.clone() })
     }
 
     /// Copies `source` to `destination`, which must be as long.
@@ -113,7 +115,7 @@ impl Queue {
     ) -> Option<Completion> {
         let (from, target) = (source.readable_now()?, to.target);
         let (offset, len) = to.range.within::<T>(target.meta.bytes)?;
-        // The link checks the target's session and access, but lets a notification alone reach a read-only one.
+        // The queue checks the target's session and access, but lets a notification alone reach a read-only one.
         let is_refused = len == 0 && target.meta.read_only || notify.is_some_and(|id| id >= target.meta.counters);
         if len != from.span.len() || is_refused {
             return None;
@@ -238,13 +240,13 @@ impl Queue {
 
     #[inline(never)]
     fn wait_for(&mut self, mark: Completion) -> Result<()> {
-        self.handle.until(&|| "an operation".into(), |link| link.poll(mark))
+        self.handle.until(&|| "an operation".into(), |state| state.poll(mark))
     }
 
     /// As [`wait`](Self::wait), without waiting.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
         let mark = self.mark(ticket)?;
-        self.handle.poll(|link| link.poll(mark)).map(|done| done.is_some())
+        self.handle.poll(|state| state.poll(mark)).map(|done| done.is_some())
     }
 
     #[inline(always)]
@@ -271,6 +273,6 @@ impl Queue {
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Queue(to process {})", self.handle.session.peer.pid)
+        write!(f, "Queue(to process {})", self.handle.session.identity.pid)
     }
 }

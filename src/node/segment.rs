@@ -5,10 +5,11 @@ use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
+use super::local::sealed::{self, Local};
 use super::{Destination, Peer, Slice, Source, local};
-use crate::control::Core;
+use crate::control::Context;
 use crate::error::{Error, Result};
-use crate::memory::heap;
+use crate::memory::{Span, SpanMut, heap};
 use crate::reactor::Wait;
 use crate::registry::{Atomic, DType, Element, Entry};
 
@@ -19,20 +20,20 @@ use crate::registry::{Atomic, DType, Element, Entry};
 #[derive(Clone)]
 pub struct Segment<T> {
     entry: Arc<Entry>,
-    core: Arc<Core>,
+    context: Arc<Context>,
     element: PhantomData<T>,
 }
 
 impl<T: Element> Segment<T> {
-    pub(super) fn new(entry: Arc<Entry>, core: &Arc<Core>) -> Self {
-        Self { entry, core: core.clone(), element: PhantomData }
+    pub(super) fn new(entry: Arc<Entry>, context: &Arc<Context>) -> Self {
+        Self { entry, context: context.clone(), element: PhantomData }
     }
 
     super::remote::descriptors!(entry);
 
     /// The same segment as [`Byte`](crate::Byte)s, or from those as the type that it holds.
     pub fn cast<U: Element>(&self) -> Result<Segment<U>> {
-        self.dtype().check(U::DTYPE, self.name()).map(|()| Segment::new(self.entry.clone(), &self.core))
+        self.dtype().check(U::DTYPE, self.name()).map(|()| Segment::new(self.entry.clone(), &self.context))
     }
 
     /// A part of it, as the source of a write or the destination of a read.
@@ -82,7 +83,7 @@ impl<T: Element> Segment<T> {
     /// Nothing may write them while the view lives: no peer, no read in flight, and no other handle or name.
     #[allow(unsafe_code)]
     pub unsafe fn view(&self) -> Result<&[T]> {
-        self.core.reactor.epoch.check()?;
+        self.context.reactor.epoch.check()?;
         // SAFETY: the memory is aligned and valid while `self` is, and the caller rules out writers.
         Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
     }
@@ -93,7 +94,7 @@ impl<T: Element> Segment<T> {
     /// Nothing else may read or write them while the view lives.
     #[allow(unsafe_code, clippy::mut_from_ref)]
     pub unsafe fn view_mut(&self) -> Result<&mut [T]> {
-        self.core.reactor.epoch.check()?;
+        self.context.reactor.epoch.check()?;
         self.entry.writable()?;
         // SAFETY: the memory is aligned, writable and valid while `self` is, and the caller rules out other access.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
@@ -101,15 +102,15 @@ impl<T: Element> Segment<T> {
 
     /// Registers the memory with this node's RDMA device now, not at its first use. With no device it does nothing.
     pub fn pin(&self) -> Result<()> {
-        self.core.reactor.check()?;
-        self.core.transports.pin(&self.entry)
+        self.context.reactor.check()?;
+        self.context.transports.pin(&self.entry)
     }
 
     /// How many notifications counter `id` has had. This is the form of the waits that does not block.
     pub fn count(&self, id: u32) -> Result<u64> {
         self.check_counter(id)?;
-        self.core.reactor.drive();
-        self.core.reactor.collect();
+        self.context.reactor.drive();
+        self.context.reactor.collect();
         Ok(self.entry.counters.get(id))
     }
 
@@ -120,7 +121,7 @@ impl<T: Element> Segment<T> {
 
     #[inline]
     fn check_counter(&self, id: u32) -> Result<()> {
-        self.core.reactor.epoch.check()?;
+        self.context.reactor.epoch.check()?;
         self.entry.meta.check_counter(&self.entry.name, id)
     }
 
@@ -168,11 +169,11 @@ impl<T: Element> Segment<T> {
 
     #[inline]
     fn wait_until<R>(&self, peer: Option<&Peer>, what: impl Fn() -> String, poll: impl Fn() -> Option<R>) -> Result<R> {
-        self.core.reactor.wait(Wait::Drive, self.entry.counters.event(), what, |last| {
+        self.context.reactor.wait(Wait::Drive, self.entry.counters.event(), what, |last| {
             if !last {
                 return Ok(poll());
             }
-            let found = peer.map_or_else(|| Ok(poll()), |peer| peer.session.unless_ended(&poll))?;
+            let found = peer.map_or_else(|| Ok(poll()), |peer| peer.session().unless_ended(&poll))?;
             found.map_or_else(|| self.entry.check_live().map(|()| None), |found| Ok(Some(found)))
         })
     }
@@ -188,9 +189,25 @@ impl<T: Element> Segment<T> {
     }
 
     fn atomic(&self, index: usize, atomic: Atomic) -> Result<u64> {
-        self.core.reactor.epoch.check()?;
+        self.context.reactor.epoch.check()?;
         let entry = &self.entry;
         entry.apply(entry.meta.check_word(&entry.name, entry.extent.address(), index, size_of::<T>())?, atomic)
+    }
+}
+
+impl<'a, T: Element> Source<'a, T> for &'a Segment<T> {}
+impl<'a, T: Element> sealed::Source<'a, T> for &'a Segment<T> {
+    #[inline(always)]
+    fn readable(self) -> Result<Local<'a, Span<'a>>> {
+        Ok(Local { span: self.entry.extent.span(), entry: Some(&self.entry) })
+    }
+}
+
+impl<'a, T: Element> Destination<'a, T> for &'a Segment<T> {}
+impl<'a, T: Element> sealed::Destination<'a, T> for &'a Segment<T> {
+    #[inline(always)]
+    fn writable(self) -> Result<Local<'a, SpanMut<'a>>> {
+        sealed::Destination::writable(self.slice(..))
     }
 }
 

@@ -1,6 +1,8 @@
 //! One-sidedness, order, completion and atomics.
 
-use farwrite::{Options, Queue, RemoteSegment};
+use std::time::Duration;
+
+use farwrite::{Error, Options, Queue, RemoteSegment, within};
 
 use crate::harness::{Outcome, Rank, eventually, pattern, times_out};
 
@@ -16,6 +18,7 @@ crate::contracts![
     a_source_may_be_reused_when_its_ticket_is_done,
     a_batch_keeps_its_order_and_copies_its_slices,
     a_full_queue_waits_for_room(|config: &mut farwrite::Config| config.queue_depth = Some(4)),
+    a_post_on_a_segment_with_no_time_is_whole_or_nothing(|config: &mut farwrite::Config| config.queue_depth = Some(4)),
     a_wait_that_timed_out_can_be_tried_again,
     wait_any_finds_the_counter_that_moved,
     wait_any_starves_no_counter,
@@ -333,5 +336,32 @@ fn stats_count_operations_and_bytes(r: &mut Rank) -> Outcome {
     let before = r.peer.stats()?;
     times_out(|| tx.write_remote(&[0; 1]));
     assert_eq!((r.peer.stats()?.stalls, r.peer.stats()?.errors), (before.stalls + 1, 1));
+    Ok(())
+}
+
+fn a_post_on_a_segment_with_no_time_is_whole_or_nothing(r: &mut Rank) -> Outcome {
+    // More than soft-RoCE takes in the four slots of the queue.
+    const LEN: usize = 33 << 20;
+    let sizes = [LEN, 8, 100_000, 8, 8, 8, 8];
+    for (ours, theirs) in [r.both::<u8>("mapped", LEN)?, r.both_adopted("adopted", LEN)?] {
+        let data = pattern(LEN, ours.name().len());
+        if r.rank == 0 {
+            ours.copy_from(0, &data)?;
+            let mut queue = r.peer.queue()?;
+            for len in sizes {
+                let mut post = || queue.write_notify(ours.slice(..len), theirs.slice(..len), 0);
+                eventually(|| match within(Duration::ZERO, &mut post) {
+                    Err(Error::Timeout { .. }) => Ok(false),
+                    outcome => outcome.map(|_| true),
+                })?;
+            }
+            queue.flush()?;
+        }
+        r.sync();
+        if r.rank == 1 {
+            assert_eq!(ours.count(0)?, sizes.len() as u64);
+            assert!(ours.to_vec()? == data);
+        }
+    }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use crate::config::Transport;
-use crate::control::handshake::{self, Challenge, Key};
-use crate::control::message::{self, DataSocket, Identity, Message, Reply, Request, RingSpec};
+use crate::control::handshake::{self, Challenge};
+use crate::control::message::{self, DataSocket, Identity, Key, Message, Reply, Request, RingSpec};
 use crate::registry::DType;
 use crate::sys::random;
 use crate::transport::Proposal;

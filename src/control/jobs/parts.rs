@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::news::{Loss, Note, PartId};
+use crate::control::message::{Loss, Note, PartId};
 
 pub(super) struct Part {
     /// Sorted, or `None` for the whole job.

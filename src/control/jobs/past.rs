@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::JobState;
-use crate::control::Session;
+use crate::control::PeerState;
 
 /// For how many lists of addresses jobs are remembered. The one that was used longest ago goes first.
 const MAX_LISTS: usize = 64;
@@ -24,8 +24,8 @@ struct Ended {
 }
 
 impl Ended {
-    fn had(&self, session: &Session) -> bool {
-        Duration::from(session.peer.age).as_secs_f64() * DRIFT >= self.all_present_at.elapsed().as_secs_f64()
+    fn had(&self, peer: &PeerState) -> bool {
+        Duration::from(peer.session.identity.age).as_secs_f64() * DRIFT >= self.all_present_at.elapsed().as_secs_f64()
     }
 }
 
@@ -48,12 +48,12 @@ impl Past {
         self.0.push_back((first, jobs));
     }
 
-    /// The serial numbers of the jobs that are `meant`, and that are owed a generation with `session` as `rank`.
-    pub fn take(&mut self, session: &Session, rank: usize, meant: impl Fn(&JobState) -> bool) -> Vec<u64> {
+    /// The serial numbers of the jobs that are `meant`, and that are owed a generation with `peer` as `rank`.
+    pub fn take(&mut self, peer: &PeerState, rank: usize, meant: impl Fn(&JobState) -> bool) -> Vec<u64> {
         let mut serials = Vec::new();
         for (first, jobs) in self.0.iter_mut().filter(|(first, _)| meant(first)) {
             jobs.retain_mut(|job| {
-                if job.numbered.insert(rank) && job.had(session) {
+                if job.numbered.insert(rank) && job.had(peer) {
                     serials.push(job.serial);
                 }
                 job.numbered.len() < first.addresses.len()

@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use super::news::{Label, Loss, News, Note, PartId, Scope};
 use super::parts::{Part, Parts};
-use crate::control::Session;
-use crate::control::message::Role;
+use crate::control::PeerState;
+use crate::control::message::{Label, Loss, Message, News, Note, PartId, Role, Scope};
 use crate::error::Error;
 use crate::sys::lock;
 
@@ -28,14 +27,14 @@ pub(crate) enum Ending {
 
 #[derive(Clone)]
 pub(super) struct Contact {
-    pub session: Arc<Session>,
+    pub peer: Arc<PeerState>,
     pub label: Label,
     pub has_joined: bool,
 }
 
 impl Contact {
     pub fn tell(&self, news: News) {
-        self.session.tell(self.label, news);
+        self.peer.session.send(&Message::Job { label: self.label, news });
     }
 }
 
@@ -120,18 +119,18 @@ impl JobState {
     }
 
     /// The two ends' own addresses are left out, since a rank may know itself by another name than its peers do.
-    pub(super) fn key(&self, rank: usize, session: &Session) -> u64 {
+    pub(super) fn key(&self, rank: usize, peer: &PeerState) -> u64 {
         let others = self.sum ^ self.entry(rank) ^ self.entry(self.rank);
-        let mut ends = [(self.node_id, self.rank as u64), (session.peer.id, rank as u64)];
+        let mut ends = [(self.node_id, self.rank as u64), (peer.session.identity.id, rank as u64)];
         ends.sort_unstable();
         digest(&[self.addresses.len() as u64, ends[0].1, ends[1].1, if rank == self.rank { 0 } else { others }], "")
     }
 
     /// Whether `rank`'s address is that of this session's peer.
-    pub(super) fn lists(&self, rank: usize, session: &Session) -> bool {
+    pub(super) fn lists(&self, rank: usize, peer: &PeerState) -> bool {
         match self.addresses.get(rank).map(|address| split_id(address)) {
-            Some((_, Some(id))) => id == session.peer.id,
-            Some((address, None)) => address == session.peer.address,
+            Some((_, Some(id))) => id == peer.session.identity.id,
+            Some((address, None)) => address == peer.session.identity.address,
             None => false,
         }
     }
@@ -160,60 +159,62 @@ impl JobState {
         self.changes.load(Acquire)
     }
 
-    fn note_change(&self, session: &Session) {
+    fn note_change(&self, peer: &PeerState) {
         self.changes.fetch_add(1, Release);
-        session.core.news.wake();
-        Role::WAITED_ON.iter().for_each(|role| role.wake(&session.core));
+        peer.session.context.news.wake();
+        for role in Role::WAITED_ON {
+            peer.session.context.event_of(role).wake();
+        }
     }
 
     pub fn has_contact(&self, rank: usize) -> bool {
         lock(&self.state).contacts.contains_key(&rank)
     }
 
-    pub fn session(&self, rank: usize) -> Option<Arc<Session>> {
-        lock(&self.state).contacts.get(&rank).map(|contact| contact.session.clone())
+    pub fn peer(&self, rank: usize) -> Option<Arc<PeerState>> {
+        lock(&self.state).contacts.get(&rank).map(|contact| contact.peer.clone())
     }
 
     /// The ranks that have said that they made this job.
     #[cfg(feature = "train")]
-    pub fn contacts(&self) -> Vec<(usize, Arc<Session>)> {
+    pub fn contacts(&self) -> Vec<(usize, Arc<PeerState>)> {
         let state = lock(&self.state);
         let joined = state.contacts.iter().filter(|(_, contact)| contact.has_joined);
-        joined.map(|(&rank, contact)| (rank, contact.session.clone())).collect()
+        joined.map(|(&rank, contact)| (rank, contact.peer.clone())).collect()
     }
 
-    pub(super) fn add_contact(&self, rank: usize, session: &Arc<Session>, label: Label) {
-        session.set_rank(Some(rank));
-        let contact = Contact { session: session.clone(), label, has_joined: false };
+    pub(super) fn add_contact(&self, rank: usize, peer: &Arc<PeerState>, label: Label) {
+        peer.session.set_rank(Some(rank));
+        let contact = Contact { peer: peer.clone(), label, has_joined: false };
         contact.tell(News::Joined { to: rank });
         let mut state = lock(&self.state);
         state.departures.values().filter_map(Departure::news).for_each(|news| contact.tell(news));
         state.contacts.insert(rank, contact);
     }
 
-    pub(super) fn scope(&self, rank: usize, session: &Session) -> Option<Scope> {
+    pub(super) fn scope(&self, rank: usize, peer: &PeerState) -> Option<Scope> {
         let state = lock(&self.state);
-        let contact = state.contacts.get(&rank).filter(|contact| contact.session.token == session.token)?;
+        let contact = state.contacts.get(&rank).filter(|contact| contact.peer.session.token == peer.session.token)?;
         Some(Scope { key: contact.label.key, generation: contact.label.generation, part: None })
     }
 
-    fn find<T>(&self, session: &Session, pick: impl Fn(usize, &Label) -> Option<T>) -> Option<T> {
+    fn find<T>(&self, peer: &PeerState, pick: impl Fn(usize, &Label) -> Option<T>) -> Option<T> {
         let state = lock(&self.state);
-        let mut own = state.contacts.iter().filter(|(_, contact)| contact.session.token == session.token);
+        let mut own = state.contacts.iter().filter(|(_, contact)| contact.peer.session.token == peer.session.token);
         own.find_map(|(&rank, contact)| pick(rank, &contact.label))
     }
 
-    pub(super) fn is_in_contact(&self, session: &Session) -> bool {
-        self.find(session, |_, _| Some(())).is_some()
+    pub(super) fn is_in_contact(&self, peer: &PeerState) -> bool {
+        self.find(peer, |_, _| Some(())).is_some()
     }
 
     /// The rank of the session's peer, if this is the job of that key and generation.
-    pub(super) fn rank_of(&self, session: &Session, key: u64, generation: u64) -> Option<usize> {
-        self.find(session, |rank, label| ((label.key, label.generation) == (key, generation)).then_some(rank))
+    pub(super) fn rank_of(&self, peer: &PeerState, key: u64, generation: u64) -> Option<usize> {
+        self.find(peer, |rank, label| ((label.key, label.generation) == (key, generation)).then_some(rank))
     }
 
-    pub(super) fn generation(&self, session: &Session, key: u64) -> Option<u64> {
-        self.find(session, |_, label| (label.key == key).then_some(label.generation))
+    pub(super) fn generation(&self, peer: &PeerState, key: u64) -> Option<u64> {
+        self.find(peer, |_, label| (label.key == key).then_some(label.generation))
     }
 
     /// Acts on news from `rank`. False means that it is about a part that has not been made here.
@@ -226,7 +227,11 @@ impl JobState {
         match news {
             News::Joined { .. } => {}
             News::Left { is_explicit, .. } => {
-                let loss = Loss { rank, peer_id: Some(contact.session.peer.id), reason: "it has left the job".into() };
+                let loss = Loss {
+                    rank,
+                    peer_id: Some(contact.peer.session.identity.id),
+                    reason: "it has left the job".into(),
+                };
                 state.depart(loss, Way::Left { is_explicit });
             }
             News::Lost { loss, witness } if loss.rank < self.addresses.len() && loss.rank != self.rank => {
@@ -250,19 +255,19 @@ impl JobState {
             }
         }
         drop(guard);
-        self.note_change(&contact.session);
+        self.note_change(&contact.peer);
         true
     }
 
     /// Counts a contact as lost if its session has ended, and neither in good order nor at this node's wish.
-    pub(super) fn check_contact(&self, session: &Session) {
-        if session.has_ended()
-            && !session.left_in_order()
-            && let Some(rank) = self.find(session, |rank, _| Some(rank))
-            && let Error::PeerLost { reason, peer_id, .. } = session.error()
+    pub(super) fn check_contact(&self, peer: &PeerState) {
+        if peer.session.has_ended()
+            && !peer.session.left_in_order()
+            && let Some(rank) = self.find(peer, |rank, _| Some(rank))
+            && let Error::PeerLost { reason, peer_id, .. } = peer.session.error()
         {
             lock(&self.state).depart(Loss { rank, peer_id, reason }, Way::Lost { witness: self.rank });
-            self.note_change(session);
+            self.note_change(peer);
         }
     }
 
@@ -274,7 +279,7 @@ impl JobState {
 
     /// A rank's loss, with its node's id if that is known.
     pub fn loss(&self, rank: usize, reason: impl Into<String>) -> Loss {
-        let met = lock(&self.state).contacts.get(&rank).map(|contact| contact.session.peer.id);
+        let met = lock(&self.state).contacts.get(&rank).map(|contact| contact.peer.session.identity.id);
         let listed = self.addresses.get(rank).and_then(|address| split_id(address).1);
         let own = (rank == self.rank).then_some(self.node_id);
         Loss { rank, peer_id: met.or(listed).or(own), reason: reason.into() }
@@ -346,7 +351,7 @@ impl JobState {
     #[cfg(feature = "train")]
     pub fn loss_behind(&self, rank: usize) -> Option<Loss> {
         let state = lock(&self.state);
-        let is_cut_off = |contact: &Contact| contact.session.has_ended() && !contact.session.left_in_order();
+        let is_cut_off = |contact: &Contact| contact.peer.session.has_ended() && !contact.peer.session.left_in_order();
         let is_lost = match state.departures.get(&rank) {
             Some(departure) => departure.is_loss(),
             None => state.contacts.get(&rank).is_some_and(is_cut_off),
@@ -366,8 +371,8 @@ impl JobState {
         let members = state.contacts.iter().filter(|(rank, _)| part.includes(**rank));
         let members: Vec<_> = members.map(|(_, contact)| contact.clone()).collect();
         drop(state);
-        for Contact { session, label, .. } in members {
-            session.discard_rings(|scope, _| label.marks(scope) && scope.part == Some(id));
+        for Contact { peer, label, .. } in members {
+            peer.mailboxes.discard_rings(|scope, _| label.marks(scope) && scope.part == Some(id));
         }
     }
 
@@ -382,7 +387,7 @@ impl JobState {
         }
         let contacts = std::mem::take(&mut state.contacts);
         drop(state);
-        contacts.values().next().inspect(|contact| self.note_change(&contact.session));
+        contacts.values().next().inspect(|contact| self.note_change(&contact.peer));
         contacts
     }
 }
@@ -408,7 +413,7 @@ impl State {
         callers: impl Fn(usize) -> bool,
         grace: Duration,
     ) -> Option<Loss> {
-        let is_in_touch = |rank| self.contacts.get(&rank).is_some_and(|contact| contact.session.is_open());
+        let is_in_touch = |rank| self.contacts.get(&rank).is_some_and(|contact| contact.peer.session.is_open());
         let doubt = |departure: &Departure| match departure.way {
             Way::Lost { witness } if is_in_touch(departure.loss.rank) => callers(witness).then_some(true),
             _ => Some(false),

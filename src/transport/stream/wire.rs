@@ -9,7 +9,7 @@ use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
 use crate::memory::{Held, Span, SpanMut};
-use crate::reactor::{Reactor, Stream, Token};
+use crate::reactor::{Reactor, Stream, Token, new_token};
 use crate::sys::Socket;
 
 /// Up to this size a payload is copied into the output buffer. Larger ones go from where they are.
@@ -70,7 +70,7 @@ impl Wire {
         }
         Self {
             socket,
-            token: crate::reactor::new_token(),
+            token: new_token(),
             reactor,
             interest: EventFlags::IN,
             output: Vec::with_capacity(2 * SMALL),

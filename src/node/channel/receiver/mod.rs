@@ -13,8 +13,8 @@ use super::Terms;
 use crate::control::message::RingSpec;
 use crate::control::{Claim, Session};
 use crate::error::{Error, Result};
-use crate::node::membership::Seat;
-use crate::node::{Destination, Life, Peer};
+use crate::node::peer_handle::Seat;
+use crate::node::{Destination, Life, PeerHandle};
 use crate::protocol::channel::ring::Place;
 use crate::registry::{DType, Element};
 
@@ -40,11 +40,13 @@ struct End {
 }
 
 impl<T: Element> Receiver<T> {
-    pub(in crate::node) fn connect(peer: &Peer, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
-        let (terms, session) = (Terms { tag, dtype, capacity }, peer.session.clone());
+    pub(in crate::node) fn connect(peer: &PeerHandle, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
+        let (terms, session) = (Terms { tag, dtype, capacity }, peer.state.session.clone());
         terms.layout()?;
-        session.core.reactor.check()?;
-        let (claim, seat) = (Claim::new(&session, tag, peer.scope()), peer.scope().and(peer.seat.clone()));
+        session.context.reactor.check()?;
+        let scope = peer.scope();
+        let claim = Claim::new(&peer.life.core, &peer.state, tag, scope);
+        let seat = peer.seat.clone().filter(|_| scope.is_some());
         let mut end = End { claim, seat, session, terms, ring: None, _life: peer.life.clone() };
         end.try_bind()?;
         Ok(Self { end, element: PhantomData })
@@ -122,14 +124,14 @@ impl End {
         if had_ended {
             return Err(self.session.error());
         }
-        self.session.core.reactor.check()?;
+        self.session.context.reactor.check()?;
         may_come.map(|()| None)
     }
 
     #[cold]
     fn bind(&mut self) -> Result<()> {
         let (session, tag) = (self.session.clone(), self.terms.tag);
-        session.core.wait(|| format!("{} to open channel {tag}", session.name()), || self.poll_bind())
+        session.context.wait(|| format!("{} to open channel {tag}", session.name()), || self.poll_bind())
     }
 
     #[inline(always)]
@@ -154,7 +156,7 @@ impl End {
     }
 
     fn try_next(&mut self, drives: bool) -> Result<Option<(&mut Ring, Place)>> {
-        self.session.core.reactor.epoch.check()?;
+        self.session.context.reactor.epoch.check()?;
         if self.ring.is_none() {
             self.poll_bind()?;
         }
@@ -221,17 +223,17 @@ impl<T> fmt::Debug for ReadGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::QueueHandle;
     use crate::control::message::Closing;
-    use crate::{Config, Node, Transport};
+    use crate::control::{open_channel, queue_closed};
+    use crate::{Config, Node, Peer, Transport};
 
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
     fn fail_to_connect(peer: &Peer, receiver: &mut Receiver<u8>) -> Result<()> {
         let terms @ Terms { tag, dtype, capacity } = receiver.end.terms;
-        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.role };
-        let (mut handle, _ring) = QueueHandle::open_ring(&peer.session, spec, terms.layout()?.bytes())?;
+        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.0.role };
+        let (mut queue, _ring) = open_channel(&peer.0.state, spec, terms.layout()?.bytes())?;
         assert!(receiver.try_peek()?.is_none() && receiver.end.ring.is_some());
-        handle.stop(Error::Closed(String::new()), Closing::Unused);
+        peer.0.state.queues.stop(&mut queue, queue_closed(), Closing::Unused);
         Ok(())
     }
 

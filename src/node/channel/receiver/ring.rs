@@ -6,7 +6,7 @@ use crate::control::message::Closing;
 use crate::control::{Inbound, Session};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
-use crate::node::membership::Seat;
+use crate::node::peer_handle::Seat;
 use crate::protocol::channel::ring::Place;
 use crate::protocol::channel::{MappedReceiver, ReceiveWindow, WrittenReceiver};
 use crate::reactor::Wait;
@@ -59,7 +59,7 @@ impl Ring {
             Form::Mapped(_) => Wait::Spin,
             Form::Written(_) => Wait::Drive,
         };
-        let reactor = &session.core.reactor;
+        let reactor = &session.context.reactor;
         let what = || format!("a message on channel {} from {}", inbound.spec.tag, session.name());
         reactor.wait(how, inbound.entry.counters.event(), what, |last| {
             if !last {
@@ -84,7 +84,7 @@ impl Ring {
         if matches!(self.form, Form::Written(_)) && self.form.peek(&self.window, session)?.is_none() {
             self.return_credit_if_due();
             if drives {
-                session.core.reactor.drive();
+                session.context.reactor.drive();
             }
         }
         self.form.peek_or_end(&self.window, &self.inbound, session)
@@ -145,7 +145,7 @@ impl Form {
         if place.is_some() || !had_ended && closed.is_none() {
             return Ok(place);
         }
-        session.core.reactor.check()?;
+        session.context.reactor.check()?;
         let (tag, error) = (inbound.spec.tag, session.error());
         Err(match (closed, &error) {
             (Some(Closing::Failed | Closing::Unused), _) => {

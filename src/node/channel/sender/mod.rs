@@ -11,10 +11,11 @@ use written::WrittenSender;
 
 use super::Terms;
 use crate::control::message::RingSpec;
-use crate::control::{OpenedRing, QueueHandle};
+use crate::control::{OpenedRing, open_channel};
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span};
-use crate::node::{Life, Peer, Source};
+use crate::node::queue_handle::{ClosesOnDrop, QueueHandle};
+use crate::node::{Life, PeerHandle, Source};
 use crate::protocol::QueueState;
 use crate::protocol::channel::ring::{INLINE, Place};
 use crate::protocol::channel::{MappedSender, SendWindow};
@@ -51,7 +52,7 @@ pub struct Sender<T> {
 /// A sender, whatever its element type.
 struct End {
     /// The queue that the channel's life goes by. Only the written form posts on it.
-    queue: QueueHandle,
+    handle: ClosesOnDrop,
     terms: Terms,
     window: SendWindow,
     form: Form,
@@ -77,18 +78,19 @@ impl Form {
 }
 
 impl<T: Element> Sender<T> {
-    pub(in crate::node) fn connect(peer: &Peer, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
+    pub(in crate::node) fn connect(peer: &PeerHandle, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
         let terms = Terms { tag, dtype, capacity };
         let layout = terms.layout()?;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: peer.scope(), role: peer.role };
-        let (queue, OpenedRing { target, credit }) = QueueHandle::open_ring(&peer.session, spec, layout.bytes())?;
+        let (queue, OpenedRing { target, credit }) = open_channel(&peer.state, spec, layout.bytes())?;
+        let handle = ClosesOnDrop(QueueHandle::new(&peer.state, queue));
         let form = match &target.mapping {
             Some(ring) => {
-                Form::Mapped(MappedSender::new(ring.clone(), peer.session.counters()?, target.keys.first_counter))
+                Form::Mapped(MappedSender::new(ring.clone(), handle.session.counters()?, target.keys.first_counter))
             }
             None => Form::Written(WrittenSender::new(target)),
         };
-        let end = End { queue, terms, window: SendWindow::new(layout), form, credit, _life: peer.life.clone() };
+        let end = End { handle, terms, window: SendWindow::new(layout), form, credit, _life: peer.life.clone() };
         Ok(Self { end, element: PhantomData })
     }
 
@@ -129,7 +131,7 @@ impl<T: Element> Sender<T> {
         let end = &mut self.end;
         let bytes = len.saturating_mul(size_of::<T>());
         end.check(bytes)?;
-        if matches!(end.form, Form::Written(_)) && !written::has_room(&mut end.queue, bytes)? {
+        if matches!(end.form, Form::Written(_)) && !written::has_room(&mut end.handle, bytes)? {
             return Ok(None);
         }
         end.reserve(bytes).map(|place| self.guard(place)).transpose()
@@ -138,7 +140,7 @@ impl<T: Element> Sender<T> {
     #[inline]
     fn guard(&mut self, place: Place) -> Result<WriteGuard<'_, T>> {
         if let Form::Written(written) = &mut self.end.form {
-            written.make_mirror(&mut self.end.queue)?;
+            written.make_mirror(&mut self.end.handle)?;
         }
         Ok(WriteGuard { end: &mut self.end, place, element: PhantomData })
     }
@@ -147,17 +149,17 @@ impl<T: Element> Sender<T> {
     ///
     /// After a time-out it can be called again. The reader gets [`Error::Closed`] after the last message.
     pub fn close(&mut self) -> Result<()> {
-        self.end.queue.close()
+        self.end.handle.close()
     }
 
     #[cfg(feature = "train")]
     pub(crate) fn is_reader_gone(&self) -> bool {
-        self.end.queue.is_reader_gone()
+        self.end.handle.queue.is_reader_gone()
     }
 
     /// Drops it without waiting for the peer. What was written is still delivered.
     pub(crate) fn close_in_background(mut self) {
-        self.end.queue.close_in_background();
+        self.end.handle.close_in_background();
     }
 }
 
@@ -171,7 +173,7 @@ impl End {
             return false;
         }
         let Some(place) = self.window.reserve(message.len(), || mapped.credit()) else { return false };
-        let sent = self.queue.state.try_enter(
+        let sent = self.handle.queue.state.try_enter(
             #[inline(always)]
             |state| {
                 let is_open = state.refusal().is_none();
@@ -193,14 +195,14 @@ impl End {
 
     #[inline(always)]
     fn is_writable(&self) -> bool {
-        self.queue.epoch.is_current() && !self.queue.is_reader_gone() && self.queue.session.is_open()
+        self.handle.epoch.is_current() && !self.handle.queue.is_reader_gone() && self.handle.session.is_open()
     }
 
     /// Fails unless a message of this size may be sent.
     #[inline]
     fn check(&mut self, bytes: usize) -> Result<()> {
         if self.terms.takes(bytes) && self.is_writable() {
-            return self.queue.state.enter(|state| state.check_unsealed());
+            return self.handle.enter(|state| state.check_unsealed());
         }
         Err(self.refusal(bytes))
     }
@@ -212,15 +214,15 @@ impl End {
             Error::MessageTooLarge { len: bytes.div_ceil(dtype.size()), capacity }
         } else if !bytes.is_multiple_of(dtype.size()) {
             Error::InvalidArgument(format!("{bytes} bytes are not a whole number of {dtype} elements"))
-        } else if self.queue.is_reader_gone() && self.queue.epoch.is_current() {
+        } else if self.handle.queue.is_reader_gone() && self.handle.epoch.is_current() {
             self.reader_gone()
         } else {
-            self.queue.session.error()
+            self.handle.session.error()
         }
     }
 
     fn reader_gone(&self) -> Error {
-        Error::Closed(format!("the receiver of channel {} at {} is closed", self.terms.tag, self.queue.session.name()))
+        Error::Closed(format!("the receiver of channel {} at {} is closed", self.terms.tag, self.handle.session.name()))
     }
 
     #[inline(always)]
@@ -241,34 +243,34 @@ impl End {
 
     #[inline(never)]
     fn wait_for_credit(&mut self, bytes: usize) -> Result<Place> {
-        self.queue.state.enter(|state| state.stats.stalls += 1);
+        self.handle.enter(|state| state.stats.stalls += 1);
         let how = match self.form {
             Form::Mapped(_) => Wait::Spin,
             Form::Written(_) => Wait::Drive,
         };
-        let (session, credit, tag) = (self.queue.session.clone(), self.credit.clone(), self.terms.tag);
+        let (session, credit, tag) = (self.handle.session.clone(), self.credit.clone(), self.terms.tag);
         let what = || format!("{} to read from channel {tag}", session.name());
-        let place = session.core.reactor.wait(how, credit.counters.event(), what, |last| {
+        let place = session.context.reactor.wait(how, credit.counters.event(), what, |last| {
             if last {
-                if self.queue.is_reader_gone() {
+                if self.handle.queue.is_reader_gone() {
                     return Err(self.reader_gone());
                 }
                 // No credit will come for messages that a failed path did not deliver.
-                self.queue.poll(QueueState::check_paths)?;
+                self.handle.poll(QueueState::check_paths)?;
                 session.check()?;
             }
             Ok(self.reserve(bytes))
         });
-        place.inspect_err(|error| self.queue.count_error(error))
+        place.inspect_err(|error| self.handle.count_error(error))
     }
 
     fn send(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<()> {
         match &mut self.form {
             Form::Mapped(mapped) => {
                 mapped.fill(place, message);
-                publish(&mut self.queue, mapped, place)?;
+                publish(&mut self.handle, mapped, place)?;
             }
-            Form::Written(written) => written.send(&mut self.queue, place, message, entry)?,
+            Form::Written(written) => written.send(&mut self.handle, place, message, entry)?,
         }
         self.window.commit(place);
         Ok(())
@@ -278,7 +280,7 @@ impl End {
 /// Shows a filled place to the receiver. The queue's lock is held for it, so that no message follows a close.
 #[inline]
 fn publish(queue: &mut QueueHandle, mapped: &MappedSender, place: &Place) -> Result<()> {
-    queue.state.enter(|state| {
+    queue.enter(|state| {
         state.check_unsealed()?;
         place.publish(mapped.ring());
         state.note_store(place.len);
@@ -309,8 +311,8 @@ impl<T> WriteGuard<'_, T> {
         let Self { end, place, .. } = self;
         end.check(place.len)?;
         match &end.form {
-            Form::Mapped(mapped) => publish(&mut end.queue, mapped, &place)?,
-            Form::Written(written) => written.send_from_mirror(&mut end.queue, &place)?,
+            Form::Mapped(mapped) => publish(&mut end.handle, mapped, &place)?,
+            Form::Written(written) => written.send_from_mirror(&mut end.handle, &place)?,
         }
         end.window.commit(&place);
         Ok(())

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::control::QueueHandle;
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span, SpanMut};
+use crate::node::queue_handle::QueueHandle;
 use crate::protocol::channel::Writes;
 use crate::protocol::channel::ring::{HEADER, INLINE, LINE, Place};
 use crate::registry::Entry;
@@ -39,8 +39,8 @@ impl WrittenSender {
     pub fn make_mirror(&mut self, queue: &mut QueueHandle) -> Result<()> {
         if self.mirror.is_none() {
             let memory = Extent::new(self.ring.meta.bytes)?;
-            let mirror = queue.session.core.registry.unnamed(&self.ring.name, memory)?;
-            queue.state.enter(|state| state.keep(mirror.clone()));
+            let mirror = queue.session.context.registry.unnamed(&self.ring.name, memory)?;
+            queue.enter(|state| state.keep(mirror.clone()));
             self.mirror = Some(mirror);
         }
         Ok(())
@@ -52,7 +52,7 @@ impl WrittenSender {
     }
 
     pub fn send(&self, queue: &mut QueueHandle, place: &Place, span: Span<'_>, entry: Option<&Entry>) -> Result<()> {
-        let entry = entry.filter(|entry| place.len >= IN_PLACE && entry.mark(queue.user).is_ok());
+        let entry = entry.filter(|entry| place.len >= IN_PLACE && entry.mark(queue.session.user).is_ok());
         self.post(queue, place, Payload { span, entry, must_leave: entry.is_some() })
     }
 
@@ -66,14 +66,14 @@ impl WrittenSender {
         let has_two_writes = place.len > INLINE;
         // A time-out has no effect here, but between a message's two writes it would fail the channel.
         if has_two_writes && !has_room(queue, place.len)? {
-            queue.state.enter(|state| state.stats.stalls += 1);
+            queue.enter(|state| state.stats.stalls += 1);
             queue.until(&|| "room for a message".into(), |state| Ok(state.has_room(place.len)?.then_some(())))?;
         }
         // After an unwind the message may have left, and the next one would overwrite it under its reader's guard.
         let fail = |queue: &mut QueueHandle| drop(queue.give_up(Error::Interrupted, None));
         on_unwind(queue, |queue| self.write_message(queue, place, payload), fail)?;
         // The statistics count a message and its payload, not the writes that carried them.
-        queue.state.enter(|state| {
+        queue.enter(|state| {
             state.stats.bytes -= HEADER as u64;
             state.stats.operations -= u64::from(has_two_writes);
         });
@@ -81,7 +81,7 @@ impl WrittenSender {
     }
 
     fn write_message(&self, queue: &mut QueueHandle, place: &Place, payload: Payload<'_>) -> Result<()> {
-        let path = queue.state.enter(|state| state.capabilities());
+        let path = queue.enter(|state| state.capabilities());
         let written = match Writes::of(place.len, path) {
             Writes::Line => return self.write_line(queue, place, payload.span, NOTIFY),
             Writes::HeaderFirst => {

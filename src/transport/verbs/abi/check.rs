@@ -6,9 +6,9 @@ use std::alloc::Layout;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use super::super::device::{Completion, Gather, WorkRequest};
 use super::super::ibv::FUNCTIONS;
 use super::{CONSTANTS, PREFIXES, WHOLE};
+use super::{Completion, Gather, WorkRequest};
 
 pub struct Structure {
     pub name: &'static str,

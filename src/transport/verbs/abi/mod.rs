@@ -5,10 +5,11 @@
 
 #[cfg(all(test, feature = "verbs"))]
 pub(super) mod check;
+mod requests;
 
 use std::ffi::{c_int, c_uint, c_void};
 
-use super::device::{Completion, Gather, WorkRequest};
+pub(crate) use requests::{Completion, Gather, WorkRequest};
 
 const _: () = assert!(!cfg!(feature = "verbs") || usize::BITS == 64, "the verbs feature needs a 64-bit target");
 

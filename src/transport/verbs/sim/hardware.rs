@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::super::route::{Gid, Port};
-use super::{Dice, PREFIX, SimAddress, SimGid, SimProfile, world};
+use super::{Dice, PREFIX, SimAddress, SimGid, SimProfile};
 use crate::sys::lock;
 
 /// Every NIC so far, by its number less one.
@@ -95,11 +95,6 @@ impl SimNic {
     /// Makes one [set-up call](SimCounts::setup_calls) fail. The first that it ever gets is number 0.
     pub fn fail_setup_call(&self, number: u64) {
         self.0.state().doomed_call = Some(number);
-    }
-
-    /// Makes it report a fatal event, and from then on neither send, answer nor complete anything.
-    pub fn die(&self) {
-        world::enter().kill(&self.0);
     }
 }
 

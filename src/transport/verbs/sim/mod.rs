@@ -27,6 +27,13 @@ use super::device::Device;
 
 const PREFIX: &str = "sim/";
 
+impl SimNic {
+    /// Makes it report a fatal event, and from then on neither send, answer nor complete anything.
+    pub fn die(&self) {
+        world::enter().kill(&self.0);
+    }
+}
+
 /// The devices that `list` names, if it is a list of simulated ones.
 pub(super) fn open_all(list: &str) -> Option<Vec<Opened>> {
     let names = list.split(',').map(|item| item.split(':').next().unwrap_or(item).trim());

@@ -1,14 +1,14 @@
 //! What nodes say to each other on a control socket. A frame is a 4-byte header and a postcard message.
 
+mod job;
+
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
 use serde::de::{self, SeqAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::handshake::Key;
-use super::jobs::{Label, News, Scope};
-use super::{Core, Session};
+pub(crate) use self::job::{Label, Loss, News, Note, PartId, Scope};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind};
 use crate::registry::{DType, Meta};
@@ -20,6 +20,10 @@ pub(crate) const MAX_FRAME: usize = 4 << 20;
 pub(crate) const MAX_NAMES: usize = 2048;
 const HAS_DESCRIPTOR: u32 = 1 << 31;
 
+/// What a handshake gives both sides, and nobody else.
+pub(crate) type Key = [u8; 32];
+
+/// What a node tells its peers of itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub id: u64,
@@ -110,7 +114,7 @@ pub(crate) enum Message {
 pub(crate) enum Closing {
     /// All that was posted has landed.
     Delivered,
-    /// An operation was given up half way. Those before it have landed, unless the link was stopped at once.
+    /// An operation was given up half way. Those before it have landed, unless the queue was stopped at once.
     Failed,
     /// Opening it failed, so nothing was posted.
     Unused,
@@ -166,7 +170,7 @@ pub(crate) struct RingSpec {
 }
 
 /// What a channel is for. A thread can wait for all the channels of one of the last two roles at once, since their
-/// messages ring one event. Their credits ring the other's, because whoever writes requests reads replies.
+/// messages wake one event count. Their credit wakes the other role's, because whoever writes requests reads replies.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     Plain,
@@ -178,17 +182,13 @@ pub(crate) enum Role {
 impl Role {
     pub const WAITED_ON: [Self; 2] = [Self::Requests, Self::Replies];
 
-    /// The number of the shared event that its messages ring.
+    /// The number of the shared event count that its messages wake.
     pub fn readers_event(self) -> Option<u64> {
         Self::WAITED_ON.iter().position(|&role| role == self).map(|number| number as u64)
     }
 
     pub fn writers_event(self) -> Option<u64> {
         self.readers_event().map(|number| 1 - number)
-    }
-
-    pub fn wake(self, core: &Core) {
-        self.readers_event().inspect(|&event| core.registry.table().numbered_event(event).wake());
     }
 }
 
@@ -236,15 +236,6 @@ impl Failure {
         match error.kind() {
             ErrorKind::Exhausted => Self::Exhausted(error.to_string()),
             _ => Self::Unavailable(error.to_string()),
-        }
-    }
-
-    pub fn at(self, session: &Session) -> Error {
-        let peer = session.name();
-        match self {
-            Self::Exhausted(reason) => Error::Exhausted(format!("at {peer}: {reason}")),
-            Self::Unavailable(reason) => Error::Unavailable(format!("at {peer}: {reason}")),
-            Self::Leaving => session.loss("it closed the connection"),
         }
     }
 }

@@ -2,9 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::control::Session;
-use crate::control::message::Message;
-
 /// Which job is meant, between two nodes.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Label {
@@ -16,7 +13,7 @@ pub(crate) struct Label {
 }
 
 impl Label {
-    pub(super) fn marks(&self, scope: Scope) -> bool {
+    pub fn marks(&self, scope: Scope) -> bool {
         (self.key, self.generation) == (scope.key, scope.generation)
     }
 }
@@ -77,17 +74,11 @@ pub(crate) enum News {
 
 impl News {
     /// Whether a job that is made later should hear it, since its sender may be gone by then.
-    pub(super) fn is_worth_keeping(&self) -> bool {
+    pub fn is_worth_keeping(&self) -> bool {
         match self {
             Self::Joined { .. } | Self::Left { .. } | Self::Lost { .. } => true,
             Self::Ended(_, note) => note.is_failure,
             Self::Watching(_) => false,
         }
-    }
-}
-
-impl Session {
-    pub(super) fn tell(&self, label: Label, news: News) {
-        self.send(&Message::Job { label, news });
     }
 }

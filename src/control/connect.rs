@@ -1,0 +1,221 @@
+//! Getting a session with the node at an address. All of it runs on the caller's thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::dialler::{Dialler, Miss};
+use super::handshake::{self, Challenge};
+use super::listener::local_name;
+use super::message::{Key, Message};
+use super::session::{Connection, Event};
+use super::{Core, PeerState, Session, address, lifecycle, negotiate};
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::{Socket, detached, lock, on_unwind, random};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// How long past its deadline a dial waits for the last step of a connection that is made.
+const LAST_STEP: Duration = Duration::from_millis(200);
+
+/// What the caller knows of the node that it connects to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Callee {
+    /// It may not be up yet.
+    Awaited,
+    /// It has been up, so a refusal means that it has gone. If it called this node first, that session is the answer.
+    Known,
+    /// It has been up, and a session that has ended will not do.
+    Present,
+}
+
+/// The outcome of one attempt. `None` means that some other call is making the session.
+type Attempt = Result<Option<Arc<PeerState>>, Miss>;
+
+struct Connector<'a> {
+    core: &'a Arc<Core>,
+    dialler: Dialler<'a>,
+    address: &'a Address,
+    /// The id of the node there, once it is known.
+    node: Option<u64>,
+}
+
+pub(crate) fn connect(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
+    dial(core, text, callee).inspect_err(|error| tracing::info!(%error, "could not connect"))
+}
+
+fn dial(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
+    let address = Address::parse(text)?;
+    if address.endpoints.iter().any(|endpoint| endpoint.port == 0) {
+        return Err(Error::InvalidArgument(format!("cannot connect to {text:?}: port 0 is for listening")));
+    }
+    let dialler = Dialler::new(&core.context, address.to_string());
+    Connector { core, dialler, address: &address, node: address.node }.run(callee)
+}
+
+impl Connector<'_> {
+    fn run(mut self, callee: Callee) -> Result<Arc<PeerState>> {
+        let context = &self.core.context;
+        let is_known = callee == Callee::Known;
+        let (deadline, began) = (self.dialler.deadline, Instant::now());
+        let mut pause = Duration::from_millis(1);
+        let mut problem = "no answer".to_owned();
+        loop {
+            context.check_running()?;
+            if let Some(peer) = self.existing(is_known)? {
+                return Ok(peer);
+            }
+            self.dialler.started = Instant::now();
+            let is_gone = match deadline.enter(|| self.attempt()) {
+                Ok(Some(peer)) => return Ok(peer),
+                Ok(None) => false,
+                Err(Miss::Fatal(error)) => return Err(error),
+                Err(Miss::Absent(reason)) => {
+                    problem = reason;
+                    true
+                }
+                Err(Miss::Retry(reason)) => {
+                    problem = reason;
+                    began.elapsed() > context.settings.liveness
+                }
+            };
+            // Its own call may have won over ours, and it may even have left since.
+            let has_come_and_gone = callee == Callee::Awaited && is_gone && self.node.is_some();
+            if let Some(peer) = self.existing(is_known || has_come_and_gone)? {
+                return Ok(peer);
+            }
+            let text = &self.dialler.text;
+            if is_gone && callee != Callee::Awaited {
+                let peer = format!("the node at {text}");
+                return Err(Error::PeerLost { peer, reason: problem, peer_id: self.node, rank: None });
+            }
+            // Ranks that start together should not retry together.
+            let jitter = pause.mul_f32(f32::from(random::<1>()?[0]) / 255.0);
+            deadline.pause((pause + jitter) / 2, || format!("a connection to {text} ({problem})"))?;
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// The peer that this node already has there, once its route is settled. One that has left counts if `even_ended`.
+    fn existing(&self, even_ended: bool) -> Result<Option<Arc<PeerState>>> {
+        let matches = |session: &Session| match self.node {
+            Some(id) => session.identity.id == id,
+            None => even_ended && session.identity.address == self.dialler.text,
+        };
+        let peers = lock(&self.core.peers);
+        let mut found = match self.node {
+            Some(id) => peers.live.get(&id).cloned(),
+            None => peers.live.values().find(|peer| matches(&peer.session)).cloned(),
+        };
+        if found.is_none() && even_ended {
+            found = peers.departed(matches);
+        }
+        drop(peers);
+        let Some(peer) = found.filter(|peer| even_ended || peer.session.is_open()) else { return Ok(None) };
+        let session = &peer.session;
+        let settled = || Ok((session.route().is_some() || session.has_ended()).then_some(()));
+        let what = || format!("{} to choose a transport", session.name());
+        self.dialler.deadline.enter(|| session.context.wait(what, settled))?;
+        Ok(session.route().is_some().then_some(peer))
+    }
+
+    fn attempt(&mut self) -> Attempt {
+        let (own, address, dialler) = (&self.core.context.identity, self.address, &self.dialler);
+        if address.node.map_or(dialler.text == own.address, |id| id == own.id) {
+            self.node = Some(own.id);
+            return self.introduce_to_self();
+        }
+        let (mut places, mut unresolved) = (Vec::new(), None);
+        for endpoint in &address.endpoints {
+            match address::resolve(endpoint, &dialler.deadline)? {
+                Ok(found) => places.extend(found),
+                Err(reason) => unresolved = Some(reason),
+            }
+        }
+        if let Some(reason) = unresolved.filter(|_| places.is_empty()) {
+            return Err(Miss::Absent(reason));
+        }
+        // Hosts often share an address, such as that of a container bridge, which then leads to the wrong node.
+        let advertised = handshake::fingerprint(&dialler.text);
+        let judge = |challenge: &Challenge| match address.node {
+            Some(id) => (id == challenge.node).then_some(true),
+            None => Some(address.endpoints.len() == 1 || challenge.fingerprint == advertised),
+        };
+        let remote = dialler.race(&places.iter().map(|&place| place.into()).collect::<Vec<_>>(), judge, None)?;
+        let (id, dialled) = (remote.challenge.node, Some(places[remote.index]));
+        self.node = Some(id);
+        if id == own.id {
+            return self.introduce_to_self();
+        }
+        let (key, socket, is_local) = match self.reach_locally(id)? {
+            Some((key, socket)) => (key, socket, true),
+            None => (dialler.authenticate(&remote.socket, &remote.challenge)?, remote.socket, false),
+        };
+        self.as_only_dialler(id, || match dialler.introduce(&socket, &Message::Hello(own.clone()))? {
+            Message::Welcome(mut identity) if identity.id == id => {
+                identity.age.at = dialler.started;
+                let connection = Connection { socket, far_end: None, key, dialled, is_local };
+                Ok(lifecycle::new_peer(self.core, identity, connection))
+            }
+            _ => Err(Miss::Retry("it is still busy with another connection to this node".into())),
+        })
+    }
+
+    /// A connection to node `id` on its Unix socket, if it is on this host and both sides offer that.
+    fn reach_locally(&self, id: u64) -> Result<Option<(Key, Socket)>, Miss> {
+        let (true, Ok(name)) = (self.core.context.offers_shm, local_name(id)) else {
+            return Ok(None);
+        };
+        let is_own = |challenge: &Challenge| challenge.node == id && challenge.fingerprint == handshake::LOCAL;
+        match self.dialler.race(&[name], |challenge| is_own(challenge).then_some(true), None) {
+            Ok(local) => Ok(Some((self.dialler.authenticate(&local.socket, &local.challenge)?, local.socket))),
+            Err(Miss::Absent(_)) => Ok(None),
+            Err(miss) => Err(miss),
+        }
+    }
+
+    fn introduce_to_self(&self) -> Attempt {
+        let context = &self.core.context;
+        self.as_only_dialler(context.identity.id, || {
+            let (socket, far_end) =
+                Socket::pair().map_err(|cause| Error::os("connect a node to itself", "socketpair", cause))?;
+            let (dialled, is_local) = (Some(address::from_here(context.bound)), context.offers_shm);
+            let connection = Connection { socket, far_end: Some(far_end), key: random()?, dialled, is_local };
+            Ok(lifecycle::new_peer(self.core, context.identity.clone(), connection))
+        })
+    }
+
+    /// Makes a peer with `make` and settles its route, unless there is or will be another for node `id`.
+    fn as_only_dialler(&self, id: u64, make: impl FnOnce() -> Result<Arc<PeerState>, Miss>) -> Attempt {
+        let mut peers = lock(&self.core.peers);
+        if peers.live.contains_key(&id) || !peers.dialling.insert(id) {
+            return Ok(None);
+        }
+        drop(peers);
+        let made = on_unwind(&mut (), |()| make(), |()| _ = lock(&self.core.peers).dialling.remove(&id));
+        let mut peers = lock(&self.core.peers);
+        peers.dialling.remove(&id);
+        let peer = made?;
+        // Under the lock, so that a close either finds this peer or has refused it.
+        self.core.context.check_running()?;
+        let replaced = peers.insert(&peer);
+        drop(peers);
+        if let Some(replaced) = replaced {
+            replaced.session.apply(Event::PeerGone("it has connected again".into()));
+        }
+        lifecycle::start(&peer);
+        match negotiate::choose(&peer).and_then(|()| wait_for_route(&peer.session)) {
+            Ok(()) => Ok(Some(peer)),
+            Err(error) if error.kind() == ErrorKind::PeerLost => Err(Miss::Retry(error.to_string())),
+            Err(error) => Err(Miss::Fatal(error)),
+        }
+    }
+}
+
+fn wait_for_route(session: &Session) -> Result<()> {
+    let settled = || session.unless_ended(|| session.route().map(drop));
+    let wait = || session.context.wait(|| format!("{} to answer", session.name()), settled);
+    let Err(error) = wait() else { return Ok(()) };
+    // The peer already uses the session. Its answer is on its way, and a caller that gave up now would never find the
+    // messages of a peer that then leaves.
+    if detached(LAST_STEP, wait).is_ok() && error != Error::Interrupted { Ok(()) } else { Err(error) }
+}

@@ -1,0 +1,61 @@
+//! What all the parts of one node share.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use super::message::{Identity, Role};
+use super::worker::Worker;
+use crate::config::Settings;
+use crate::error::Result;
+use crate::reactor::{Reactor, Wait};
+use crate::registry::Registry;
+use crate::sys::EventCount;
+use crate::transport::Transports;
+
+/// A node's settings and services, without its peers.
+///
+/// Sessions and handles hold this, and it holds none of them. So it can outlive the node's close, after which its
+/// services refuse all work.
+pub(crate) struct Context {
+    pub identity: Identity,
+    pub settings: Arc<Settings>,
+    pub registry: Arc<Registry>,
+    pub reactor: Arc<Reactor>,
+    pub transports: Transports,
+    /// Woken whenever the control plane has got further.
+    pub news: EventCount,
+    pub(super) worker: Worker,
+    pub(super) secret: Vec<u8>,
+    pub(super) bound: SocketAddr,
+    pub(super) offers_shm: bool,
+    /// Some peer waits for a name.
+    pub(super) is_watched: AtomicBool,
+    pub(super) has_warned_of_fallback: AtomicBool,
+}
+
+impl Context {
+    /// Waits for the control plane.
+    pub fn wait<T>(&self, what: impl Fn() -> String, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        self.reactor.wait(Wait::Sleep, &self.news, what, |_| poll())
+    }
+
+    /// Fails unless the node takes new work.
+    pub fn check_running(&self) -> Result<()> {
+        self.reactor.check_running()
+    }
+
+    /// How long leaving waits for something that makes no progress.
+    pub fn patience(&self) -> Duration {
+        self.settings.timeout.min(self.settings.liveness)
+    }
+
+    /// What a thread sleeps on while it waits for any channel of `role`.
+    pub fn event_of(&self, role: Role) -> &EventCount {
+        match role.readers_event() {
+            Some(number) => self.registry.table().numbered_event(number),
+            None => &self.news,
+        }
+    }
+}

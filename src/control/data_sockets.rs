@@ -1,0 +1,137 @@
+//! The sockets that streams run on. The side that dialled a peer dials these too, since it may not be reachable itself.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::Session;
+use super::dialler::{Answered, Dialler, Miss};
+use super::handshake::{self, Challenge};
+use super::message::{DataSocket, Message, Request};
+use crate::error::{Error, Result};
+use crate::memory::SpanMut;
+use crate::sys::{Socket, lock, within};
+
+const MAX_PARKED: usize = 256;
+const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
+
+/// Makes one session's data connections, and holds the ends that no path has claimed yet.
+pub(super) struct DataSockets {
+    session: Arc<Session>,
+    /// Oldest first. It is `None` once the session has ended.
+    parked: Mutex<Option<VecDeque<Parked>>>,
+}
+
+struct Parked {
+    id: u64,
+    socket: Socket,
+    since: Instant,
+}
+
+/// Our end of a new data connection, and how the peer gets its own.
+pub(super) struct NewSocket {
+    pub near: Socket,
+    pub far: DataSocket,
+    pub descriptor: Option<OwnedFd>,
+}
+
+impl DataSockets {
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { session: session.clone(), parked: Mutex::new(Some(VecDeque::new())) }
+    }
+
+    /// On one host this does not wait.
+    pub fn connect(&self) -> Result<NewSocket> {
+        let session = &self.session;
+        if session.is_local {
+            let pair = Socket::pair().and_then(|(near, far)| Ok((near, far.try_clone()?.into())));
+            let (near, far) = pair.map_err(|cause| Error::os("make a data connection", "socketpair", cause))?;
+            return Ok(NewSocket { near, far: DataSocket::Passed, descriptor: Some(far) });
+        }
+        let id = session.next_id();
+        let near = if session.dialled.is_some() {
+            self.dial(id)?
+        } else {
+            session.call(&|| "a data connection".into(), Request::DialBack { socket: id })?;
+            self.unpark(id).ok_or_else(|| session.violated("it made no data connection"))?
+        };
+        Ok(NewSocket { near, far: DataSocket::Parked(id), descriptor: None })
+    }
+
+    /// Our end of a data connection that the peer has made with [`connect`](Self::connect).
+    pub fn claim(&self, socket: DataSocket, descriptor: Option<OwnedFd>) -> Result<Socket> {
+        match socket {
+            DataSocket::Passed => {
+                let socket = descriptor.ok_or(rustix::io::Errno::MFILE.into()).and_then(Socket::received);
+                socket.map_err(|cause| Error::os("receive a data connection", "recvmsg", cause))
+            }
+            DataSocket::Parked(id) => self.unpark(id).ok_or_else(|| Error::Protocol("no such data connection".into())),
+        }
+    }
+
+    /// Dials for a peer that cannot.
+    pub fn dial_back(&self, id: u64) -> Result<()> {
+        let socket = within(DIAL_BACK_LIMIT, || self.dial(id))?;
+        self.park(id, socket);
+        Ok(())
+    }
+
+    /// A connection whose far end the peer has parked under `id`.
+    fn dial(&self, id: u64) -> Result<Socket> {
+        let session = &*self.session;
+        let place = session.dialled.ok_or_else(|| Error::Protocol("this side did not dial".into()))?;
+        let mut dialler = Dialler::new(&session.context, session.name());
+        let attempt = |dialler: &Dialler<'_>| {
+            let is_peer = |challenge: &Challenge| (challenge.node == session.identity.id).then_some(true);
+            let Answered { socket, challenge, .. } = dialler.race(&[place.into()], is_peer, Some(session))?;
+            let binding = handshake::binding(&session.key, &dialler.authenticate(&socket, &challenge)?);
+            let attach = Message::Attach { node: session.context.identity.id, socket: id, binding };
+            match dialler.introduce(&socket, &attach)? {
+                Message::Attached => Ok(socket),
+                _ => Err(Miss::Retry("it did not take the connection".into())),
+            }
+        };
+        loop {
+            dialler.started = Instant::now();
+            let problem = match attempt(&dialler) {
+                Ok(socket) => return Ok(socket),
+                Err(Miss::Fatal(error)) => return Err(error),
+                Err(Miss::Absent(problem) | Miss::Retry(problem)) => problem,
+            };
+            // If the peer has gone, its control connection says so soon, and with a better reason.
+            let what = || format!("a data connection to {} ({problem})", dialler.text);
+            dialler.deadline.pause(Duration::from_millis(10), what)?;
+            session.check()?;
+        }
+    }
+
+    pub fn park(&self, id: u64, socket: Socket) {
+        if let Some(parked) = &mut *lock(&self.parked) {
+            if parked.len() == MAX_PARKED {
+                parked.pop_front();
+            }
+            parked.push_back(Parked { id, socket, since: Instant::now() });
+        }
+    }
+
+    fn unpark(&self, id: u64) -> Option<Socket> {
+        let mut parked = lock(&self.parked);
+        let parked = parked.as_mut()?;
+        let index = parked.iter().position(|parked| parked.id == id)?;
+        Some(parked.remove(index)?.socket)
+    }
+
+    /// Closes the parked connections of opens that were given up. One that goes on takes no longer than a round trip.
+    pub fn close_stale(&self) {
+        let limit = self.session.context.settings.liveness.max(self.session.identity.liveness);
+        let is_open = |socket: &Socket| socket.peek_span(SpanMut::new(&mut [0])).is_ok();
+        if let Some(parked) = &mut *lock(&self.parked) {
+            parked.retain(|parked| parked.since.elapsed() < limit && is_open(&parked.socket));
+        }
+    }
+
+    pub fn close(&self) {
+        *lock(&self.parked) = None;
+    }
+}

@@ -1,0 +1,180 @@
+//! The dialler's side of a handshake, for control and data connections alike. It runs on the caller's thread.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use socket2::SockAddr;
+
+use super::handshake::{self, CHALLENGE, Challenge, MAX_INTRODUCTION, Refusal};
+use super::message::{self, Key, Message};
+use super::{Context, Session};
+use crate::error::{Error, Result};
+use crate::memory::SpanMut;
+use crate::sys::{Deadline, Socket, random};
+
+/// An address that says nothing for this long is dialled afresh.
+const ATTEMPT: Duration = Duration::from_secs(10);
+
+/// Why an attempt failed.
+pub(super) enum Miss {
+    /// Nothing listens there, or not the node that was meant.
+    Absent(String),
+    /// Another attempt may do better.
+    Retry(String),
+    Fatal(Error),
+}
+
+impl From<Error> for Miss {
+    fn from(error: Error) -> Self {
+        Self::Fatal(error)
+    }
+}
+
+/// One call's attempts to reach one address, under one deadline.
+pub(super) struct Dialler<'a> {
+    context: &'a Context,
+    pub deadline: Deadline,
+    /// The address, for messages.
+    pub text: String,
+    /// When the current attempt began.
+    pub started: Instant,
+}
+
+/// A connection that has given its challenge.
+pub(super) struct Answered {
+    pub socket: Socket,
+    pub challenge: Challenge,
+    /// Which of the places it was.
+    pub index: usize,
+}
+
+impl<'a> Dialler<'a> {
+    pub fn new(context: &'a Context, text: String) -> Self {
+        Self { context, deadline: Deadline::after(context.settings.timeout), text, started: Instant::now() }
+    }
+
+    /// Dials all `places` at once. `judge` says of each challenge that it is the one (`true`), that it will do if no
+    /// better comes (`false`), or that it is from another node. The race ends early if `session` does.
+    pub fn race(
+        &self,
+        places: &[SockAddr],
+        judge: impl Fn(&Challenge) -> Option<bool>,
+        session: Option<&Session>,
+    ) -> Result<Answered, Miss> {
+        let (mut racing, mut miss, mut second_best) = (Vec::new(), Miss::Absent("it has no address".into()), None);
+        let mut note = |new: Miss| match (&miss, &new) {
+            (Miss::Fatal(_), _) | (Miss::Retry(_), Miss::Absent(_)) => {}
+            _ => miss = new,
+        };
+        for (index, place) in places.iter().enumerate() {
+            match Socket::new(place.domain()).and_then(|socket| start_connecting(socket, place)) {
+                Ok(socket) => racing.push((index, socket, [0; CHALLENGE], 0)),
+                Err(cause) => note(self.failed(cause)),
+            }
+        }
+        while !racing.is_empty() {
+            if let Err(late) = self.wait_for_input(racing.iter().map(|(_, socket, ..)| socket)) {
+                note(late);
+                break;
+            }
+            session.map_or(Ok(()), Session::check)?;
+            for (index, socket, mut bytes, filled) in std::mem::take(&mut racing) {
+                let read = socket.receive_span(SpanMut::new(&mut bytes[filled..])).map_err(|cause| self.failed(cause));
+                let checked = read.and_then(|count| {
+                    handshake::check_preamble(&bytes[..filled + count]).map_err(|why| self.refused(why))?;
+                    Ok(filled + count)
+                });
+                match checked.map(|filled| (filled, Challenge::decode(&bytes))) {
+                    Ok((CHALLENGE, Ok(challenge))) => match judge(&challenge) {
+                        Some(true) => return Ok(Answered { socket, challenge, index }),
+                        Some(false) => second_best = second_best.or(Some(Answered { socket, challenge, index })),
+                        None => note(Miss::Absent("another node listens there now".into())),
+                    },
+                    Ok((filled, _)) => racing.push((index, socket, bytes, filled)),
+                    Err(failure) => note(failure),
+                }
+            }
+            if second_best.is_some() && self.started.elapsed() > Duration::from_secs(1) {
+                break;
+            }
+        }
+        second_best.ok_or(miss)
+    }
+
+    pub fn authenticate(&self, socket: &Socket, challenge: &Challenge) -> Result<Key, Miss> {
+        let (nonce, mut verdict) = (random()?, [0; handshake::VERDICT]);
+        self.send(socket, &challenge.answer(&self.context.secret, &nonce))?;
+        self.receive(socket, &mut verdict)?;
+        challenge.conclude(&self.context.secret, &nonce, &verdict).map_err(|why| self.refused(why))
+    }
+
+    /// Reads no more than the answer, since what follows is the session's.
+    pub fn introduce(&self, socket: &Socket, introduction: &Message) -> Result<Message, Miss> {
+        self.send(socket, &message::encode(introduction, false))?;
+        let mut header = [0; message::HEADER];
+        self.receive(socket, &mut header)?;
+        let mut body = vec![0; message::parse_header(header).0.min(MAX_INTRODUCTION)];
+        self.receive(socket, &mut body)?;
+        message::decode(&body).ok_or_else(|| self.refused(Refusal::Malformed))
+    }
+
+    fn send(&self, socket: &Socket, bytes: &[u8]) -> Result<(), Miss> {
+        socket.send_whole(bytes).map_err(|cause| self.failed(cause))
+    }
+
+    fn receive(&self, socket: &Socket, mut into: &mut [u8]) -> Result<(), Miss> {
+        while !into.is_empty() {
+            self.wait_for_input([socket].into_iter())?;
+            let count = socket.receive_span(SpanMut::new(into)).map_err(|cause| self.failed(cause))?;
+            into = &mut into[count..];
+        }
+        Ok(())
+    }
+
+    /// Returns when some socket is ready, or a slice of time has passed.
+    fn wait_for_input<'s>(&self, sockets: impl Iterator<Item = &'s Socket>) -> Result<(), Miss> {
+        let mut sockets: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+        if rustix::event::poll(&mut sockets, Timespec::try_from(self.deadline.slice()).ok().as_ref())
+            .is_ok_and(|n| n > 0)
+        {
+            return Ok(());
+        }
+        self.context.check_running()?;
+        match self.deadline.check(String::new) {
+            Err(Error::Interrupted) => Err(Error::Interrupted.into()),
+            Ok(()) if self.started.elapsed() < ATTEMPT.min(self.context.settings.liveness) => Ok(()),
+            _ => Err(Miss::Retry("no answer".into())),
+        }
+    }
+
+    fn failed(&self, cause: io::Error) -> Miss {
+        match (cause.kind(), cause.raw_os_error()) {
+            (_, Some(libc::EMFILE | libc::ENFILE)) => {
+                Miss::Fatal(Error::os(format_args!("connect to {}", self.text), "socket", cause))
+            }
+            (io::ErrorKind::ConnectionRefused | io::ErrorKind::NetworkUnreachable, _)
+            | (_, Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL)) => Miss::Absent(cause.to_string()),
+            (io::ErrorKind::UnexpectedEof, _) => Miss::Retry("it hung up".into()),
+            _ => Miss::Retry(cause.to_string()),
+        }
+    }
+
+    fn refused(&self, why: Refusal) -> Miss {
+        let message = format!("cannot connect to {}: {why}", self.text);
+        Miss::Fatal(if why == Refusal::WrongSecret { Error::AccessDenied(message) } else { Error::Protocol(message) })
+    }
+}
+
+fn start_connecting(socket: Socket, place: &SockAddr) -> io::Result<Socket> {
+    // Otherwise the port that the kernel picks for this end could not be listened on for a minute after.
+    socket.set_reuse_address(!place.is_unix())?;
+    match socket.connect(place) {
+        Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
+        // Dialling a local port that nobody listens on can pick that very port, and connect to itself.
+        _ if socket.local_addr()?.as_socket().is_some_and(|own| Some(own) == place.as_socket()) => {
+            Err(io::ErrorKind::ConnectionRefused.into())
+        }
+        _ => Ok(socket),
+    }
+}

@@ -1,0 +1,66 @@
+//! All that a node keeps for one peer.
+
+use std::sync::{Arc, Mutex};
+
+use super::Session;
+use super::data_sockets::DataSockets;
+use super::endpoints::Endpoints;
+use super::exports::Exports;
+use super::generations::Generations;
+use super::imports::Imports;
+use super::mailbox::Mailboxes;
+use super::queues::Queues;
+use super::session::Event;
+use super::socket::ControlSocket;
+
+/// One peer: its session, and the parts that use that session. Each part has its own lock.
+///
+/// The node's table holds it until the peer is cut off, and the program's handles for as long as they live. Each part
+/// holds the session, and none holds this.
+pub(crate) struct PeerState {
+    pub session: Arc<Session>,
+    /// Its segments that we use, and our queues to it.
+    pub imports: Imports,
+    pub queues: Arc<Queues>,
+    /// Our segments that it uses, and the far ends of its queues.
+    pub(super) exports: Exports,
+    pub(super) endpoints: Endpoints,
+    pub(super) mailboxes: Mailboxes,
+    pub(super) data_sockets: DataSockets,
+    pub(super) generations: Mutex<Generations>,
+    /// One clone for each of its calls that is with the worker.
+    pub(super) slow_calls: Arc<()>,
+}
+
+impl PeerState {
+    pub(super) fn new(session: Arc<Session>) -> Self {
+        Self {
+            imports: Imports::new(&session),
+            queues: Queues::new(&session),
+            exports: Exports::new(&session),
+            endpoints: Endpoints::new(&session),
+            mailboxes: Mailboxes::new(&session),
+            data_sockets: DataSockets::new(&session),
+            generations: Mutex::default(),
+            slow_calls: Arc::default(),
+            session,
+        }
+    }
+
+    /// Stops our own queues, and shuts our half of the socket to say so. It blocks while a poster is in the middle of a
+    /// copy. Doing it twice does no harm.
+    pub(super) fn fence(&self) {
+        self.queues.stop_all();
+        self.imports.detach_mappings();
+        self.session.with_socket(ControlSocket::finish_sending);
+        self.session.context.reactor.completions.wake();
+        self.session.apply(Event::Fenced);
+    }
+
+    /// Lets go of everything, once the node's threads have stopped.
+    pub(super) fn discard(&self) {
+        self.queues.stop_all();
+        self.session.close_socket();
+        self.exports.clear();
+    }
+}

@@ -1,0 +1,40 @@
+//! The time between the release of a name and the end of all access to its memory.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Context;
+use crate::registry::Entry;
+
+/// Keeps a released entry reachable, with its memory and its counters, until the last handle to this is dropped.
+///
+/// One handle is held for each peer that looked the name up, until that peer acknowledges or is cut off. One is held for
+/// each peer whose queues used it as local memory, until those have drained. The last drop may run a user's destructor,
+/// so the progress thread must not make it.
+pub(super) struct Quarantine {
+    context: Arc<Context>,
+    entry: Option<Arc<Entry>>,
+    is_over: Arc<AtomicBool>,
+}
+
+impl Quarantine {
+    /// Also gives the flag that is set at its end.
+    pub fn new(context: &Arc<Context>, entry: Arc<Entry>) -> (Arc<Self>, Arc<AtomicBool>) {
+        let is_over = Arc::<AtomicBool>::default();
+        (Arc::new(Self { context: context.clone(), entry: Some(entry), is_over: is_over.clone() }), is_over)
+    }
+}
+
+impl Drop for Quarantine {
+    fn drop(&mut self) {
+        // A notification still in a completion queue would otherwise count for the slot's next owner.
+        self.context.reactor.collect();
+        if let Some(entry) = self.entry.take() {
+            self.context.registry.retire(entry.id);
+        }
+        // When the node stops, quarantines end with no proof that the peers have.
+        self.is_over.store(self.context.reactor.check().is_ok(), SeqCst);
+        self.context.news.wake();
+    }
+}

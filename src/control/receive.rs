@@ -1,0 +1,107 @@
+//! Reading a peer's control socket, and passing each message to the part that it is for. The progress thread does this.
+
+use std::io;
+use std::sync::Arc;
+
+use super::message::{Closing, Message};
+use super::session::Event;
+use super::socket::{ControlSocket, Received};
+use super::{Core, PeerState, lifecycle, negotiate, requests};
+use crate::sys::lock;
+
+/// How much of the reason that a peer gives for leaving goes into errors and logs.
+const MAX_REASON: usize = 4096;
+
+/// Called when the control socket is ready.
+pub(super) fn receive(core: &Arc<Core>, peer: &Arc<PeerState>) {
+    let session = &peer.session;
+    let mut messages = Vec::new();
+    let outcome = session.with_socket(|socket| {
+        socket.flush();
+        socket.receive(&mut messages)
+    });
+    if let Some(Ok(true)) = outcome {
+        session.apply(Event::Heard);
+    }
+    for message in messages {
+        if !session.has_ended() {
+            handle(core, peer, message);
+            // One read can hold a thousand requests, each with an answer of megabytes.
+            session.lose_if_clogged();
+        }
+    }
+    if let Some(Err(cause)) = outcome {
+        on_failure(peer, &cause);
+    }
+    core.context.news.wake();
+}
+
+fn on_failure(peer: &Arc<PeerState>, cause: &io::Error) {
+    let session = &peer.session;
+    let reason = match cause.kind() {
+        // The socket is still read, to see it close.
+        io::ErrorKind::InvalidData => {
+            session.lose(&cause.to_string());
+            session.with_socket(ControlSocket::skip_input);
+            return;
+        }
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+            "its connection closed with no goodbye, so its process has probably died".into()
+        }
+        _ => format!("its connection failed: {cause}"),
+    };
+    session.apply(Event::PeerGone(reason));
+    lifecycle::hung_up(peer);
+}
+
+fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Received) {
+    let session = &peer.session;
+    match message {
+        Message::Ready(proposal) => {
+            if negotiate::adopt(session, &proposal, descriptor) && session.dialled.is_none() {
+                lock(&core.peers).arrivals.push_back(peer.clone());
+            }
+        }
+        Message::Ping => {}
+        Message::Delivering => session.apply(Event::HeardDelivering),
+        Message::Goodbye => session.apply(Event::HeardGoodbye),
+        Message::Abandon(mut reason) => {
+            reason.truncate(reason.floor_char_boundary(MAX_REASON));
+            session.apply(Event::PeerGone(reason));
+        }
+        Message::Call { id, request } => requests::serve(core, peer, id, request, descriptor),
+        Message::Reply { id, reply } => session.on_reply(id, reply, descriptor),
+        Message::Published => peer.imports.on_published(),
+        Message::Revoke { segment } => on_revoke(peer, segment),
+        Message::Revoked { segment } => peer.exports.on_revoked(segment),
+        Message::CloseQueue { queue, how } => on_close_queue(peer, queue, how),
+        Message::ReaderGone { queue } => peer.queues.on_reader_gone(queue),
+        Message::Job { label, news } => core.jobs.receive(peer, label, news),
+        Message::Hello(_) | Message::Welcome(_) | Message::Duplicate | Message::Attach { .. } | Message::Attached => {
+            session.violated("it repeated its handshake");
+        }
+    }
+}
+
+/// Acknowledges once nothing of ours can touch that segment any more.
+fn on_revoke(peer: &PeerState, segment: u64) {
+    let Some(target) = peer.imports.revoke(segment) else {
+        return peer.session.send(&Message::Revoked { segment });
+    };
+    let session = peer.session.clone();
+    peer.queues.after_drain(Box::new(move || {
+        drop(target);
+        session.send(&Message::Revoked { segment });
+    }));
+}
+
+fn on_close_queue(peer: &Arc<PeerState>, queue: u64, how: Closing) {
+    // The call that opens it may still be with the worker, and may end while we close.
+    let may_be_opening = Arc::strong_count(&peer.slow_calls) > 1;
+    // At once, because a later acknowledgement counts on it.
+    peer.endpoints.close(queue, how, &peer.mailboxes);
+    if may_be_opening {
+        let later = peer.clone();
+        peer.session.context.worker.run(move || later.endpoints.close(queue, how, &later.mailboxes));
+    }
+}

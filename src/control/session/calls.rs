@@ -1,0 +1,97 @@
+//! Requests to the peer that have an answer.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use super::Session;
+use crate::control::message::{Failure, Message, Reply, Request};
+use crate::error::{Error, Result};
+use crate::sys::lock;
+
+/// A reply, and the descriptor that came with it.
+pub(in crate::control) type Answer = (Reply, Option<OwnedFd>);
+
+/// The calls that are open, each with its outcome once that has come.
+#[derive(Default)]
+pub(super) struct Calls(Mutex<HashMap<u64, Option<Result<Answer, Failure>>>>);
+
+/// A request that has been sent. If this is dropped first, its answer is thrown away.
+pub(in crate::control) struct Call {
+    session: Arc<Session>,
+    id: u64,
+}
+
+impl Call {
+    /// Waits until the answer has come. After a time-out it can be called again.
+    pub fn wait(&self, what: &dyn Fn() -> String) -> Result<()> {
+        let session = &self.session;
+        let answered = || lock(&session.calls.0).get(&self.id)?.as_ref().map(|_| ());
+        session.context.wait(|| format!("{} from {}", what(), session.name()), || session.unless_ended(answered))
+    }
+
+    /// The answer, after a wait has succeeded.
+    pub fn answer(self) -> Result<Answer> {
+        let session = &self.session;
+        let outcome = lock(&session.calls.0).remove(&self.id).flatten();
+        let failure = match outcome.expect("the call was waited for") {
+            Ok(answer) => return Ok(answer),
+            Err(failure) => failure,
+        };
+        session.check()?;
+        Err(match failure {
+            Failure::Exhausted(reason) => Error::Exhausted(format!("at {}: {reason}", session.name())),
+            Failure::Unavailable(reason) => Error::Unavailable(format!("at {}: {reason}", session.name())),
+            Failure::Leaving => session.loss("it closed the connection"),
+        })
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        if self.session.context.reactor.epoch.is_current() {
+            lock(&self.session.calls.0).remove(&self.id);
+        }
+    }
+}
+
+impl Session {
+    /// Sends a request, for the peer's progress thread or worker to answer.
+    pub(in crate::control) fn start_call(
+        self: &Arc<Self>,
+        request: Request,
+        descriptor: Option<OwnedFd>,
+    ) -> Result<Call> {
+        self.check()?;
+        let call = Call { session: self.clone(), id: self.next_id() };
+        lock(&self.calls.0).insert(call.id, None);
+        self.send_with(&Message::Call { id: call.id, request }, descriptor);
+        Ok(call)
+    }
+
+    /// Sends a request and waits for its answer. `what` names that answer in a time-out.
+    pub(in crate::control) fn call(self: &Arc<Self>, what: &dyn Fn() -> String, request: Request) -> Result<Answer> {
+        let call = self.start_call(request, None)?;
+        call.wait(what)?;
+        call.answer()
+    }
+
+    pub(in crate::control) fn on_reply(&self, id: u64, reply: Result<Reply, Failure>, descriptor: Option<OwnedFd>) {
+        if let Some(outcome) = lock(&self.calls.0).get_mut(&id) {
+            *outcome = Some(reply.map(|reply| (reply, descriptor)));
+        }
+    }
+
+    /// Answers the peer's call `id`.
+    pub(in crate::control) fn reply(&self, id: u64, outcome: Result<Answer>) {
+        match outcome {
+            Ok((reply, descriptor)) => self.send_with(&Message::Reply { id, reply: Ok(reply) }, descriptor),
+            Err(error) => {
+                tracing::debug!(peer = self.name(), %error, "refused a request");
+                let is_leaving = !self.is_open() || self.context.check_running().is_err();
+                let failure = if is_leaving { Failure::Leaving } else { Failure::new(&error) };
+                self.send(&Message::Reply { id, reply: Err(failure) });
+            }
+        }
+    }
+}

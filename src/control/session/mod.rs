@@ -1,0 +1,308 @@
+//! The control connection with one peer.
+
+mod calls;
+mod label;
+mod liveness;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use calls::Calls;
+pub(super) use calls::{Answer, Call};
+use label::Label;
+use liveness::Limits;
+pub(super) use state::{Duty, Event};
+use state::{Effects, Phase, Reason, Signal, State, Warning};
+
+use super::Context;
+use super::message::{Identity, Key, Message};
+use super::socket::ControlSocket;
+use crate::error::{Error, Result};
+use crate::reactor::{Token, new_token};
+use crate::registry::{Table, User};
+use crate::sys::{Socket, lock, on_unwind};
+use crate::transport::{Domain, Heartbeat, Outage, Route};
+
+/// A control connection that has been through its handshake.
+pub(super) struct Connection {
+    pub socket: Socket,
+    /// The other end of the socket, if a node connects to itself.
+    pub far_end: Option<Socket>,
+    pub key: Key,
+    pub dialled: Option<SocketAddr>,
+    pub is_local: bool,
+}
+
+/// The connection between this node and one peer, from its handshake until that peer is cut off.
+///
+/// It sends messages, makes calls and knows where it is in its life. It knows nothing of what the messages mean. The
+/// [`PeerState`](super::PeerState) that owns it does, and gets a [`Duty`] whenever the session's [`State`] needs work
+/// done. The parts of that peer and its queues' handles share the session, and it holds none of them.
+///
+/// A session never opens again: a peer that comes back gets a new one. No lock of a session is held while other code
+/// runs, so any thread may call any method with its own locks held, except those that end the session.
+pub(crate) struct Session {
+    pub context: Arc<Context>,
+    /// The peer's.
+    pub identity: Identity,
+    pub token: Token,
+    /// The mark that this session's queues leave on the segments whose memory they use.
+    pub user: User,
+    /// The control socket is a Unix socket, so the peer is on this host and may map our memory.
+    pub is_local: bool,
+    pub(super) key: Key,
+    /// Where we reached the peer, if it was we who dialled.
+    pub(super) dialled: Option<SocketAddr>,
+    route: OnceLock<Box<dyn Route>>,
+    /// Its lock comes before the socket's.
+    state: Mutex<State>,
+    /// A copy of the state's phase, for checks that take no lock.
+    phase: AtomicU8,
+    owner: Box<dyn Fn(Duty) + Send + Sync>,
+    /// `None` once the peer is cut off.
+    socket: Mutex<Option<ControlSocket>>,
+    outage: Arc<OnceLock<Outage>>,
+    calls: Calls,
+    label: Mutex<Label>,
+    next_id: AtomicU64,
+}
+
+impl Session {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        identity: Identity,
+        connection: Connection,
+        owner: Box<dyn Fn(Duty) + Send + Sync>,
+    ) -> Arc<Self> {
+        let Connection { socket, far_end, key, dialled, is_local } = connection;
+        let token = new_token();
+        let interval = tick_period(context, &identity);
+        let limits = Limits { silence: context.settings.liveness, interval, patience: context.patience() };
+        Arc::new(Self {
+            context: context.clone(),
+            identity,
+            token,
+            user: context.registry.add_user(),
+            is_local,
+            key,
+            dialled,
+            route: OnceLock::new(),
+            state: Mutex::new(State::new(limits, is_local)),
+            phase: AtomicU8::new(Phase::Negotiating as u8),
+            owner,
+            socket: Mutex::new(Some(ControlSocket::new(socket, far_end, context.reactor.clone(), token))),
+            outage: Arc::default(),
+            calls: Calls::default(),
+            label: Mutex::default(),
+            // The two sides name sockets in one space, so each keeps to its own half.
+            next_id: AtomicU64::new(u64::from(dialled.is_some()) << 63),
+        })
+    }
+
+    /// Gives `event` to the state machine, and carries out its effects.
+    pub(super) fn apply(&self, event: Event) {
+        self.carry_out(self.transition(event));
+    }
+
+    /// The first half of [`apply`](Self::apply), which changes the phase and runs no code of the owner's.
+    pub(super) fn transition(&self, event: Event) -> Effects {
+        let mut state = lock(&self.state);
+        let mut effects = state.handle(event);
+        self.phase.store(state.phase() as u8, Release);
+        // Under the lock, so that no later event can shut the socket before a goodbye has been sent.
+        if let Some(signal) = effects.signal.take() {
+            self.send(&match signal {
+                Signal::Ping => Message::Ping,
+                Signal::Delivering => Message::Delivering,
+                Signal::Goodbye => Message::Goodbye,
+                Signal::Abandon(reason) => Message::Abandon(reason),
+            });
+        }
+        effects
+    }
+
+    pub(super) fn carry_out(&self, effects: Effects) {
+        let warn = |_: &mut ()| match &effects.warning {
+            Some(Warning::Lost(reason)) => tracing::warn!(peer = self.name(), reason, "lost a peer"),
+            Some(Warning::Abandoned(reason)) if self.context.check_running().is_ok() => {
+                tracing::warn!(peer = self.name(), reason, "gave up a connection");
+            }
+            _ => {}
+        };
+        let perform = |_: &mut ()| {
+            if let Some(duty) = effects.duty {
+                (self.owner)(duty);
+            }
+        };
+        // A duty is given only once, so a log subscriber that panics must not lose it.
+        on_unwind(&mut (), warn, perform);
+        perform(&mut ());
+    }
+
+    #[inline]
+    fn has_reached(&self, phase: Phase) -> bool {
+        self.phase.load(Acquire) >= phase as u8
+    }
+
+    /// Whether new work may start.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        !self.has_reached(Phase::Draining)
+    }
+
+    /// Whether it is open, and has its route.
+    pub fn is_connected(&self) -> bool {
+        self.phase.load(Acquire) == Phase::Open as u8
+    }
+
+    /// Whether all that will ever arrive from the peer has arrived.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.has_reached(Phase::Fencing)
+    }
+
+    /// Whether the peer delivered all that it posted before it left.
+    pub fn left_in_order(&self) -> bool {
+        lock(&self.state).has_heard_goodbye()
+    }
+
+    /// What a call gets if the session is not open.
+    pub fn error(&self) -> Error {
+        if let Err(error) = self.context.reactor.check() {
+            return error;
+        }
+        let reason = lock(&self.state).reason().cloned();
+        match reason {
+            Some(Reason::Ours(error)) => error,
+            Some(Reason::Theirs(reason)) => self.loss(reason),
+            None => self.loss("it has not finished connecting"),
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.context.reactor.epoch.check()?;
+        if self.is_open() { Ok(()) } else { Err(self.error()) }
+    }
+
+    /// A poll that fails once the peer is gone, but not before it has seen all that arrived.
+    #[inline]
+    pub fn unless_ended<T>(&self, poll: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
+        let had_ended = self.has_ended();
+        match poll() {
+            None if had_ended => Err(self.error()),
+            found => Ok(found),
+        }
+    }
+
+    /// Leaves in good order, and waits until nothing more from the peer can land.
+    pub fn close(&self) -> Result<()> {
+        self.context.reactor.epoch.check()?;
+        self.leave(Error::Closed(format!("the connection to {} is closed", self.name())));
+        let is_over = || Ok(self.has_reached(Phase::Over).then_some(()));
+        self.context.wait(|| format!("{} to stop writing", self.name()), is_over)
+    }
+
+    /// Starts to leave in good order. Later calls fail with `error`.
+    pub(super) fn leave(&self, error: Error) {
+        self.apply(Event::Leave(error));
+    }
+
+    /// Ends the session because of something that the peer or a path did, and tells the peer if it still listens.
+    pub fn lose(&self, reason: &str) {
+        self.apply(Event::Lose(reason.into()));
+    }
+
+    /// Drops a peer that has broken the protocol, and gives the error for it.
+    pub fn violated(&self, how: &str) -> Error {
+        self.lose(&format!("it broke the protocol: {how}"));
+        self.error()
+    }
+
+    /// Ends the session for a reason of our own, and tells the peer `reason`.
+    pub(super) fn abandon(&self, error: Error, reason: &str) {
+        self.apply(Event::Abandon { error, reason: reason.into() });
+    }
+
+    /// How often [`tick`](Self::tick) should be called.
+    pub(super) fn tick_period(&self) -> Duration {
+        tick_period(&self.context, &self.identity)
+    }
+
+    pub(super) fn tick(&self, elapsed: Duration, period: Duration) {
+        self.apply(Event::Tick { elapsed, period, outage: self.outage.get().cloned() });
+        self.lose_if_clogged();
+    }
+
+    pub(super) fn lose_if_clogged(&self) {
+        if self.with_socket(|socket| socket.is_clogged()) == Some(true) {
+            self.lose("it does not read its messages");
+        }
+    }
+
+    /// What a new path needs in order to report to this session.
+    pub(super) fn heartbeat(&self) -> Heartbeat {
+        Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage: self.outage.clone() }
+    }
+
+    pub(super) fn settle(&self, route: Box<dyn Route>) {
+        let _ = self.route.set(route);
+        self.apply(Event::Settled);
+        self.context.news.wake();
+    }
+
+    /// The route, once the two sides have settled on one.
+    pub fn route(&self) -> Option<&dyn Route> {
+        self.route.get().map(Box::as_ref)
+    }
+
+    /// The device through which this peer reaches us, if there is one.
+    pub fn domain(&self) -> Result<Option<Arc<dyn Domain>>> {
+        self.route().map_or(Ok(None), Route::domain)
+    }
+
+    /// The counters of a peer on this host, until the session ends.
+    pub fn counters(&self) -> Result<Arc<Table>> {
+        self.route().and_then(Route::peer_counters).ok_or_else(|| self.error())
+    }
+
+    /// A number for a call, a queue or a data connection.
+    pub(super) fn next_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    pub(super) fn send(&self, message: &Message) {
+        self.send_with(message, None);
+    }
+
+    pub(super) fn send_with(&self, message: &Message, descriptor: Option<OwnedFd>) {
+        self.with_socket(|socket| socket.send(message, descriptor));
+    }
+
+    /// Runs `body`, unless the peer has been cut off.
+    pub(super) fn with_socket<R>(&self, body: impl FnOnce(&mut ControlSocket) -> R) -> Option<R> {
+        lock(&self.socket).as_mut().map(body)
+    }
+
+    pub(super) fn close_socket(&self) {
+        *lock(&self.socket) = None;
+    }
+}
+
+fn tick_period(context: &Context, peer: &Identity) -> Duration {
+    (context.settings.liveness.min(peer.liveness) / 10).max(Duration::from_millis(10))
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.context.reactor.epoch.is_current() {
+            self.context.registry.remove_user(self.user);
+        }
+    }
+}
