@@ -13,7 +13,8 @@ pub(super) fn resolve(endpoint: &Endpoint, deadline: &Deadline) -> Result<Result
     if let Some(ip) = endpoint.ip() {
         return Ok(Ok(vec![SocketAddr::new(ip, endpoint.port)]));
     }
-    let (name, (reply, answer)) = ((endpoint.host.clone(), endpoint.port), mpsc::channel());
+    let name = (endpoint.host.clone(), endpoint.port);
+    let (reply, answer) = mpsc::channel();
     thread::spawn("farwrite-dns", move || reply.send(name.to_socket_addrs().map(Iterator::collect::<Vec<_>>)))?;
     loop {
         match answer.recv_timeout(deadline.slice()) {
@@ -34,11 +35,11 @@ pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<Strin
     if let Some(text) = &settings.config.advertise {
         let parsed = Address::with_default_port(text, Some(bound.port()));
         let mut address = parsed.map_err(|reason| bad_setting("FARWRITE_ADVERTISE", text, reason))?;
-        address
-            .endpoints
-            .iter_mut()
-            .filter(|endpoint| endpoint.port == 0)
-            .for_each(|endpoint| endpoint.port = bound.port());
+        for endpoint in &mut address.endpoints {
+            if endpoint.port == 0 {
+                endpoint.port = bound.port();
+            }
+        }
         return Ok(address.to_string());
     }
     if !bound.ip().is_unspecified() {

@@ -56,7 +56,8 @@ impl Connector<'_> {
     fn run(mut self, callee: Callee) -> Result<Arc<PeerState>> {
         let context = &self.core.context;
         let is_known = callee == Callee::Known;
-        let (deadline, began) = (self.dialler.deadline, Instant::now());
+        let deadline = self.dialler.deadline;
+        let began = Instant::now();
         let mut pause = Duration::from_millis(1);
         let mut problem = "no answer".to_owned();
         loop {
@@ -119,7 +120,9 @@ impl Connector<'_> {
     }
 
     fn attempt(&mut self) -> Attempt {
-        let (own, address, dialler) = (&self.core.context.identity, self.address, &self.dialler);
+        let own = &self.core.context.identity;
+        let address = self.address;
+        let dialler = &self.dialler;
         if address.node.map_or(dialler.text == own.address, |id| id == own.id) {
             self.node = Some(own.id);
             return self.introduce_to_self();
@@ -141,7 +144,8 @@ impl Connector<'_> {
             None => Some(address.endpoints.len() == 1 || challenge.fingerprint == advertised),
         };
         let remote = dialler.race(&places.iter().map(|&place| place.into()).collect::<Vec<_>>(), judge, None)?;
-        let (id, dialled) = (remote.challenge.node, Some(places[remote.index]));
+        let id = remote.challenge.node;
+        let dialled = Some(places[remote.index]);
         self.node = Some(id);
         if id == own.id {
             return self.introduce_to_self();
@@ -178,7 +182,8 @@ impl Connector<'_> {
         self.as_only_dialler(context.identity.id, || {
             let (socket, far_end) =
                 Socket::pair().map_err(|cause| Error::os("connect a node to itself", "socketpair", cause))?;
-            let (dialled, is_local) = (Some(address::from_here(context.bound)), context.offers_shm);
+            let dialled = Some(address::from_here(context.bound));
+            let is_local = context.offers_shm;
             let connection = Connection { socket, far_end: Some(far_end), key: random()?, dialled, is_local };
             Ok(lifecycle::new_peer(self.core, context.identity.clone(), connection))
         })

@@ -62,7 +62,9 @@ impl<'a> Dialler<'a> {
         judge: impl Fn(&Challenge) -> Option<bool>,
         session: Option<&Session>,
     ) -> Result<Answered, Miss> {
-        let (mut racing, mut miss, mut second_best) = (Vec::new(), Miss::Absent("it has no address".into()), None);
+        let mut racing = Vec::new();
+        let mut miss = Miss::Absent("it has no address".into());
+        let mut second_best = None;
         let mut note = |new: Miss| match (&miss, &new) {
             (Miss::Fatal(_), _) | (Miss::Retry(_), Miss::Absent(_)) => {}
             _ => miss = new,
@@ -103,7 +105,8 @@ impl<'a> Dialler<'a> {
     }
 
     pub fn authenticate(&self, socket: &Socket, challenge: &Challenge) -> Result<Key, Miss> {
-        let (nonce, mut verdict) = (random()?, [0; handshake::VERDICT]);
+        let nonce = random()?;
+        let mut verdict = [0; handshake::VERDICT];
         self.send(socket, &challenge.answer(&self.context.secret, &nonce))?;
         self.receive(socket, &mut verdict)?;
         challenge.conclude(&self.context.secret, &nonce, &verdict).map_err(|why| self.refused(why))

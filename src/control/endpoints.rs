@@ -17,8 +17,8 @@ use crate::transport::{Acceptance, Endpoint, Proposal};
 /// How many queues and channels one peer may have open here.
 const MAX_QUEUES: usize = 4096;
 
-/// What this node holds for the queues and channels of one peer. Whatever that peer posts lands through these, unless it
-/// maps our memory.
+/// What this node holds for the queues and channels of one peer. Whatever that peer posts lands through these, unless
+/// it maps our memory.
 pub(super) struct Endpoints {
     session: Arc<Session>,
     /// Its lock comes before that of the mailboxes.

@@ -26,7 +26,9 @@ pub(crate) extern "C" fn close_all() {
     let close = move || {
         // One node's tasks may need another node of this process.
         cores.iter().for_each(|core| core.settle());
-        cores.iter().for_each(|core| core.close());
+        for core in cores.iter() {
+            core.close();
+        }
     };
     // The exiting thread has lost its thread-locals by now.
     let _ = thread::spawn("farwrite-close", close).map(std::thread::JoinHandle::join);

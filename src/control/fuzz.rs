@@ -47,15 +47,18 @@ pub fn fuzz_address(bytes: &[u8]) {
 /// Both sides of the handshake. Odd settings put a true answer first, so that the rest is an introduction.
 pub fn fuzz_handshake(bytes: &[u8]) {
     const SECRET: &[u8] = b"fuzz";
-    let ((settings, bytes), nonce) = (settings_and_rest(bytes), [2; 32]);
+    let (settings, bytes) = settings_and_rest(bytes);
+    let nonce = [2; 32];
     if let Some((challenge, rest)) = bytes.split_first_chunk()
         && let (Ok(challenge), Some(verdict)) = (Challenge::decode(challenge), rest.first_chunk())
     {
         assert!(challenge.conclude(SECRET, &nonce, verdict).is_err(), "a listener passed without the secret");
     }
-    let (challenge, knows_secret) = (Challenge { node: 1, fingerprint: 2, nonce: [3; 32] }, settings % 2 == 1);
+    let challenge = Challenge { node: 1, fingerprint: 2, nonce: [3; 32] };
+    let knows_secret = settings % 2 == 1;
     let answer = if knows_secret { challenge.answer(SECRET, &nonce) } else { Vec::new() };
-    let (mut greeter, input) = (Greeter::new(challenge), [&answer, bytes].concat());
+    let mut greeter = Greeter::new(challenge);
+    let input = [&answer, bytes].concat();
     let mut rest = &input[..];
     while !rest.is_empty() {
         let wanted = greeter.wanted();
@@ -72,7 +75,8 @@ pub fn fuzz_handshake(bytes: &[u8]) {
 
 /// Control messages through a session's handler. However it ends, the node must let go of the session.
 pub fn fuzz_control(bytes: &[u8]) {
-    let (Fixture { core, segments }, (settings, bytes)) = (&*FIXTURE, settings_and_rest(bytes));
+    let Fixture { core, segments } = &*FIXTURE;
+    let (settings, bytes) = settings_and_rest(bytes);
     let [is_local, is_ready, is_raw] = [4, 8, 16].map(|bit| settings & bit != 0);
     let (socket, far) = pair();
     let identity = message::Identity { id: !core.context.identity.id, ..core.context.identity.clone() };
@@ -119,7 +123,9 @@ fn deliver(core: &Arc<Core>, peer: &Arc<PeerState>, far: &Socket, body: &[u8], w
     let rights = passed.as_ref().map(|socket| [socket.as_fd()]);
     let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    rights.as_ref().map(|rights| ancillary.push(SendAncillaryMessage::ScmRights(rights)));
+    if let Some(rights) = rights.as_ref() {
+        ancillary.push(SendAncillaryMessage::ScmRights(rights));
+    }
     let _ = sendmsg(far, &[std::io::IoSlice::new(&frame)], &mut ancillary, SendFlags::NOSIGNAL);
     receive::receive(core, peer);
     // No call of ours is open, so the handler drops what a look-up would go on to use.

@@ -27,7 +27,9 @@ const WRONG_SECRET: u8 = 1;
 
 fn mac(key: &[u8], parts: &[&[u8]]) -> Hmac<Sha256> {
     let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
-    parts.iter().for_each(|part| mac.update(part));
+    for part in parts.iter() {
+        mac.update(part);
+    }
     mac
 }
 
@@ -177,7 +179,8 @@ impl Greeter {
         if self.wanted() > 0 {
             return Greeting::Incomplete;
         }
-        let (answer, challenge) = (std::mem::take(&mut self.received), self.challenge.encode());
+        let answer = std::mem::take(&mut self.received);
+        let challenge = self.challenge.encode();
         let (nonce, proof) = answer[PREAMBLE..].split_at(32);
         if mac(secret, &[b"dialler", &challenge, nonce]).verify_slice(proof).is_err() {
             return Greeting::Refuse(Refusal::WrongSecret, vec![WRONG_SECRET; VERDICT]);

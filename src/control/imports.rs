@@ -124,7 +124,8 @@ impl Imports {
         Ok(Some(target))
     }
 
-    /// The target of a channel's ring, which has no name and is never revoked. `file` is its memory, if we may map that.
+    /// The target of a channel's ring, which has no name and is never revoked. `file` is its memory, if we may map
+    /// that.
     pub(super) fn ring(&self, name: &str, description: Description, file: Option<OwnedFd>) -> Result<Arc<Target>> {
         let mapping = match description.placement {
             Some(_) => Some(self.map_file(file, Placement::WHOLE, description.meta.bytes)?),

@@ -1,4 +1,5 @@
-//! Pairing one peer's rings with our receivers. Oldest first, each receiver of a tag gets the oldest ring that suits it.
+//! Pairing one peer's rings with our receivers. Oldest first, each receiver of a tag gets the oldest ring that suits
+//! it.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};

@@ -30,6 +30,7 @@ struct Stranger {
     since: Instant,
 }
 
+/// The state of a node's progress thread, which alone has it. Nothing that this thread does may block.
 pub(super) struct Progress {
     core: Arc<Core>,
     listeners: Vec<(Token, Socket)>,
@@ -61,7 +62,8 @@ impl Progress {
 
     fn serve(&mut self) {
         let reactor = self.core.context.reactor.clone();
-        let (mut last_tick, mut lease_tick) = (Instant::now(), Instant::now());
+        let mut last_tick = Instant::now();
+        let mut lease_tick = Instant::now();
         while matches!(reactor.status(), Status::Running | Status::Closing) {
             let period = lock(&self.core.peers).shortest_tick.unwrap_or(LONGEST_TICK).min(LONGEST_TICK);
             reactor.turn(period.saturating_sub(last_tick.elapsed()), &mut lease_tick, |token| self.on_ready(token));
@@ -92,9 +94,9 @@ impl Progress {
     }
 
     fn listen(&self, interest: EventFlags) {
-        self.listeners
-            .iter()
-            .for_each(|(token, listener)| self.core.context.reactor.poller.rewatch(listener.as_fd(), *token, interest));
+        for (token, listener) in &self.listeners {
+            self.core.context.reactor.poller.rewatch(listener.as_fd(), *token, interest);
+        }
     }
 
     fn drop_oldest_stranger(&mut self) -> bool {
@@ -151,7 +153,8 @@ impl Progress {
     }
 
     fn greet(&mut self, token: Token, mut stranger: Stranger) {
-        let (socket, mut buffer) = (&stranger.socket, [0; handshake::MAX_INTRODUCTION]);
+        let socket = &stranger.socket;
+        let mut buffer = [0; handshake::MAX_INTRODUCTION];
         let introduction = loop {
             let wanted = stranger.greeter.wanted();
             let greeting = match socket.receive_span(SpanMut::new(&mut buffer[..wanted])) {

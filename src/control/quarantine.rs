@@ -9,9 +9,9 @@ use crate::registry::Entry;
 
 /// Keeps a released entry reachable, with its memory and its counters, until the last handle to this is dropped.
 ///
-/// One handle is held for each peer that looked the name up, until that peer acknowledges or is cut off. One is held for
-/// each peer whose queues used it as local memory, until those have drained. The last drop may run a user's destructor,
-/// so the progress thread must not make it.
+/// One handle is held for each peer that looked the name up, until that peer acknowledges or is cut off. One is held
+/// for each peer whose queues used it as local memory, until those have drained. The last drop may run a user's
+/// destructor, so the progress thread must not make it.
 pub(super) struct Quarantine {
     context: Arc<Context>,
     entry: Option<Arc<Entry>>,

@@ -83,7 +83,8 @@ impl Queues {
         queue.state.enter(|state| self.stop_inside(state, queue.id, error, how));
     }
 
-    /// The peer is told under the queue's lock, so that it hears of the stop before any acknowledgement that counts on it.
+    /// The peer is told under the queue's lock, so that it hears of the stop before any acknowledgement that counts on
+    /// it.
     fn stop_inside(&self, state: &mut QueueState, id: u64, error: Error, how: Closing) {
         if state.stop(error) {
             self.session.send(&Message::CloseQueue { queue: id, how });
@@ -92,7 +93,9 @@ impl Queues {
 
     /// Stops a sealed queue once all that it has posted has landed.
     pub fn stop_when_drained(self: &Arc<Self>, queue: &OpenQueue, how: Closing) {
-        let (queues, id, state) = (self.clone(), queue.id, queue.state.visitor());
+        let queues = self.clone();
+        let id = queue.id;
+        let state = queue.state.visitor();
         let mut drain = Drain::of(vec![state.clone()]);
         self.session.context.worker.repeat(move || {
             let is_done = drain.is_done(&queues.session);
@@ -110,7 +113,9 @@ impl Queues {
         if let Some(stats) = queue.state.enter(final_stats) {
             return self.unlist(queue.id, stats);
         }
-        let (queues, id, state) = (self.clone(), queue.id, queue.state.visitor());
+        let queues = self.clone();
+        let id = queue.id;
+        let state = queue.state.visitor();
         self.session.context.worker.repeat(move || {
             let Some(stats) = state.visit(final_stats) else { return false };
             queues.unlist(id, stats);

@@ -26,6 +26,8 @@ const MAX_UNCLAIMED_DESCRIPTORS: usize = 4;
 /// A message and its descriptor. That is missing also if this process had no room for one more.
 pub(super) type Received = (Message, Option<OwnedFd>);
 
+/// The socket of one session, which keeps it under a lock. Sending never blocks and never fails: what the socket does
+/// not take waits here, and a failure shows when the socket is next read.
 pub(super) struct ControlSocket {
     socket: Socket,
     /// A node's connection to itself reads from the other end of a pair.
@@ -42,7 +44,9 @@ pub(super) struct ControlSocket {
 impl ControlSocket {
     pub fn new(socket: Socket, far_end: Option<Socket>, reactor: Arc<Reactor>, token: Token) -> Self {
         let _ = socket.set_tcp_nodelay(true);
-        let (unsent, input, descriptors) = (VecDeque::new(), Vec::new(), VecDeque::new());
+        let unsent = VecDeque::new();
+        let input = Vec::new();
+        let descriptors = VecDeque::new();
         Self { socket, far_end, reactor, token, unsent, unsent_bytes: 0, waits_to_send: false, input, descriptors }
     }
 
@@ -55,7 +59,9 @@ impl ControlSocket {
     }
 
     pub fn unwatch(&self) {
-        self.sockets().for_each(|socket| self.reactor.poller.unwatch(socket.as_fd()));
+        for socket in self.sockets() {
+            self.reactor.poller.unwatch(socket.as_fd());
+        }
     }
 
     pub fn send(&mut self, message: &Message, descriptor: Option<OwnedFd>) {
@@ -73,7 +79,9 @@ impl ControlSocket {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut ancillary = SendAncillaryBuffer::new(&mut space);
             let rights = descriptor.as_ref().map(|descriptor| [descriptor.as_fd()]);
-            rights.as_ref().map(|rights| ancillary.push(SendAncillaryMessage::ScmRights(rights)));
+            if let Some(rights) = rights.as_ref() {
+                ancillary.push(SendAncillaryMessage::ScmRights(rights));
+            }
             match rustix::net::sendmsg(&self.socket, &[IoSlice::new(frame)], &mut ancillary, SendFlags::NOSIGNAL) {
                 Ok(count) => {
                     self.unsent_bytes -= count + descriptor.take().map_or(0, |_| DESCRIPTOR_COST);
@@ -101,7 +109,8 @@ impl ControlSocket {
     }
 
     pub fn finish_sending(&mut self) {
-        (self.unsent, self.unsent_bytes) = (VecDeque::new(), 0);
+        self.unsent = VecDeque::new();
+        self.unsent_bytes = 0;
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
@@ -116,7 +125,8 @@ impl ControlSocket {
         let mut buffer = [0; 16 << 10];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let (socket, parts) = (self.far_end.as_ref().unwrap_or(&self.socket), &mut [IoSliceMut::new(&mut buffer)]);
+        let socket = self.far_end.as_ref().unwrap_or(&self.socket);
+        let parts = &mut [IoSliceMut::new(&mut buffer)];
         let received = match rustix::net::recvmsg(socket, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),

@@ -10,6 +10,8 @@ type Task = Box<dyn FnMut() -> bool + Send>;
 const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
+/// The handle to a node's worker thread. Its tasks may block for a while, but none may wait for a peer: such a task
+/// returns false, and is called again later.
 pub(super) struct Worker(Sender<Option<Task>>);
 
 impl Worker {
@@ -22,7 +24,12 @@ impl Worker {
     /// Jobs run in the order given.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
         let mut job = Some(job);
-        self.repeat(move || job.take().map(|job| job()).is_some());
+        self.repeat(move || {
+            if let Some(job) = job.take() {
+                job();
+            }
+            true
+        });
     }
 
     pub fn repeat(&self, task: impl FnMut() -> bool + Send + 'static) {
@@ -39,7 +46,8 @@ impl Worker {
 fn work(receiver: &Receiver<Option<Task>>) {
     // A user's destructor may panic, and the node must outlive that.
     let is_done = |task: &mut Task| catch_unwind(AssertUnwindSafe(task)).unwrap_or(true);
-    let (mut unfinished, mut pause) = (Vec::<Task>::new(), FIRST_PAUSE);
+    let mut unfinished = Vec::<Task>::new();
+    let mut pause = FIRST_PAUSE;
     loop {
         let first = match receiver.recv_timeout(if unfinished.is_empty() { Duration::MAX } else { pause }) {
             Err(RecvTimeoutError::Disconnected) => return,

@@ -103,7 +103,8 @@ impl Arenas {
     }
 
     fn carve(&self, len: usize) -> Result<(Arc<Region>, usize, bool)> {
-        let (mut state, is_for_large) = (lock(&self.state), len >= LARGE_FROM);
+        let mut state = lock(&self.state);
+        let is_for_large = len >= LARGE_FROM;
         loop {
             for arena in state.shared.values_mut().rev().filter(|arena| arena.is_for_large == is_for_large) {
                 if let Some(start) = arena.free.take(len) {

@@ -38,7 +38,8 @@ impl Ranges {
             && at + before == start
         {
             self.remove(at, before);
-            (start, len) = (at, len + before);
+            start = at;
+            len += before;
         }
         self.insert(start, len);
         (start, len)

@@ -96,13 +96,15 @@ accumulators!(f32, f64 => {
 
     #[inline(always)]
     fn least(self, other: Self) -> Self {
-        let (one, another) = (if self < other { self } else { other }, if other < self { other } else { self });
+        let one = if self < other { self } else { other };
+        let another = if other < self { other } else { self };
         if self.is_nan() | other.is_nan() { Self::NAN } else { Self::from_bits(one.to_bits() | another.to_bits()) }
     }
 
     #[inline(always)]
     fn greatest(self, other: Self) -> Self {
-        let (one, another) = (if self > other { self } else { other }, if other > self { other } else { self });
+        let one = if self > other { self } else { other };
+        let another = if other > self { other } else { self };
         if self.is_nan() | other.is_nan() { Self::NAN } else { Self::from_bits(one.to_bits() & another.to_bits()) }
     }
 
@@ -308,12 +310,14 @@ fn lanes<W, A, B, O>(
     let pairs = first.as_chunks().0.iter().zip(out.as_chunks_mut().0);
     if let Some(second) = second {
         for ((first, out), second) in pairs.zip(second.as_chunks().0) {
-            let (first, second) = (A::widen_lanes(first, with), B::widen_lanes(second, with));
+            let first = A::widen_lanes(first, with);
+            let second = B::widen_lanes(second, with);
             *out = O::narrow_lanes(from_fn(|lane| combine(first[lane], second[lane])), with);
         }
     } else {
         for (first, out) in pairs {
-            let (first, second) = (A::widen_lanes(first, with), O::widen_lanes(out, with));
+            let first = A::widen_lanes(first, with);
+            let second = O::widen_lanes(out, with);
             *out = O::narrow_lanes(from_fn(|lane| combine(first[lane], second[lane])), with);
         }
     }

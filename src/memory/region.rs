@@ -18,6 +18,10 @@ pub(crate) enum Access {
     Everyone,
 }
 
+/// One range of memory that a device registers whole, and that a peer maps whole if it is a memory file.
+///
+/// Every [`Extent`] inside it holds it. Its memory stays valid until the last of those is dropped, and its
+/// registrations end before that memory does.
 pub(crate) struct Region {
     /// Registrations with devices. Declared first, so that they end before the memory does.
     pub attachments: Mutex<Vec<Box<dyn Any + Send>>>,
@@ -43,7 +47,8 @@ impl Region {
     /// The `len` bytes from `start`, if this region is a mapping and holds them.
     pub fn extent(self: &Arc<Self>, start: usize, len: usize, keeper: Option<Keeper>) -> Option<Extent> {
         let mapping = self.mapping.as_ref().filter(|_| start <= self.len && len <= self.len - start)?;
-        let (ptr, writable) = (mapping.ptr().wrapping_add(start), self.access > Access::Nobody);
+        let ptr = mapping.ptr().wrapping_add(start);
+        let writable = self.access > Access::Nobody;
         Some(Extent { ptr, len, writable, region: self.clone(), _keeper: keeper })
     }
 }
@@ -81,7 +86,8 @@ impl Extent {
     }
 
     pub fn adopt<T: bytemuck::Pod + Send + Sync>(mut values: Vec<T>, access: Access) -> Self {
-        let (ptr, len) = (values.as_mut_ptr().cast(), size_of_val(values.as_slice()));
+        let ptr = values.as_mut_ptr().cast();
+        let len = size_of_val(values.as_slice());
         // SAFETY: moving a vector does not move its elements, and nobody reaches them through it again.
         unsafe { Self::foreign(ptr, len, access, Arc::new(values), None) }
     }

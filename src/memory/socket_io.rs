@@ -18,7 +18,8 @@ impl Socket {
         // SAFETY: an all-zero `msghdr` is valid, and the kernel only reads the two spans.
         counted(unsafe {
             let mut message: libc::msghdr = std::mem::zeroed();
-            (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            message.msg_iov = parts.as_mut_ptr();
+            message.msg_iovlen = 2;
             libc::sendmsg(self.as_raw_fd(), &message, flags)
         })
     }

@@ -146,7 +146,8 @@ impl<T: Element> RawSlice<'_, T> {
     }
 }
 
-/// What can be copied from: a slice, array or vector by reference, a [`Segment`](crate::Segment), a [`Slice`] or a [`RawSlice`].
+/// What can be copied from: a slice, array or vector by reference, a [`Segment`](crate::Segment), a [`Slice`] or a
+/// [`RawSlice`].
 ///
 /// A segment is used where it is, and may be reused once the operation's [`Ticket`](crate::Ticket) is done. The
 /// others may be reused when the call returns.

@@ -29,7 +29,8 @@ pub(crate) struct Membership {
 impl Membership {
     /// A job `is_agreed` if every rank is known to make it.
     pub fn new(node: &Node, rank: usize, addresses: Arc<[String]>, is_agreed: bool) -> Self {
-        let (core, job) = (node.core().clone(), Arc::new(JobState::new(rank, addresses, node.id(), is_agreed)));
+        let core = node.core().clone();
+        let job = Arc::new(JobState::new(rank, addresses, node.id(), is_agreed));
         if core.context.check_running().is_ok() {
             core.jobs.add(&job, &core.peers());
         }
@@ -76,7 +77,8 @@ impl Membership {
 
     /// Makes the next part of `family`. Its `members` are sorted, or `None` for every rank.
     pub fn part(&self, family: u64, members: Option<Box<[usize]>>) -> Part {
-        let (job, calls) = (self.state().clone(), Arc::<AtomicU64>::default());
+        let job = self.state().clone();
+        let calls = Arc::<AtomicU64>::default();
         let is_whole = members.as_ref().is_none_or(|members| members.len() == job.addresses.len());
         Part { id: job.add_part(family, members, calls.clone()), job, core: self.life.core.clone(), calls, is_whole }
     }
@@ -130,7 +132,8 @@ pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
 
 /// A rank that cannot be told in time has died or fallen silent, which the next job finds out when it needs that rank.
 fn in_parallel<T: Send>(items: Vec<T>, deadline: Deadline, tell: impl Fn(T) -> Result<()> + Sync) {
-    let (couriers, items) = (items.len().min(COURIERS), Mutex::new(items));
+    let couriers = items.len().min(COURIERS);
+    let items = Mutex::new(items);
     let next = || lock(&items).pop().filter(|_| !deadline.remaining().is_zero());
     let deliver = || {
         while let Some(item) = next() {

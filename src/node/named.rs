@@ -55,7 +55,9 @@ pub(super) fn push<'n>(
     names.extend(notify.map(|(name, _)| name));
     let mut targets = resolve(peer, &names)?;
     let notify = notify.and_then(|(_, id)| Some((targets.pop()?, id)));
-    notify.iter().try_for_each(|(target, id)| target.meta.check_counter(&target.name, *id))?;
+    if let Some((target, id)) = &notify {
+        target.meta.check_counter(&target.name, *id)?;
+    }
     let checked = |(tensor, target): (_, Arc<Target>)| match target.meta.read_only {
         true => Err(Error::ReadOnly { name: target.name.to_string() }),
         false => plan(&peer.session, tensor, target),
@@ -64,8 +66,12 @@ pub(super) fn push<'n>(
     QueueHandle::with_spare(peer, |handle| {
         let mut staging = Vec::new();
         handle.set_holding(true);
-        transfers.into_iter().try_for_each(|transfer| write(handle, transfer, &mut staging))?;
-        notify.iter().try_for_each(|(target, id)| handle.write(Span::EMPTY, None, target, 0, Some(*id)).map(drop))?;
+        for transfer in transfers {
+            write(handle, transfer, &mut staging)?;
+        }
+        if let Some((target, id)) = &notify {
+            handle.write(Span::EMPTY, None, target, 0, Some(*id))?;
+        }
         handle.set_holding(false);
         handle.flush()
     })
@@ -93,7 +99,10 @@ pub(super) fn pull(peer: &Arc<PeerState>, names: Vec<&str>, tensors: Vec<Tensor<
         let refusal = || {
             Error::InvalidArgument(format!("cannot pull {:?} into a tensor that is not writable", transfer.target.name))
         };
-        transfer.memory.writable.ok_or_else(refusal).map(drop).map(|()| transfer)
+        if transfer.memory.writable.is_none() {
+            return Err(refusal());
+        }
+        Ok(transfer)
     };
     let mut transfers = tensors.into_iter().zip(resolve(peer, &names)?).map(checked).collect::<Result<Vec<_>>>()?;
     QueueHandle::with_spare(peer, |handle| {

@@ -13,7 +13,8 @@ use crate::transport::Route;
 
 /// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
 ///
-/// It displays as errors name it: its label, process, host and address. Peers compare and hash by their [`id`](Self::id).
+/// It displays as errors name it: its label, process, host and address. Peers compare and hash by their
+/// [`id`](Self::id).
 #[derive(Clone)]
 pub struct Peer(pub(super) PeerHandle);
 

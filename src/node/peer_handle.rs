@@ -20,7 +20,7 @@ pub(super) struct PeerHandle {
 }
 
 impl PeerHandle {
-    /// The mark of the rings that it opens and takes. Those of a job that has been left are the node's own.
+    /// The job that its channels belong to. Once that job has been left, the program's own channels belong to none.
     pub fn scope(&self) -> Option<Scope> {
         let seat = self.seat.as_ref()?;
         let is_the_programs = seat.scope.part.is_none() && self.role == Role::Plain;

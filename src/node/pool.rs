@@ -77,7 +77,8 @@ impl Pool {
         }
         let extent = parent.extent.narrow(span).expect("a slice lies in its segment");
         // One word must not be reached by two mechanisms.
-        let (len, nic_atomics) = (span.len() / size_of::<T>(), parent.atomic_unit.is_some());
+        let len = span.len() / size_of::<T>();
+        let nic_atomics = parent.atomic_unit.is_some();
         self.publish(name, len, Some(extent.address()), &options, nic_atomics, |_| Ok(extent.clone()))
     }
 

@@ -19,7 +19,7 @@ use crate::transport::{Action, Target};
 /// A posted operation. When it is [done](Queue::wait), its source may be reused, or the data read has arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
-    mark: Completion,
+    completion: Completion,
     queue: u32,
 }
 
@@ -29,8 +29,8 @@ pub struct Ticket {
 ///   writes. Nothing else is ordered: writes that overlap need a [`flush`](Self::flush) between them.
 /// - What is posted makes progress with no further call. A full queue waits for room.
 /// - A bad argument moves no byte and leaves the queue usable, as does a time-out before an operation was accepted.
-/// - A write from a segment, or a read into one, belongs to the queue once it is accepted. Its post returns then, and the
-///   queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that does not block.
+/// - A write from a segment, or a read into one, belongs to the queue once it is accepted. Its post returns then, and
+///   the queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that does not block.
 /// - A time-out in the middle of an atomic, or of an operation on plain memory, fails the queue for good. What was
 ///   posted before still lands.
 /// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out.
@@ -96,10 +96,11 @@ impl Queue {
         notify: Option<u32>,
     ) -> Result<Ticket> {
         match self.write_now(source, destination, notify) {
-            Some(mark) => Ok(Ticket { mark, queue: self.serial }),
+            Some(completion) => Ok(Ticket { completion, queue: self.serial }),
             None => {
                 // Made anew from its parts, or the compiler would keep the source in memory on the fast path too.
-                let (source, Range { start, end }) = (source.rebuilt(), destination.range);
+                let source = source.rebuilt();
+                let Range { start, end } = destination.range;
                 self.write_slowly(source, destination.target, start, end, notify)
             }
         }
@@ -137,9 +138,12 @@ impl Queue {
         let from = source.readable()?;
         let offset = destination.offset(from.span.len(), true)?;
         self.check(target, true)?;
-        notify.map_or(Ok(()), |id| target.meta.check_counter(&target.name, id))?;
-        let mark = self.handle.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
-        Ok(Ticket { mark, queue: self.serial })
+        if let Some(id) = notify {
+            target.meta.check_counter(&target.name, id)?;
+        }
+        let completion =
+            self.handle.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
+        Ok(Ticket { completion, queue: self.serial })
     }
 
     /// Adds one to counter `id` of `segment`, after all earlier operations of this queue.
@@ -149,7 +153,7 @@ impl Queue {
         self.check(target, false)?;
         target.meta.check_counter(&target.name, id)?;
         Ok(Ticket {
-            mark: self.handle.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
+            completion: self.handle.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
             queue: self.serial,
         })
     }
@@ -164,8 +168,8 @@ impl Queue {
         let (source, into) = (source.into(), destination.writable()?);
         let offset = source.offset(into.span.len(), false)?;
         self.check(source.target, false)?;
-        let mark = self.handle.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
-        Ok(Ticket { mark, queue: self.serial })
+        let completion = self.handle.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
+        Ok(Ticket { completion, queue: self.serial })
     }
 
     /// Adds `amount` to a 64-bit word, wrapping, and returns its old value.
@@ -232,27 +236,27 @@ impl Queue {
     /// Waits until the source of that operation may be reused, or the data that it reads has arrived.
     #[inline(always)]
     pub fn wait(&mut self, ticket: Ticket) -> Result<()> {
-        match self.mark(ticket)? {
+        match self.completion(ticket)? {
             Completion::Done => Ok(()),
-            mark => self.wait_for(mark),
+            completion => self.wait_for(completion),
         }
     }
 
     #[inline(never)]
-    fn wait_for(&mut self, mark: Completion) -> Result<()> {
-        self.handle.until(&|| "an operation".into(), |state| state.poll(mark))
+    fn wait_for(&mut self, completion: Completion) -> Result<()> {
+        self.handle.until(&|| "an operation".into(), |state| state.poll(completion))
     }
 
     /// As [`wait`](Self::wait), without waiting.
     pub fn is_done(&mut self, ticket: Ticket) -> Result<bool> {
-        let mark = self.mark(ticket)?;
-        self.handle.poll(|state| state.poll(mark)).map(|done| done.is_some())
+        let completion = self.completion(ticket)?;
+        self.handle.poll(|state| state.poll(completion)).map(|done| done.is_some())
     }
 
     #[inline(always)]
-    fn mark(&self, ticket: Ticket) -> Result<Completion> {
+    fn completion(&self, ticket: Ticket) -> Result<Completion> {
         if ticket.queue == self.serial {
-            Ok(ticket.mark)
+            Ok(ticket.completion)
         } else {
             Err(Error::InvalidArgument("the ticket is another queue's".into()))
         }

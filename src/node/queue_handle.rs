@@ -16,8 +16,8 @@ use crate::transport::{Action, Fault, Local, Operation, Step, Target};
 
 /// The poster's handle to one [`QueueState`], which it alone enters as the owner of the lock.
 ///
-/// Each blocking call is a step of that state, repeated in a wait. The handle keeps nothing about an operation, so a call
-/// that ends early leaves only what the queue itself can finish or give up.
+/// Each blocking call is a step of that state, repeated in a wait. The handle keeps nothing about an operation, so a
+/// call that ends early leaves only what the queue itself can finish or give up.
 ///
 /// Dropping a bare handle leaves its queue open, so it is kept in a [`ClosesOnDrop`] unless it is a spare one.
 pub(super) struct QueueHandle {
@@ -201,8 +201,8 @@ impl QueueHandle {
 
     /// Fails this queue for good, after `error` ended an operation half way. What was posted before still lands.
     ///
-    /// `posted` is that operation's completion, if its post has returned. If the operation turns out to be finished, this
-    /// gives its result instead of the error, and the queue stays usable.
+    /// `posted` is that operation's completion, if its post has returned. If the operation turns out to be finished,
+    /// this gives its result instead of the error, and the queue stays usable.
     pub fn give_up(&mut self, error: Error, posted: Option<Completion>) -> Result<Completion> {
         if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) {
             self.stop(error.clone(), Closing::Failed);

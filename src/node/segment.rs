@@ -116,7 +116,9 @@ impl<T: Element> Segment<T> {
 
     /// Adds one to counter `id`, as a peer's notification does.
     pub fn notify(&self, id: u32) -> Result<()> {
-        self.check_counter(id).map(|()| self.entry.counters.add(id, 1))
+        self.check_counter(id)?;
+        self.entry.counters.add(id, 1);
+        Ok(())
     }
 
     #[inline]
@@ -173,8 +175,14 @@ impl<T: Element> Segment<T> {
             if !last {
                 return Ok(poll());
             }
-            let found = peer.map_or_else(|| Ok(poll()), |peer| peer.session().unless_ended(&poll))?;
-            found.map_or_else(|| self.entry.check_live().map(|()| None), |found| Ok(Some(found)))
+            let found = match peer {
+                Some(peer) => peer.session().unless_ended(&poll)?,
+                None => poll(),
+            };
+            if found.is_none() {
+                self.entry.check_live()?;
+            }
+            Ok(found)
         })
     }
 

@@ -63,7 +63,8 @@ impl<'a> Tensor<'a> {
         Self { shape: Some(shape.into()), ..self }
     }
 
-    /// Where the elements lie, if not row by row: the index of the first, and the step in elements along each dimension.
+    /// Where the elements lie, if not row by row: the index of the first, and the step in elements along each
+    /// dimension.
     pub fn strides(self, first: usize, strides: &[isize]) -> Self {
         Self { strides: Some((first, strides.into())), ..self }
     }
@@ -75,7 +76,9 @@ impl<'a> Tensor<'a> {
 
     /// Checks this against `target`, and returns its memory with the local and the remote walk.
     pub(super) fn plan(self, target: &Target) -> Result<(Memory<'a>, Walk, Walk)> {
-        let (memory, meta, size) = (self.memory?, &target.meta, self.dtype.size());
+        let memory = self.memory?;
+        let meta = &target.meta;
+        let size = self.dtype.size();
         if !self.dtype.pairs_with(meta.dtype) {
             return Err(meta.dtype.mismatch(self.dtype, &target.name));
         }
@@ -95,7 +98,8 @@ impl<'a> Tensor<'a> {
                 && shape.iter().zip(start).zip(&meta.shape).all(inside)
         });
         if !fits {
-            let (actual, requested) = (meta.shape.clone(), shape.iter().copied().take(MAX_DIMENSIONS + 1).collect());
+            let actual = meta.shape.clone();
+            let requested = shape.iter().copied().take(MAX_DIMENSIONS + 1).collect();
             return Err(Error::ShapeMismatch {
                 name: target.name.to_string(),
                 actual,
@@ -111,7 +115,8 @@ impl<'a> Tensor<'a> {
         let local = local.ok_or_else(|| {
             let strides =
                 self.strides.as_ref().map(|(first, steps)| format!(" and strides {steps:?} from element {first}"));
-            let (name, strides) = (&target.name, strides.unwrap_or_default());
+            let name = &target.name;
+            let strides = strides.unwrap_or_default();
             Error::InvalidArgument(format!(
                 "the {bytes} bytes given for {name:?} are not {} of shape {shape:?}{strides}",
                 self.dtype
@@ -168,7 +173,8 @@ impl Walk {
         for (&extent, &stride) in shape.iter().zip(strides).rev().filter(|(extent, _)| **extent > 1) {
             let step = stride.checked_mul(size as isize)?;
             let reach = step.checked_mul(extent as isize - 1)?;
-            (lowest, highest) = (lowest.checked_add_signed(reach.min(0))?, highest.checked_add_signed(reach.max(0))?);
+            lowest = lowest.checked_add_signed(reach.min(0))?;
+            highest = highest.checked_add_signed(reach.max(0))?;
             walk.left *= extent;
             if walk.outer.is_empty() && step == walk.run as isize {
                 walk.run *= extent;
@@ -183,7 +189,8 @@ impl Walk {
     #[inline]
     pub fn take(&mut self, most: usize) -> (usize, usize) {
         let piece = (self.run_start + self.taken, most.min(self.run - self.taken));
-        (self.taken, self.left) = (self.taken + piece.1, self.left - piece.1);
+        self.taken += piece.1;
+        self.left -= piece.1;
         if self.taken == self.run {
             self.taken = 0;
             for (index, extent, step) in &mut self.outer {

@@ -1,6 +1,6 @@
 //! What is built on paths: queues, their order, and channels.
 //!
-//! A protocol decides from a path's capabilities. It makes no system call of its own, reads no clock and never waits, so
+//! A protocol decides from a path's capabilities. It does no I/O, keeps no time and never waits, so
 //! a test can drive it over a model of a path.
 
 pub(crate) mod channel;

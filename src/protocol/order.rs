@@ -1,7 +1,7 @@
 //! Which path an operation takes, and what keeps a queue's order between its two paths.
 //!
-//! A queue promises that a notification or an atomic takes effect after all its earlier operations, and that a read sees
-//! its earlier writes. Each path keeps some of that by itself, as its [`Ordering`] says. The rest is done here.
+//! A queue promises that a notification or an atomic takes effect after all its earlier operations, and that a read
+//! sees its earlier writes. Each path keeps some of that by itself, as its [`Ordering`] says. The rest is done here.
 
 use crate::transport::{Action, Capabilities, Ordering, Target};
 

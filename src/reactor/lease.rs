@@ -9,8 +9,8 @@ use crate::sys::lock;
 
 /// The right of waiting threads to serve the streams and devices themselves, so that no message costs a hand-off.
 ///
-/// While it is held, those do not wake the progress thread. It is taken by a thread that waits and finds traffic. It ends
-/// when such a thread goes to sleep, or after a tick in which no thread waited or nothing moved.
+/// While it is held, those do not wake the progress thread. It is taken by a thread that waits and finds traffic. It
+/// ends when such a thread goes to sleep, or after a tick in which no thread waited or nothing moved.
 #[derive(Default)]
 pub(super) struct Lease {
     is_held: AtomicBool,

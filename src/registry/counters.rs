@@ -16,11 +16,13 @@ const SLOTS: usize = 1 << SLOT_BITS;
 /// Counters are handed out in blocks, so that two segments never share a cache line.
 const BLOCK: usize = 16;
 const EVENTS: usize = 256;
-/// The first events are given to no segment by turns. Channels share them on purpose.
+/// Segments take the event counts in turn, except the first ones. Those are for the channels that one thread waits on
+/// together.
 const SHARED_EVENTS: u64 = 2;
 const WORDS_PER_LINE: usize = 8;
 
-// The table in words: the events, a line each; then for each block the number of its event; then the counters.
+// The table has three parts, measured here in words: the event counts, each on a cache line of its own; the number of
+// each block's event count; and the counters.
 const EVENT_NUMBERS: usize = EVENTS * WORDS_PER_LINE;
 const COUNTERS: usize = EVENT_NUMBERS + SLOTS / BLOCK;
 const BYTES: usize = (COUNTERS + SLOTS) * 8;
@@ -46,7 +48,7 @@ impl Table {
         &self.0.words()[COUNTERS + slot as usize % SLOTS]
     }
 
-    /// The event that all counters of this slot's segment share.
+    /// The event count that all counters of this slot's segment share.
     #[inline]
     pub fn event(&self, slot: u32) -> &EventCount {
         self.numbered_event(self.event_number(slot).load(Relaxed))
@@ -68,6 +70,7 @@ impl Table {
     }
 }
 
+/// Hands out the slots of a node's own [`Table`]. Every [`Counters`] holds it, so the table outlives them all.
 pub(crate) struct Allocator {
     pub table: Table,
     state: Mutex<State>,
@@ -97,7 +100,8 @@ impl Allocator {
             Error::Exhausted(format!("cannot have {count} more counters: a node has {SLOTS}. Release some names."))
         })?;
         if first + blocks > state.committed_blocks {
-            let (from, to) = (state.committed_blocks, (first + blocks).next_multiple_of(32));
+            let from = state.committed_blocks;
+            let to = (first + blocks).next_multiple_of(32);
             mapping
                 .commit((EVENT_NUMBERS + from) * 8, (to - from) * 8)
                 .and_then(|()| mapping.commit((COUNTERS + from * BLOCK) * 8, (to - from) * BLOCK * 8))
@@ -138,7 +142,8 @@ impl Counters {
         self.allocator.table.add(self.first + id, amount);
     }
 
-    /// Makes the first counter ring one of the shared events. It is called before anything can add to that counter.
+    /// Makes the first counter wake one of the shared event counts. It is called before anything can add to that
+    /// counter.
     pub fn share_event(&self, number: u64) {
         self.allocator.table.event_number(self.first).store(number, Relaxed);
     }

@@ -44,7 +44,8 @@ impl Meta {
         if !matches!(self.dtype, DType::U64 | DType::I64 | DType::U8 | DType::Bytes) {
             return Err(self.dtype.mismatch(DType::U64, name));
         }
-        let (end, len) = (index.saturating_add(8 / size), self.bytes / size);
+        let end = index.saturating_add(8 / size);
+        let len = self.bytes / size;
         if end > len {
             return Err(Error::OutOfBounds { name: name.into(), start: index, end, len });
         }
@@ -94,6 +95,10 @@ pub(crate) trait AtomicUnit: Send + Sync {
     fn apply(&self, entry: &Entry, offset: usize, atomic: Atomic) -> Result<u64>;
 }
 
+/// A segment, a channel's ring or a queue's own memory, with its counters.
+///
+/// The [`Registry`](super::Registry) holds it while peers may reach it, and each handle of the program holds it too.
+/// Only its users and its cached key ever change. Dropping the last reference may run a user's destructor.
 pub(crate) struct Entry {
     /// Never reused, so a stale handle cannot reach a newer segment of the same name.
     pub id: u64,

@@ -54,6 +54,10 @@ pub(crate) struct Publication<'a> {
 
 type Names = HashMap<Arc<str>, Arc<Entry>>;
 
+/// The entries of one node, by name for look-ups and by id for peers' operations.
+///
+/// The node's context owns it. An entry loses its name at its release, and stays reachable by id until it is retired.
+/// No id is used twice. It knows nothing of peers, and drops no entry under a lock.
 pub(crate) struct Registry {
     tag: u64,
     /// `None` once closed, so that a call that a close has overtaken does not take the pool for empty.
@@ -97,7 +101,9 @@ impl Registry {
 
     /// Takes back the number of a user that has no queue left, so that its next holder is marked nowhere.
     pub fn remove_user(&self, user: User) {
-        self.reachable().values().for_each(|entry| entry.users.unmark(user));
+        for entry in self.reachable().values() {
+            entry.users.unmark(user);
+        }
         lock(&self.user_numbers).give_back(user.number(), 1);
     }
 
@@ -149,7 +155,8 @@ impl Registry {
         counters: Counters,
         atomic_unit: Option<Arc<dyn AtomicUnit>>,
     ) -> Arc<Entry> {
-        let (id, device_key) = (self.next_id.fetch_add(1, Relaxed), AtomicU64::new(0));
+        let id = self.next_id.fetch_add(1, Relaxed);
+        let device_key = AtomicU64::new(0);
         Arc::new(Entry {
             id,
             name: name.into(),

@@ -14,7 +14,7 @@ const TAG: u64 = !0 << 32;
 const NEAR: usize = 31;
 const WORDS: usize = 16;
 
-/// The queues to one peer.
+/// The queues to one peer, as one bit among an entry's [`Users`]. A session has one for as long as it lives.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct User {
     /// The bits of the state word that a post looks at. There are none if this user's own bit is elsewhere.
@@ -59,12 +59,15 @@ impl Users {
     /// A user's word and its bit there. Unless it `makes` that word, there may be none.
     fn bit(&self, user: User, makes: bool) -> Option<(&AtomicU64, u64)> {
         let Some(index) = user.number().checked_sub(NEAR) else { return Some((&self.state, 1 << user.number())) };
-        let (mut link, mut word) = (&self.far, index / 64);
+        let (mut next, mut word) = (&self.far, index / 64);
         loop {
-            let users = if makes { link.get_or_init(Box::default) } else { link.get()? };
+            let users = if makes { next.get_or_init(Box::default) } else { next.get()? };
             match users.words.get(word) {
                 Some(word) => return Some((word, 1 << (index % 64))),
-                None => (link, word) = (&users.next, word - WORDS),
+                None => {
+                    next = &users.next;
+                    word -= WORDS;
+                }
             }
         }
     }
@@ -92,14 +95,19 @@ impl Users {
         self.state.load(Relaxed) & TAG == tag
     }
 
-    /// Either a release finds this mark, or the caller finds the release afterwards.
+    /// The caller looks for a release after this. So either that release finds the mark, or the caller finds the
+    /// release.
     pub(super) fn mark(&self, user: User) {
-        self.bit(user, true).map(|(word, bit)| word.fetch_or(bit, SeqCst));
+        if let Some((word, bit)) = self.bit(user, true) {
+            word.fetch_or(bit, SeqCst);
+        }
         fence(SeqCst);
     }
 
     pub(super) fn unmark(&self, user: User) {
-        self.bit(user, false).map(|(word, bit)| word.fetch_and(!bit, Relaxed));
+        if let Some((word, bit)) = self.bit(user, false) {
+            word.fetch_and(!bit, Relaxed);
+        }
     }
 
     pub(super) fn release(&self) {

@@ -31,8 +31,8 @@ unsafe impl<T: Send> Sync for Inner<T> {}
 
 /// A mutex that is biased towards one thread at a time: whoever has this handle, which cannot be cloned.
 ///
-/// Other threads reach the value through a [`Visitor`]. A visit takes microseconds, and waits while the owner is inside.
-/// The value lives until the owner's handle and all visitors are dropped.
+/// Other threads reach the value through a [`Visitor`]. A visit takes microseconds, and waits while the owner is
+/// inside. The value lives until the owner's handle and all visitors are dropped.
 pub(crate) struct BiasedLock<T>(Arc<Inner<T>>);
 
 /// A handle to a [`BiasedLock`] for any thread but its owner.
@@ -49,8 +49,8 @@ impl Drop for Leave<'_> {
 }
 
 impl<T> Inner<T> {
-    /// A visitor sets `contended` and then reads `owner_inside`. The owner does the reverse, with a fence on both sides.
-    /// So either the owner sees the visitor's flag and gives `None`, or the visitor sees the owner's and waits.
+    /// A visitor sets `contended` and then reads `owner_inside`. The owner does the reverse, with a fence on both
+    /// sides. So either the owner sees the visitor's flag and gives `None`, or the visitor sees the owner's and waits.
     #[inline(always)]
     fn enter_uncontended(&self) -> Option<Leave<'_>> {
         self.owner_inside.store(true, Relaxed);
@@ -94,8 +94,8 @@ impl<T> BiasedLock<T> {
     pub fn enter<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> R {
         let inner = &*self.0;
         let _inside = inner.enter_uncontended().ok_or_else(|| inner.wait_for_visitor());
-        // SAFETY: `_inside` is the owner's flag, for which visitors wait, or else the mutex, which they hold. `&mut self`
-        // rules out a second owner.
+        // SAFETY: `_inside` is the owner's flag, for which visitors wait, or else the mutex, which they hold. `&mut
+        // self` rules out a second owner.
         body(unsafe { &mut *inner.value.get() })
     }
 }

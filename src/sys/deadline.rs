@@ -46,7 +46,8 @@ fn scoped<R>(scope: Scope, body: impl FnOnce() -> R) -> R {
 /// # Ok::<(), farwrite::Error>(())
 /// ```
 pub fn within<R>(limit: Duration, body: impl FnOnce() -> R) -> R {
-    let (scope, own) = (SCOPE.get(), Deadline { start: Instant::now(), limit });
+    let scope = SCOPE.get();
+    let own = Deadline { start: Instant::now(), limit };
     let deadline = scope.deadline.filter(|outer| outer.remaining() < limit).unwrap_or(own);
     scoped(Scope { deadline: Some(deadline), ..scope }, body)
 }

@@ -22,7 +22,8 @@ pub(crate) fn spawn_scoped<'scope, T: Send + 'scope>(
 
 /// A thread inherits its starter's mask. If it set its own, it could take a signal first.
 fn start<H>(name: &str, spawn: impl FnOnce(Builder) -> std::io::Result<H>) -> Result<H> {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut blocked = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: `sigfillset` fills the first set, and `pthread_sigmask` the second.
     unsafe {
         libc::sigfillset(blocked.as_mut_ptr());

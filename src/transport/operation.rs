@@ -69,8 +69,8 @@ pub(crate) struct Target {
     /// Our own mapping of it, if we have one.
     pub mapping: Option<Extent>,
     revoked: AtomicBool,
-    /// `session` while the segment may be written, and zero if it is revoked or read-only. So one comparison makes three
-    /// of a write's checks.
+    /// `session` while the segment may be written, and zero if it is revoked or read-only. So one comparison makes
+    /// three of a write's checks.
     writer: AtomicU64,
     me: Weak<Self>,
 }

@@ -180,6 +180,7 @@ pub(crate) struct Acceptance {
 
 /// The far end of a peer's path. Dropping it lets land what has arrived, and nothing after that.
 pub(crate) trait Endpoint: Send {
-    /// Adds `amount`, from 1 to [`MAX_CREDIT`], to the sender's counter in `slot`. False means that there is no room yet.
+    /// Adds `amount`, from 1 to [`MAX_CREDIT`], to the sender's counter in `slot`. False means that there is no room
+    /// yet.
     fn send_credit(&mut self, slot: u32, amount: u64) -> bool;
 }

@@ -40,7 +40,8 @@ fn send(socket: &mut TcpStream, message: &Message) -> io::Result<()> {
 
 fn authenticate(address: &str, secret: &str) -> io::Result<(TcpStream, Key)> {
     let refused = |why: handshake::Refusal| io::Error::other(why.to_string());
-    let (mut socket, nonce) = (TcpStream::connect(address)?, random().map_err(io::Error::other)?);
+    let mut socket = TcpStream::connect(address)?;
+    let nonce = random().map_err(io::Error::other)?;
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(Duration::from_secs(120)))?;
     let challenge = Challenge::decode(&read(&mut socket)?).map_err(refused)?;
@@ -54,7 +55,9 @@ impl RawPeer {
     pub fn connect(address: &str, secret: &str) -> io::Result<Self> {
         let (mut control, key) = authenticate(address, secret)?;
         let id = u64::from_ne_bytes(random().map_err(io::Error::other)?);
-        let (host, transport, liveness) = ("raw".into(), Transport::Tcp, Duration::MAX);
+        let host = "raw".into();
+        let transport = Transport::Tcp;
+        let liveness = Duration::MAX;
         let identity = Identity {
             id,
             address: "127.0.0.1:0".into(),
@@ -131,7 +134,8 @@ impl RawPeer {
 
     /// Makes a data connection that no queue has claimed, and returns it with its number.
     pub fn attach(&mut self) -> io::Result<(TcpStream, u64)> {
-        let ((mut stream, key), socket) = (authenticate(&self.address, &self.secret)?, self.next_id());
+        let (mut stream, key) = authenticate(&self.address, &self.secret)?;
+        let socket = self.next_id();
         send(&mut stream, &Message::Attach { node: self.id, socket, binding: handshake::binding(&self.key, &key) })?;
         receive(&mut stream).map(|_| (stream, socket))
     }

@@ -49,7 +49,7 @@ impl Jobs {
         }
     }
 
-    /// Makes `peer` the contact with `rank`, and returns the mark of the job's rings on it.
+    /// Makes `peer` the contact with `rank`, and returns the scope that the job's rings have with that peer.
     pub fn contact(&self, job: &JobState, rank: usize, peer: &Arc<PeerState>) -> Option<Scope> {
         lock(&self.0).number(peer, rank, job.key(rank, peer), Some(job));
         job.scope(rank, peer)
@@ -73,7 +73,9 @@ impl Jobs {
         let strangers: Vec<_> = contacts.iter().filter(|contact| !is_in_another(&contact.peer)).collect();
         drop(table);
         if ending != Ending::NodeClosed {
-            strangers.iter().for_each(|contact| contact.peer.session.set_rank(None));
+            for contact in strangers.iter() {
+                contact.peer.session.set_rank(None);
+            }
             for contact in &contacts {
                 contact.peer.mailboxes.discard_rings(|scope, _| contact.label.marks(scope));
             }
@@ -83,7 +85,9 @@ impl Jobs {
 
     pub(super) fn end_all(&self) {
         let jobs = lock(&self.0).live.clone();
-        jobs.iter().for_each(|job| drop(self.end(job, Ending::NodeClosed)));
+        for job in jobs.iter() {
+            let _ = self.end(job, Ending::NodeClosed);
+        }
     }
 
     /// Discards a peer's rings of this tag and scope that can have no receiver any more.
@@ -145,7 +149,9 @@ impl Jobs {
 
     /// A session has ended. Unless that was in good order or at this node's wish, its rank is lost.
     pub(super) fn lose_peer(&self, peer: &PeerState) {
-        lock(&self.0).live.iter().for_each(|job| job.check_contact(peer));
+        for job in lock(&self.0).live.iter() {
+            job.check_contact(peer);
+        }
     }
 }
 

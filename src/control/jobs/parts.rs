@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use crate::control::message::{Loss, Note, PartId};
 
+/// One rank's share in some ranks that make calls together, until it ends here.
 pub(super) struct Part {
     /// Sorted, or `None` for the whole job.
     members: Option<Box<[usize]>>,

@@ -14,7 +14,8 @@ use crate::control::message::{Label, Loss, Message, News, Note, PartId, Role, Sc
 use crate::error::Error;
 use crate::sys::lock;
 
-/// A rank that has gone may have done its share of a call first. If so everyone has come, and the call ends within this.
+/// A rank that has gone may have done its share of a call first. If so everyone has come, and the call ends within
+/// this.
 const GRACE: Duration = Duration::from_millis(500);
 
 /// How a job ends at a node.
@@ -102,7 +103,8 @@ fn split_id(address: &str) -> (&str, Option<u64>) {
 impl JobState {
     pub fn new(rank: usize, addresses: Arc<[String]>, node_id: u64, is_agreed: bool) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
-        let (serial, (established_at, has_ended, changes, state)) = (MADE.fetch_add(1, Relaxed), Default::default());
+        let serial = MADE.fetch_add(1, Relaxed);
+        let (established_at, has_ended, changes, state) = Default::default();
         let mut job =
             Self { rank, serial, addresses, node_id, sum: 0, is_agreed, established_at, has_ended, changes, state };
         job.sum = (0..job.addresses.len()).fold(0, |sum, rank| sum ^ job.entry(rank));
@@ -188,7 +190,9 @@ impl JobState {
         let contact = Contact { peer: peer.clone(), label, has_joined: false };
         contact.tell(News::Joined { to: rank });
         let mut state = lock(&self.state);
-        state.departures.values().filter_map(Departure::news).for_each(|news| contact.tell(news));
+        for news in state.departures.values().filter_map(Departure::news) {
+            contact.tell(news);
+        }
         state.contacts.insert(rank, contact);
     }
 
@@ -239,7 +243,9 @@ impl JobState {
             }
             News::Lost { .. } => {}
             News::Watching(id) => {
-                state.parts.note(id, || self.own_leaving()).inspect(|note| contact.tell(News::Ended(id, note.clone())));
+                if let Some(note) = state.parts.note(id, || self.own_leaving()) {
+                    contact.tell(News::Ended(id, note.clone()));
+                }
                 return true;
             }
             News::Ended(id, note) if !state.parts.is_made(id) => {
@@ -311,7 +317,9 @@ impl JobState {
     }
 
     pub fn watch_part(&self, id: PartId, rank: usize) {
-        lock(&self.state).contacts.get(&rank).inspect(|contact| contact.tell(News::Watching(id)));
+        if let Some(contact) = lock(&self.state).contacts.get(&rank) {
+            contact.tell(News::Watching(id));
+        }
     }
 
     pub(super) fn has_ended_part(&self, id: PartId) -> bool {
@@ -387,7 +395,9 @@ impl JobState {
         }
         let contacts = std::mem::take(&mut state.contacts);
         drop(state);
-        contacts.values().next().inspect(|contact| self.note_change(&contact.peer));
+        if let Some(contact) = contacts.values().next() {
+            self.note_change(&contact.peer);
+        }
         contacts
     }
 }
@@ -399,7 +409,11 @@ impl State {
         if self.departures.get(&departure.loss.rank).is_some_and(|known| !known.is_loss() || departure.is_loss()) {
             return;
         }
-        departure.news().inspect(|news| self.contacts.values().for_each(|contact| contact.tell(news.clone())));
+        if let Some(news) = departure.news() {
+            for contact in self.contacts.values() {
+                contact.tell(news.clone());
+            }
+        }
         self.departures.insert(departure.loss.rank, departure);
     }
 
@@ -426,6 +440,8 @@ impl State {
 
     fn tell_members(&self, part: &Part, id: PartId, note: &Note) {
         let members = self.contacts.iter().filter(|(rank, _)| part.includes(**rank));
-        members.for_each(|(_, contact)| contact.tell(News::Ended(id, note.clone())));
+        for (_, contact) in members {
+            contact.tell(News::Ended(id, note.clone()));
+        }
     }
 }

@@ -33,7 +33,8 @@ impl Session {
 
     /// The error that says that this peer is lost.
     pub fn loss(&self, reason: impl Into<String>) -> Error {
-        let (peer_id, rank) = (Some(self.identity.id), self.label().rank);
+        let peer_id = Some(self.identity.id);
+        let rank = self.label().rank;
         Error::PeerLost { peer: self.name(), reason: reason.into(), peer_id, rank }
     }
 

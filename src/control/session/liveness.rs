@@ -53,7 +53,8 @@ impl Liveness {
             Some(Outage::Silent) if self.silence > limit / 2 => return Verdict::Lost(silent("it")),
             Some(Outage::Silent) => return Verdict::Lost(silent("its data connection")),
             Some(Outage::Broken(reason)) if self.has_seen_outage => return Verdict::Lost(reason),
-            // A peer that leaves or dies breaks its paths too. Its control connection gets a tick to give a better reason.
+            // A peer that leaves or dies breaks its paths too. Its control connection gets a tick to give a better
+            // reason.
             Some(Outage::Broken(_)) => self.has_seen_outage = true,
             None => {}
         }
@@ -70,7 +71,8 @@ impl Liveness {
 #[derive(Default)]
 pub(super) struct Farewell {
     since_reminder: Duration,
-    /// Since our goodbye, for how long the peer has been silent, and for how long it has not said that it is delivering.
+    /// Since our goodbye, for how long the peer has been silent, and for how long it has not said that it is
+    /// delivering.
     silence: Duration,
     waited: Duration,
     /// What has come from the peer since those two were last brought up to date.

@@ -6,8 +6,8 @@
 //! However a session ends, three steps follow, in this order.
 //! 1. We *stop serving*. Nothing that we serve lands any more, and waits on the peer fail.
 //! 2. We *fence*. Our own queues stop, and we shut our half of the socket to say so.
-//! 3. The peer is *cut off*, so it no longer holds up a release. If it maps our memory, that waits until its half of the
-//!    socket closes, because then it has fenced or its process has gone.
+//! 3. The peer is *cut off*, so it no longer holds up a release. If it maps our memory, that waits until its half of
+//!    the socket closes, because then it has fenced or its process has gone.
 
 use std::time::Duration;
 

@@ -11,8 +11,8 @@ pub fn fuzz_ring(bytes: &[u8]) {
     let capacity = [0, 8, 56, 57, 1000, 70_000][usize::from(settings % 6)];
     let layout = Layout::new(capacity).expect("it is small");
     let memory = Extent::adopt(vec![0u64; layout.bytes() / 8], Access::Everyone);
-    let (mut reader, slots) =
-        (ReceiveWindow::new(layout, memory.clone(), 1), memory.span_mut().expect("it is writable"));
+    let mut reader = ReceiveWindow::new(layout, memory.clone(), 1);
+    let slots = memory.span_mut().expect("it is writable");
     for (number, header) in bytes.chunks_exact(HEADER).enumerate() {
         slots.after(number % SLOTS as usize * LINE).copy_from(Span::new(header));
         let Ok(Some(place)) = reader.look(1) else { return };

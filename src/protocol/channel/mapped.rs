@@ -14,6 +14,7 @@ use crate::registry::Table;
 /// About a round trip between cores.
 const SPINS: u32 = 2048;
 
+/// What a sender has of a ring that it maps. The mapping lasts as long as this does, even if the receiver has gone.
 pub(crate) struct MappedSender {
     ring: Extent,
     /// The receiver's counters, and the ring's slot among them, whose event count the receiver sleeps on.
@@ -50,6 +51,7 @@ impl MappedSender {
     }
 }
 
+/// How a receiver finds messages and returns credit when its sender maps the ring.
 pub(crate) struct MappedReceiver {
     /// The sender's counters, unless it had gone when this was made, and the slot whose event count it sleeps on.
     pub counters: Option<Arc<Table>>,

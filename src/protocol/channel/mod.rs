@@ -1,7 +1,7 @@
 //! Channels: a ring in the receiver's memory, filled by the sender, with credit going back.
 //!
-//! [`ring`] says where messages lie, and [`credit`] when a place is free. A channel has one of two forms, which differ in
-//! how a message and its credit travel: [`mapped`] or [`written`].
+//! [`ring`] says where messages lie, and [`credit`] when a place is free. A channel has one of two forms, which differ
+//! in how a message and its credit travel: [`mapped`] or [`written`].
 
 mod credit;
 #[cfg(feature = "testing")]

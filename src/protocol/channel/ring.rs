@@ -91,7 +91,8 @@ impl Cursor {
         let mut next = Self { messages: self.messages + 1, ..self };
         let mut payload = self.slot() + HEADER;
         if len > INLINE {
-            let (record, left) = (len.next_multiple_of(LINE), layout.data_len - self.offset);
+            let record = len.next_multiple_of(LINE);
+            let left = layout.data_len - self.offset;
             let (start, skipped) = if record <= left { (self.offset, 0) } else { (0, left) };
             payload = DATA + start;
             next.offset = start + record;

@@ -1,7 +1,8 @@
 //! The form of a channel whose sender reaches the ring by remote writes.
 //!
-//! A message is one or two writes, of which the last notifies. So the ring's counter counts whole messages, and one that
-//! is given up half way is never seen. Credit comes back over the far end of the same path, to a counter of the sender's.
+//! A message is one or two writes, of which the last notifies. So the ring's counter counts whole messages, and one
+//! that is given up half way is never seen. Credit comes back over the far end of the same path, to a counter of the
+//! sender's.
 
 use std::sync::{Arc, Mutex};
 
@@ -40,6 +41,7 @@ impl Writes {
 /// The far end of a channel's path, until that is stopped.
 pub(crate) type SharedEndpoint = Arc<Mutex<Option<Box<dyn Endpoint>>>>;
 
+/// How a receiver finds messages and returns credit when they come by remote writes.
 pub(crate) struct WrittenReceiver {
     /// Declared first, so that it stops before the ring's memory and counter go.
     pub endpoint: SharedEndpoint,

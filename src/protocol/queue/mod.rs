@@ -31,7 +31,8 @@ pub(crate) enum Completion {
     Value(u64),
     OnPrimary(CompletionPoint),
     OnFallback(CompletionPoint),
-    /// A flush has covered this sequence number. It is for an operation that no path had taken whole when it was posted.
+    /// A flush has covered this sequence number. It is for an operation that no path had taken whole when it was
+    /// posted.
     Flushed(u64),
 }
 
@@ -66,8 +67,9 @@ enum Current {
 
 /// One queue to one peer: its paths, the order between them, and how much of what it posted is known to have landed.
 ///
-/// It sits behind a [`BiasedLock`](crate::sys::BiasedLock). The thread that posts owns that lock. The node's worker visits
-/// it to drain or stop the queue without the poster's help, so every method may come between any two others. None blocks.
+/// It sits behind a [`BiasedLock`](crate::sys::BiasedLock). The thread that posts owns that lock. The node's worker
+/// visits it to drain or stop the queue without the poster's help, so every method may come between any two others.
+/// None blocks.
 ///
 /// An operation that its path cannot take in one step becomes the queue's own, and whoever holds the lock next takes it
 /// further. There is at most one such, and nothing else is accepted until its path has all of it.
@@ -200,7 +202,8 @@ impl<P: Path> QueueState<P> {
         self.update_fast_posts();
     }
 
-    /// Gives up the operation in hand and seals the queue. Earlier operations go on, and a flush says when they have landed.
+    /// Gives up the operation in hand and seals the queue. Earlier operations go on, and a flush says when they have
+    /// landed.
     ///
     /// `posted` is the completion of that operation, if its poster has been given one. If it turns out to be finished,
     /// nothing is given up, and this returns its result.

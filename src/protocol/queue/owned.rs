@@ -35,7 +35,8 @@ impl OwnedOperation {
             Action::Read { .. } => Kind::Read { into: hold() },
             Action::Atomic(atomic) => Kind::Atomic(atomic),
         };
-        let (key, target) = (operation.local_key(), operation.target.share());
+        let key = operation.local_key();
+        let target = operation.target.share();
         Self { kind, key, target, offset: operation.offset, path, progress }
     }
 

@@ -7,6 +7,7 @@ use crate::transport::{
     Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Step, Target,
 };
 
+/// A path over shared memory. It has no far end and nothing in flight: the mappings are the targets' own.
 pub(crate) struct Poster {
     /// The peer's.
     counters: Arc<Table>,

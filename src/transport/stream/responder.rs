@@ -43,7 +43,8 @@ struct Arriving {
 
 impl Responder {
     pub fn new(socket: Socket, reactor: &Arc<Reactor>, registry: Arc<Registry>, interval: Duration) -> Result<Self> {
-        let (wire, timer) = (Wire::new(socket, reactor.clone()), Timer::default());
+        let wire = Wire::new(socket, reactor.clone());
+        let timer = Timer::default();
         let state = State { wire, registry, entry: None, arriving: None, interval, timer, acknowledged: 0 };
         let shared = Arc::new(Shared(Mutex::new(Some(state))));
         if let Some(state) = &*lock(&shared.0) {

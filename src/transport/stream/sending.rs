@@ -39,6 +39,8 @@ enum Expected {
     Flush,
 }
 
+/// A stream's sending end. Its poster and the reactor share it under a mutex. Replies come in the order of the
+/// commands.
 pub(super) struct State {
     pub wire: Wire,
     expected: VecDeque<Expected>,

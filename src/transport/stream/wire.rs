@@ -29,6 +29,8 @@ struct Piece {
     sent: usize,
 }
 
+/// The buffers around one stream's socket. It knows bytes and payloads, and nothing of commands. It is registered with
+/// the reactor until it is dropped.
 pub(super) struct Wire {
     socket: Socket,
     reactor: Arc<Reactor>,
@@ -187,7 +189,9 @@ impl Wire {
         }
         if self.output_sent == self.output.len() || self.output_sent >= MAX_BUFFERED {
             self.output.drain(..self.output_sent);
-            self.pieces.iter_mut().for_each(|piece| piece.after -= self.output_sent);
+            for piece in self.pieces.iter_mut() {
+                piece.after -= self.output_sent;
+            }
             self.output_sent = 0;
         }
         Ok(self.sent > before)
@@ -249,7 +253,8 @@ impl Intake {
         let into = if peeks { into.part(0, into.len().min(TRICKLE)) } else { into };
         let count = if peeks { socket.peek_span(into)? } else { socket.receive_span(into)? };
         if count > 0 {
-            (self.peeked, self.trickles) = (if peeks { count } else { 0 }, count < into.len().min(TRICKLE));
+            self.peeked = if peeks { count } else { 0 };
+            self.trickles = count < into.len().min(TRICKLE);
         }
         self.allowance = if count < into.len() { 0 } else { self.allowance.saturating_sub(count) };
         self.total += count as u64;

@@ -67,6 +67,8 @@ impl Bounce {
 
     /// Drops the claims of a read that was given up, so that its bytes never reach a later one's slice.
     pub fn forget_destinations(&mut self) {
-        self.chunks.iter_mut().for_each(|chunk| chunk.destination = None);
+        for chunk in self.chunks.iter_mut() {
+            chunk.destination = None;
+        }
     }
 }

@@ -35,7 +35,9 @@ impl AtomicUnit for Loopback {
 
     fn apply(&self, entry: &Entry, offset: usize, atomic: Atomic) -> Result<u64> {
         let word = ((entry.extent.address() + offset) as u64, self.nic.remote_key(entry)?);
-        let (mut poster, mut awaits, start) = (lock(&self.poster), None, Instant::now());
+        let mut poster = lock(&self.poster);
+        let mut awaits = None;
+        let start = Instant::now();
         loop {
             match poster.atomic(word, atomic, &mut awaits) {
                 Ok(Some(old)) => return Ok(old),

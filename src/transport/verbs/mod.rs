@@ -112,7 +112,9 @@ impl Nics {
         if state.devices.iter().all(|(_, device)| device.is_err()) {
             state.devices = open_all(config)?;
         }
-        let (filter, mut usable, mut problems) = (filter(config)?, Vec::new(), Vec::new());
+        let filter = filter(config)?;
+        let mut usable = Vec::new();
+        let mut problems = Vec::new();
         for (index, (name, device)) in (0..).zip(&state.devices) {
             match device {
                 Err(reason) => problems.push(format!("{name}: {reason}")),

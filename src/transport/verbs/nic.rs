@@ -221,7 +221,9 @@ impl Nic {
     pub(super) fn create_qp(&self, send_cq: &Owned, depth: usize, init: Transition) -> Result<(Owned, u32, usize)> {
         let failed = |cause| explain(&format!("create a queue pair on {}", self.name()), cause);
         let receive_depth = if self.srq.is_some() { 0 } else { OWN_RECEIVES };
-        let (srq, send_cq, receive_cq) = (self.srq.as_ref().map(Owned::handle), send_cq.handle(), self.cq.handle());
+        let srq = self.srq.as_ref().map(Owned::handle);
+        let send_cq = send_cq.handle();
+        let receive_cq = self.cq.handle();
         let mut attempt = Err(io::ErrorKind::Other.into());
         let known = lock(&self.inline_limits).get(&depth).copied();
         // A shortage that passes must not lower the limit of every later queue pair.
@@ -349,7 +351,9 @@ impl reactor::Device for Nic {
                     self.has_failed.store(true, Relaxed);
                     // The descriptors of a device that was removed stay readable for ever.
                     if let Some(reactor) = self.reactor.upgrade() {
-                        self.device.descriptors().into_iter().for_each(|descriptor| reactor.poller.unwatch(descriptor));
+                        for descriptor in self.device.descriptors() {
+                            reactor.poller.unwatch(descriptor);
+                        }
                     }
                 }
             }

@@ -138,7 +138,8 @@ impl Poster {
         }
         let key = Nic::cached_key(self.nic_serial, entry?)
             .filter(|_| from.len() <= self.max_message && self.queue.has_slot())?;
-        let (remote, immediate) = (remote(target, offset), immediate(target, notify));
+        let remote = remote(target, offset);
+        let immediate = immediate(target, notify);
         self.write_registered(Registered::new(from, key), remote, immediate).then_some(until(self.queue.posted))
     }
 
@@ -178,7 +179,8 @@ impl Poster {
         self.queue.check().map(|()| Some(self.queue.posted))
     }
 
-    /// Word `index` of the scratch memory. Flushes use the first, atomics the second, and the byte-order probe the third.
+    /// Word `index` of the scratch memory. Flushes use the first, atomics the second, and the byte-order probe the
+    /// third.
     fn scratch(&mut self, index: usize) -> Result<Registered, Fault> {
         let (memory, key) = match &mut self.scratch {
             Some(scratch) => scratch,
@@ -338,7 +340,9 @@ impl Poster {
             Atomic::CompareSwap { expected, new } => (opcode::COMPARE_SWAP, expected, new),
         };
         let request = self.queue.stage_signalled(opcode, result, (address, key));
-        (request.key_or_operand, request.swap, request.atomic_key) = (bytemuck::cast(operand), swap, key);
+        request.key_or_operand = bytemuck::cast(operand);
+        request.swap = swap;
+        request.atomic_key = key;
         self.queue.commit();
     }
 }

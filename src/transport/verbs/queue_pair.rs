@@ -38,6 +38,8 @@ pub(crate) struct QpAddress {
     pub(super) anchor: (u64, u32),
 }
 
+/// A reliable-connection queue pair with a completion queue for its sends. Dropping it stops it, and applies the
+/// notifications that it had received.
 pub(crate) struct QueuePair {
     pub(super) qp: Owned,
     pub(super) cq: Owned,
@@ -68,7 +70,8 @@ impl QueuePair {
         let access = nic.rights_of_everyone() & !access::LOCAL_WRITE;
         let init = Transition::Init { port: route.near.port, pkey_index: route.near.pkey_index, access };
         let (qp, number, inline) = nic.create_qp(&cq, depth, init)?;
-        let (reads, has_atomics) = (info.max_reads_as_responder, info.has_atomics);
+        let reads = info.max_reads_as_responder;
+        let has_atomics = info.has_atomics;
         let address = QpAddress { number, psn, reads, has_atomics, anchor: nic.anchor() };
         Ok(Self { qp, cq, nic: nic.clone(), role, depth, inline, route, address, epoch: Epoch::now() })
     }
@@ -76,7 +79,8 @@ impl QueuePair {
     pub fn connect(&self, far: QpAddress) -> Result<()> {
         let (config, route) = (&self.nic.settings.config, &self.route);
         let failed = |cause| explain(&format!("connect {} to the peer's {}", route.near, route.far), cause);
-        let (path, reads) = (route.address_vector(config), self.address.reads);
+        let path = route.address_vector(config);
+        let reads = self.address.reads;
         let ready_to_receive = Transition::ReadyToReceive { path, far_qp: far.number, far_psn: far.psn, reads };
         // This step resolves the peer's hardware address, which can time out on a busy fabric.
         let mut tries = 1;
@@ -88,7 +92,8 @@ impl QueuePair {
             tries += 1;
         }
         let reads = self.nic.device.info().max_reads_as_requester.min(far.reads);
-        let (psn, timeout) = (self.address.psn, timeout_exponent(self.nic.settings.liveness));
+        let psn = self.address.psn;
+        let timeout = timeout_exponent(self.nic.settings.liveness);
         self.modify(Transition::ReadyToSend { psn, reads, timeout, retries: RETRIES, rnr_retries: RNR_RETRIES })
             .map_err(failed)
     }

@@ -40,6 +40,10 @@ impl Registered {
     }
 }
 
+/// The sending side of a queue pair, which it owns.
+///
+/// A request is staged in a cell and then committed, and the list of cells is submitted to the device with one
+/// doorbell. No more requests are posted than the queue pair's depth beyond the last completion. A failure is final.
 pub(super) struct SendQueue {
     /// A list of `capacity` cells, each linked to the next. The device reads it, so it stays where it is.
     cells: NonNull<Cell>,
@@ -138,7 +142,8 @@ impl SendQueue {
 
     #[inline(always)]
     fn set_limit(&mut self, limit: u64) {
-        (self.limit, self.quiet_until) = (limit, limit.min(self.signalled + self.signal_every - 1));
+        self.limit = limit;
+        self.quiet_until = limit.min(self.signalled + self.signal_every - 1);
     }
 
     /// [`has_slot`](Self::has_slot) and [`signal`](Self::signal), mostly in one comparison.
@@ -174,8 +179,10 @@ impl SendQueue {
         *gather = Gather { address: local.address, len: local.len as u32, key: local.key };
         // Some NICs read a length of zero as 2 GiB.
         request.gather_count = (local.len > 0).into();
-        (request.opcode, request.flags) = (opcode, flags);
-        (request.remote_address, request.key_or_operand[0]) = (address, key);
+        request.opcode = opcode;
+        request.flags = flags;
+        request.remote_address = address;
+        request.key_or_operand[0] = key;
         request
     }
 

@@ -80,11 +80,13 @@ pub fn survey_devices(config: &Config) -> Result<Vec<DeviceSurvey>, String> {
 
 fn survey_port(device: &str, number: u8, port: &Port, config: &Config) -> PortSurvey {
     let choice = route::ends(0, device, number, port, config).map(|ends| {
-        let (gid, pkey) = (ends[0].gid, port.pkeys[usize::from(ends[0].pkey_index)]);
+        let gid = ends[0].gid;
+        let pkey = port.pkeys[usize::from(ends[0].pkey_index)];
         PortChoice { gid: gid.to_string(), roce_v2: gid.roce_v2, link_local: gid.is_link_local(), pkey }
     });
     let Port { state, ethernet, lid, mtu, .. } = *port;
-    let (rate, gids) = (attribute(device, &format!("ports/{number}/rate")), port.gids.iter().map(Gid::to_string));
+    let rate = attribute(device, &format!("ports/{number}/rate"));
+    let gids = port.gids.iter().map(Gid::to_string);
     PortSurvey { state, rate, ethernet, lid, mtu, gids: gids.collect(), choice }
 }
 

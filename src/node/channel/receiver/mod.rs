@@ -41,7 +41,8 @@ struct End {
 
 impl<T: Element> Receiver<T> {
     pub(in crate::node) fn connect(peer: &PeerHandle, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
-        let (terms, session) = (Terms { tag, dtype, capacity }, peer.state.session.clone());
+        let terms = Terms { tag, dtype, capacity };
+        let session = peer.state.session.clone();
         terms.layout()?;
         session.context.reactor.check()?;
         let scope = peer.scope();
@@ -100,7 +101,8 @@ impl<T: Element> Receiver<T> {
 
 impl End {
     fn try_bind(&mut self) -> Result<bool> {
-        let (Terms { tag, dtype, capacity }, session) = (self.terms, &self.session);
+        let Terms { tag, dtype, capacity } = self.terms;
+        let session = &self.session;
         let agrees = |spec: &RingSpec| {
             let name = || format!("channel {tag} from {}", session.name());
             if spec.dtype != dtype {

@@ -11,6 +11,7 @@ use crate::protocol::channel::ring::Place;
 use crate::protocol::channel::{MappedReceiver, ReceiveWindow, WrittenReceiver};
 use crate::reactor::Wait;
 
+/// A ring with its receiver's place in it. The receiver alone has this, and lends it to a guard.
 pub(super) struct Ring {
     form: Form,
     window: ReceiveWindow,

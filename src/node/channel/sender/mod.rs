@@ -164,8 +164,8 @@ impl<T: Element> Sender<T> {
 }
 
 impl End {
-    /// Sends a message that fits its header's line to a mapped ring, if nothing stands in its way. After false nothing has
-    /// happened.
+    /// Sends a message that fits its header's line to a mapped ring, if nothing stands in its way. After false nothing
+    /// has happened.
     #[inline(always)]
     fn send_inline_now(&mut self, message: Span<'_>) -> bool {
         let Form::Mapped(mapped) = &self.form else { return false };
@@ -248,7 +248,9 @@ impl End {
             Form::Mapped(_) => Wait::Spin,
             Form::Written(_) => Wait::Drive,
         };
-        let (session, credit, tag) = (self.handle.session.clone(), self.credit.clone(), self.terms.tag);
+        let session = self.handle.session.clone();
+        let credit = self.credit.clone();
+        let tag = self.terms.tag;
         let what = || format!("{} to read from channel {tag}", session.name());
         let place = session.context.reactor.wait(how, credit.counters.event(), what, |last| {
             if last {

@@ -16,6 +16,7 @@ const IN_PLACE: usize = 256 << 10;
 /// The ring's one counter.
 const NOTIFY: Option<u32> = Some(0);
 
+/// What a sender has of a ring that it reaches through its queue.
 pub(super) struct WrittenSender {
     ring: Arc<Target>,
     /// A local copy of the ring for guards to fill, made when the first is asked for.

@@ -1,4 +1,5 @@
-//! Has a C compiler compare our declarations with `infiniband/verbs.h`: sizes, offsets, types, constants and signatures.
+//! Has a C compiler compare our declarations with `infiniband/verbs.h`: sizes, offsets, types, constants and
+//! signatures.
 //!
 //! The numbers are those of this build. They hold on every 64-bit Linux, since no declared field depends on more.
 

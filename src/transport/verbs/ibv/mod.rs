@@ -281,20 +281,27 @@ impl Device for Ibv {
         let mask = match to {
             Transition::Init { port, pkey_index, access } => {
                 attr.qp_state = IBV_QPS_INIT;
-                (attr.port_num, attr.pkey_index, attr.qp_access_flags) = (port, pkey_index, access);
+                attr.port_num = port;
+                attr.pkey_index = pkey_index;
+                attr.qp_access_flags = access;
                 IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS
             }
             Transition::ReadyToReceive { path, far_qp, far_psn, reads } => {
                 attr.qp_state = IBV_QPS_RTR;
                 attr.path_mtu = IBV_MTU_256 + (path.mtu.clamp(256, 4096) / 256).ilog2();
-                (attr.dest_qp_num, attr.rq_psn) = (far_qp, far_psn);
-                (attr.max_dest_rd_atomic, attr.min_rnr_timer) = (reads, RNR_TIMER);
+                attr.dest_qp_num = far_qp;
+                attr.rq_psn = far_psn;
+                attr.max_dest_rd_atomic = reads;
+                attr.min_rnr_timer = RNR_TIMER;
                 let vector = &mut attr.ah_attr;
-                (vector.dlid, vector.sl, vector.port_num) = (path.lid, path.service_level, path.port);
+                vector.dlid = path.lid;
+                vector.sl = path.service_level;
+                vector.port_num = path.port;
                 if let Some(grh) = path.grh {
                     vector.is_global = 1;
                     vector.grh.dgid = ibv_gid { raw: grh.destination };
-                    (vector.grh.sgid_index, vector.grh.hop_limit) = (grh.source_index, grh.hop_limit);
+                    vector.grh.sgid_index = grh.source_index;
+                    vector.grh.hop_limit = grh.hop_limit;
                     vector.grh.traffic_class = grh.traffic_class;
                 }
                 IBV_QP_AV
@@ -306,8 +313,11 @@ impl Device for Ibv {
             }
             Transition::ReadyToSend { psn, reads, timeout, retries, rnr_retries } => {
                 attr.qp_state = IBV_QPS_RTS;
-                (attr.sq_psn, attr.max_rd_atomic) = (psn, reads);
-                (attr.timeout, attr.retry_cnt, attr.rnr_retry) = (timeout, retries, rnr_retries);
+                attr.sq_psn = psn;
+                attr.max_rd_atomic = reads;
+                attr.timeout = timeout;
+                attr.retry_cnt = retries;
+                attr.rnr_retry = rnr_retries;
                 IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY
             }
             Transition::Error => {
@@ -341,10 +351,14 @@ impl Device for Ibv {
     unsafe fn post_receives(&self, queue: Object, count: usize) -> io::Result<()> {
         const LIST: usize = 64;
         let mut list = [ibv_recv_wr { wr_id: 0, next: null_mut(), sg_list: null_mut(), num_sge: 0 }; LIST];
-        let (context, first, mut bad) = (self.context.as_ptr(), list.as_mut_ptr(), null_mut());
+        let context = self.context.as_ptr();
+        let first = list.as_mut_ptr();
+        let mut bad = null_mut();
         // SAFETY: the links stay inside `list`, and the caller vouches for the handle.
         unsafe {
-            (1..LIST).for_each(|i| (*first.add(i - 1)).next = first.add(i));
+            for i in 1..LIST {
+                (*first.add(i - 1)).next = first.add(i);
+            }
             (0..count).step_by(LIST).try_for_each(|posted| {
                 let tail = first.add(LIST - LIST.min(count - posted));
                 done(match queue {
