@@ -11,6 +11,8 @@ mod collective;
 mod config;
 mod control;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
 #[cfg(feature = "ffi")]
 mod ffi;
 mod job;

@@ -9,7 +9,7 @@ pub(super) enum Board {
     Fixed(String),
     File(std::path::PathBuf),
     #[cfg(feature = "etcd")]
-    Etcd(Box<super::etcd::Key>),
+    Etcd(super::etcd::Key),
 }
 
 #[cfg_attr(not(feature = "etcd"), allow(unused_variables))]
@@ -19,7 +19,7 @@ impl Board {
             Place::Address(endpoint) => Ok(Self::Fixed(endpoint.to_string())),
             Place::File(path) => Ok(Self::File(path.clone())),
             #[cfg(feature = "etcd")]
-            Place::Etcd(address) => Ok(Self::Etcd(Box::new(super::etcd::Key::new(address, identity)))),
+            Place::Etcd(address) => Ok(Self::Etcd(super::etcd::Key::new(address, identity)?)),
             #[cfg(not(feature = "etcd"))]
             Place::Etcd(_) => Err(crate::config::bad_setting(
                 "FARWRITE_RENDEZVOUS",

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp};
 
-use super::etcd::{Etcd, Running};
+use super::keyspace::Keyspace;
 use super::state::State;
 use super::store::Store;
 use super::term::Term;
 use super::{MasterOptions, server};
+use crate::etcd::Task;
 use crate::train::disk::corrupt;
 use crate::train::threads::SLICE;
 use crate::{Error, Node, Result};
@@ -26,7 +27,7 @@ const PIECE: usize = 512 << 10;
 const RESIGNATION: Duration = Duration::from_secs(2);
 
 pub(super) struct Candidate {
-    etcd: Arc<Etcd>,
+    keyspace: Arc<Keyspace>,
     node: Node,
     options: MasterOptions,
     is_vacant: Arc<AtomicBool>,
@@ -34,11 +35,11 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn new(servers: &str, node: Node, options: MasterOptions, stopping: Arc<AtomicBool>) -> Result<Self> {
-        let etcd = Arc::new(Etcd::connect(servers, node.config(), stopping)?);
+        let keyspace = Arc::new(Keyspace::connect(servers, node.config(), stopping)?);
         let is_vacant = Arc::new(AtomicBool::new(false));
         let seen = is_vacant.clone();
-        etcd.watch(etcd.key("lock"), move |holder| seen.store(holder.is_none(), Relaxed));
-        Ok(Self { etcd, node, options, is_vacant })
+        keyspace.etcd.watch(keyspace.key("lock"), move |holder| seen.store(holder.is_none(), Relaxed));
+        Ok(Self { keyspace, node, options, is_vacant })
     }
 
     /// Leads whenever it can, until it is stopped or finds state that it cannot read.
@@ -56,9 +57,9 @@ impl Candidate {
 
     fn win(&self) -> Result<Seat> {
         loop {
-            self.etcd.check_running()?;
+            self.keyspace.check_running()?;
             if self.is_vacant.load(Relaxed)
-                && let Some(seat) = Seat::claim(&self.etcd, self.node.address(), self.options.takeover)?
+                && let Some(seat) = Seat::claim(&self.keyspace, self.node.address(), self.options.takeover)?
             {
                 return Ok(seat);
             }
@@ -69,7 +70,7 @@ impl Candidate {
 
 /// The lead. Dropping it lets a standby take over at once.
 struct Seat {
-    etcd: Arc<Etcd>,
+    keyspace: Arc<Keyspace>,
     lease: i64,
     /// The revision at which the lock was made.
     fence: i64,
@@ -78,18 +79,27 @@ struct Seat {
     generation: String,
     pieces: u64,
     has_expired: Arc<AtomicBool>,
-    _renewal: Running,
+    _renewal: Task,
 }
 
 impl Seat {
-    fn claim(etcd: &Arc<Etcd>, address: &str, life: Duration) -> Result<Option<Self>> {
+    /// Tries to make the lock, with a lease that lasts for `life`. It gives `None` if another master has the lock.
+    fn claim(keyspace: &Arc<Keyspace>, address: &str, life: Duration) -> Result<Option<Self>> {
         let seconds = life.as_secs() as i64;
-        let lease = etcd.request(seconds, |mut client, ttl| async move { client.lease_grant(ttl, None).await })?.id();
+        let lease = keyspace.ask(move |mut client| async move { client.lease_grant(seconds, None).await })?.id();
         let has_expired = Arc::new(AtomicBool::new(false));
-        let _renewal = renew(etcd, lease, life, has_expired.clone());
-        let (etcd, generation) = (etcd.clone(), String::new());
-        let mut seat = Self { etcd, lease, fence: 0, revision: 0, generation, pieces: 0, has_expired, _renewal };
-        let lock = seat.etcd.key("lock");
+        let flag = has_expired.clone();
+        let mut seat = Self {
+            keyspace: keyspace.clone(),
+            lease,
+            fence: 0,
+            revision: 0,
+            generation: String::new(),
+            pieces: 0,
+            has_expired,
+            _renewal: keyspace.etcd.keep_alive(lease, life, move || flag.store(true, Relaxed)),
+        };
+        let lock = keyspace.key("lock");
         let is_free = Compare::create_revision(lock.as_str(), CompareOp::Equal, 0);
         seat.transact(Txn::new().when([is_free]).and_then([seat.put_while_leading("lock", address)]))?;
         // A transaction that was repeated fails although its first try won, so the key has the last word.
@@ -101,58 +111,39 @@ impl Seat {
     }
 
     fn put_while_leading(&self, name: &str, value: &str) -> TxnOp {
-        TxnOp::put(self.etcd.key(name), value, Some(PutOptions::new().with_lease(self.lease)))
+        TxnOp::put(self.keyspace.key(name), value, Some(PutOptions::new().with_lease(self.lease)))
     }
 
     fn get(&self, key: String, options: GetOptions) -> Result<Vec<KeyValue>> {
-        self.etcd.request((key, options), |client, (key, options)| async move {
+        self.keyspace.ask(|client| async move {
             Ok(client.kv_client().max_decoding_message_size(usize::MAX).get(key, Some(options)).await?.take_kvs())
         })
     }
 
     fn transact(&self, transaction: Txn) -> Result<etcd_client::TxnResponse> {
-        self.etcd.request(transaction, |mut client, transaction| async move { client.txn(transaction).await })
+        self.keyspace.ask(|mut client| async move { client.txn(transaction).await })
     }
 
     fn write(&mut self, operations: Vec<TxnOp>) -> Result<()> {
-        let still_leads = Compare::mod_revision(self.etcd.key("lock"), CompareOp::Equal, self.fence);
+        let still_leads = Compare::mod_revision(self.keyspace.key("lock"), CompareOp::Equal, self.fence);
         // A try that was given up may yet be carried out, and must not undo a later snapshot.
-        let is_in_turn = Compare::mod_revision(self.etcd.key("state"), CompareOp::Less, self.revision + 1);
+        let is_in_turn = Compare::mod_revision(self.keyspace.key("state"), CompareOp::Less, self.revision + 1);
         let outcome = self.transact(Txn::new().when([still_leads, is_in_turn]).and_then(operations))?;
         if !outcome.succeeded() {
-            return Err(Error::Unavailable(format!("it no longer holds {} in etcd", self.etcd.key("lock"))));
+            return Err(Error::Unavailable(format!("it no longer holds {} in etcd", self.keyspace.key("lock"))));
         }
         self.revision = outcome.header().map_or(self.revision, |header| header.revision());
         Ok(())
     }
 
     fn folder(&self, generation: &str) -> String {
-        self.etcd.key(&format!("state/{generation}/"))
+        self.keyspace.key(&format!("state/{generation}/"))
     }
-}
-
-fn renew(etcd: &Etcd, lease: i64, life: Duration, has_expired: Arc<AtomicBool>) -> Running {
-    let servers = etcd.servers.clone();
-    etcd.start(async move {
-        loop {
-            let renewed = servers.ask(life / 3, |mut client| async move {
-                match client.lease_keep_alive(lease).await {
-                    Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
-                    outcome => outcome.map(|_| true),
-                }
-            });
-            match renewed.await {
-                Ok(true) => tokio::time::sleep(life / 4).await,
-                Ok(false) => return has_expired.store(true, Relaxed),
-                Err(_) => tokio::time::sleep(SLICE).await,
-            }
-        }
-    })
 }
 
 impl Store for Seat {
     fn load(&mut self) -> Result<Option<State>> {
-        let key = self.etcd.key("state");
+        let key = self.keyspace.key("state");
         let name = format!("{key} in etcd");
         let Some(head) = self.get(key, GetOptions::new())?.pop() else { return Ok(None) };
         let generation = head.value_str().ok().and_then(|head| head.strip_prefix(HEAD)).ok_or_else(|| {
@@ -161,7 +152,7 @@ impl Store for Seat {
         let pieces = self.get(self.folder(generation), GetOptions::new().with_prefix())?;
         // If the lead was lost meanwhile, the successor may have deleted those pieces. A server answers a transaction
         // with no operation from what it knows itself, which may be stale.
-        self.write(vec![TxnOp::get(self.etcd.key("lock"), None)])?;
+        self.write(vec![TxnOp::get(self.keyspace.key("lock"), None)])?;
         State::restore(&pieces.iter().map(KeyValue::value).collect::<Vec<_>>().concat(), &name).map(Some)
     }
 
@@ -171,8 +162,8 @@ impl Store for Seat {
         self.append(bytes)?;
         let older = DeleteOptions::new().with_range(self.folder(&self.generation));
         self.write(vec![
-            TxnOp::put(self.etcd.key("state"), format!("{HEAD}{}", self.generation), None),
-            TxnOp::delete(self.etcd.key("state/"), Some(older)),
+            TxnOp::put(self.keyspace.key("state"), format!("{HEAD}{}", self.generation), None),
+            TxnOp::delete(self.keyspace.key("state/"), Some(older)),
         ])
     }
 
@@ -198,11 +189,9 @@ impl Store for Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let (servers, lease, (done, waiting)) = (self.etcd.servers.clone(), self.lease, std::sync::mpsc::channel());
-        let _revoking = self.etcd.start(async move {
-            let _ =
-                done.send(servers.ask(RESIGNATION, |mut client| async move { client.lease_revoke(lease).await }).await);
-        });
-        let _ = waiting.recv_timeout(RESIGNATION);
+        let lease = self.lease;
+        // If this fails, the lock goes when the lease expires.
+        let _ =
+            self.keyspace.etcd.ask_once(RESIGNATION, move |mut client| async move { client.lease_revoke(lease).await });
     }
 }

@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+#[cfg(feature = "etcd")]
+use super::keyspace::Keyspace;
 use super::protocol::{self, Link, Reply, Report, Request, VERSION};
 use crate::address::after_scheme;
 use crate::sys::finally;
@@ -51,8 +53,9 @@ pub(super) struct Line {
     unanswered: Option<Request>,
     asked_at: Instant,
     pub welcome: Option<Welcome>,
+    /// Keeps `target` up to date, if the master is found through etcd.
     #[cfg(feature = "etcd")]
-    etcd: Option<super::etcd::Etcd>,
+    keyspace: Option<Keyspace>,
 }
 
 impl Line {
@@ -68,7 +71,7 @@ impl Line {
         }
         Ok(Self {
             #[cfg(feature = "etcd")]
-            etcd: is_etcd.then(|| follow(&name, &config, target.clone())).transpose()?,
+            keyspace: if is_etcd { Some(follow(&name, &config, target.clone())?) } else { None },
             name,
             config,
             target,
@@ -214,20 +217,20 @@ impl Line {
     pub fn disown(&mut self) {
         std::mem::forget((self.link.take(), self.target.clone()));
         #[cfg(feature = "etcd")]
-        std::mem::forget(self.etcd.take());
+        std::mem::forget(self.keyspace.take());
     }
 }
 
 /// Keeps `target` at the address in etcd.
 #[cfg(feature = "etcd")]
-fn follow(servers: &str, config: &Config, target: Arc<Mutex<Target>>) -> Result<super::etcd::Etcd> {
-    let etcd = super::etcd::Etcd::connect(servers, config, Arc::default())?;
-    let key = etcd.key("addr");
+fn follow(servers: &str, config: &Config, target: Arc<Mutex<Target>>) -> Result<Keyspace> {
+    let keyspace = Keyspace::connect(servers, config, Arc::default())?;
+    let key = keyspace.key("addr");
     let missing = format!("no master has put its address in {key}");
-    etcd.watch(key, move |address| {
+    keyspace.etcd.watch(key, move |address| {
         let mut target = lock(&target);
         target.address = address.ok_or_else(|| missing.clone());
         target.abandon();
     });
-    Ok(etcd)
+    Ok(keyspace)
 }

@@ -4,7 +4,7 @@ mod client;
 #[cfg(feature = "etcd")]
 mod election;
 #[cfg(feature = "etcd")]
-mod etcd;
+mod keyspace;
 mod line;
 mod plan;
 mod protocol;
