@@ -66,6 +66,14 @@ impl Endpoint {
         Self::parse_any(text, None)?.dialable()
     }
 
+    /// An endpoint that can be dialled, or a host alone, which gets port 0.
+    pub fn parse_with_optional_port(text: &str) -> Result<Self, String> {
+        match Self::parse(text) {
+            Ok(endpoint) => Ok(endpoint),
+            Err(_) => Ok(Self { host: parse_host(text)?, port: 0 }),
+        }
+    }
+
     /// A comma-separated list of at least one.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, String> {
         text.split(',').map(Self::parse).collect()
@@ -80,6 +88,11 @@ impl Endpoint {
         self.host.eq_ignore_ascii_case("localhost") || self.ip().is_some_and(|ip| ip.is_loopback())
     }
 
+    /// Whether the host is an IPv6 address. Unlike [`ip`](Self::ip), this takes one with a zone.
+    pub fn is_ipv6(&self) -> bool {
+        self.host.contains(':')
+    }
+
     pub fn ip(&self) -> Option<IpAddr> {
         self.host.parse().ok()
     }
@@ -88,12 +101,25 @@ impl Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if self.is_ipv6() { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 
 fn list(endpoints: &[Endpoint]) -> String {
     endpoints.iter().map(Endpoint::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// Parts an address into its list of endpoints and, if it has a `#`, the node's id. Neither part is checked.
+pub(crate) fn split_node_id(address: &str) -> (&str, Option<&str>) {
+    match address.split_once('#') {
+        Some((endpoints, id)) => (endpoints, Some(id.trim())),
+        None => (address, None),
+    }
+}
+
+/// An address that leads to the node `id` only, and never to a later one on the same port.
+pub(crate) fn with_node_id(endpoints: &str, id: u64) -> String {
+    format!("{endpoints}#{id:016x}")
 }
 
 /// A node's endpoints, and optionally `#` and the id of the node that is meant.
@@ -111,11 +137,17 @@ impl Address {
         })
     }
 
+    /// The endpoints in an address, all of which can be dialled.
+    pub fn dialable_endpoints(text: &str) -> Result<Vec<Endpoint>, String> {
+        let (list, _) = split_node_id(text);
+        Endpoint::parse_list(list)
+    }
+
     pub fn with_default_port(text: &str, port: Option<u16>) -> Result<Self, String> {
         if text.len() > MAX_TEXT || text.split(',').count() > MAX_ENDPOINTS {
             return Err(format!("it may have {MAX_ENDPOINTS} parts and {MAX_TEXT} bytes"));
         }
-        let (list, node) = text.split_once('#').map_or((text, None), |(list, node)| (list, Some(node.trim())));
+        let (list, node) = split_node_id(text);
         let node = node.map(|id| u64::from_str_radix(id, 16).map_err(|_| format!("{id:?} is not a node's id")));
         let endpoints = list.split(',').map(|part| Endpoint::parse_any(part, port)).collect::<Result<_, _>>()?;
         Ok(Self { endpoints, node: node.transpose()? })

@@ -242,7 +242,7 @@ fn paddle(env: &Env<'_>, size: usize) -> Result<Layout> {
     // A master such as etcd://host:port is a server of Paddle's, and says nothing about rank 0.
     let master = env.parse("PADDLE_MASTER", |text| match text.contains("://") {
         true => Ok(None),
-        false => Endpoint::parse(text).or_else(|_| parse_host(text).map(|host| Endpoint { host, port: 0 })).map(Some),
+        false => Endpoint::parse_with_optional_port(text).map(Some),
     })?;
     let first = master.flatten().or(trainers.first().cloned());
     let one_machine = (trainers.len() == size).then(|| trainers.iter().all(|other| other.host == trainers[0].host));

@@ -15,7 +15,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::time::Duration;
 
-use crate::address::Endpoint;
+use crate::address::{Address, with_node_id};
 use crate::node::membership::{Loss, Membership, Part, job_closed};
 use crate::{Config, Duplex, Element, Error, Node, Peer, Pool, Receiver, Result, Sender, within};
 use barrier::Barrier;
@@ -128,7 +128,7 @@ impl Job {
         }
         let mut owners = HashMap::from([(node.address(), rank)]);
         for (other, address) in addresses.iter().enumerate() {
-            Endpoint::parse_list(without_id(address))
+            Address::dialable_endpoints(address)
                 .map_err(|reason| Error::InvalidArgument(format!("rank {other} has a bad address: {reason}")))?;
             if let Some(first) = owners.insert(address, other).filter(|&first| first != other) {
                 return Err(Error::InvalidArgument(format!("rank {first} and rank {other} are both at {address}")));
@@ -148,7 +148,7 @@ impl Job {
         let (rank, addresses) = (membership.state().rank, membership.state().addresses.clone());
         // Hosts may have an address in common, as that of a container bridge, but not all of them.
         let host = |address: &str| {
-            let endpoints = Endpoint::parse_list(without_id(address)).unwrap_or_default();
+            let endpoints = Address::dialable_endpoints(address).unwrap_or_default();
             endpoints.into_iter().map(|endpoint| endpoint.host).collect::<Vec<_>>()
         };
         let neighbours = || {
@@ -329,11 +329,6 @@ impl fmt::Debug for Job {
     }
 }
 
-/// An address that leads to this node only, and never to a later one on the same port.
 fn address_with_id(node: &Node) -> String {
-    format!("{}#{:016x}", node.address(), node.id())
-}
-
-fn without_id(address: &str) -> &str {
-    address.split_once('#').map_or(address, |(address, _)| address)
+    with_node_id(node.address(), node.id())
 }

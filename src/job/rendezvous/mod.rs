@@ -56,7 +56,7 @@ struct Meeting<'a> {
 pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<String>)> {
     let only_lo = matches!(config.interface.as_deref().map(str::trim), Some("lo" | "=lo"));
     let host = match &launcher.place {
-        Some(Place::Address(endpoint)) if launcher.one_machine && endpoint.host.contains(':') => "::1",
+        Some(Place::Address(endpoint)) if launcher.one_machine && endpoint.is_ipv6() => "::1",
         _ if launcher.one_machine || only_lo => "127.0.0.1",
         _ => EVERY_INTERFACE,
     };
