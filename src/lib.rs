@@ -22,6 +22,7 @@ mod protocol;
 mod reactor;
 mod registry;
 mod sys;
+mod tags;
 #[cfg(feature = "train")]
 pub mod train;
 mod transport;

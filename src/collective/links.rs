@@ -5,10 +5,8 @@
 
 use crate::job::waits::await_message;
 use crate::node::membership::{Loss, Part};
-use crate::{Error, ErrorKind, Job, ReadGuard, Receiver, Result, Sender, Transport};
+use crate::{Error, ErrorKind, Job, ReadGuard, Receiver, Result, Sender, Transport, tags};
 
-/// The tag of every group's channels. A group's part keeps them apart from those of the others.
-const TAG: u64 = 1 << 63 | 2 << 56;
 /// The most bytes that travel with the opening exchange.
 pub(super) const SMALL: usize = 32 << 10;
 /// The bytes in a piece of a large buffer. Over shm the pieces in flight should stay in a core's own cache, and
@@ -75,8 +73,8 @@ impl Link {
         let piece = if peer.transport() == Transport::Shm { SHM_PIECE } else { NETWORK_PIECE };
         // A ring holds four times its capacity, so eight pieces: a window of them, the one being passed on, two whose
         // credit is not due yet and one lost to wrapping round.
-        let tx = peer.connect_tx(TAG, 2 * piece)?;
-        Ok((Self { member, tx, rx: peer.connect_rx(TAG, 2 * piece)? }, piece))
+        let tx = peer.connect_tx(tags::COLLECTIVES, 2 * piece)?;
+        Ok((Self { member, tx, rx: peer.connect_rx(tags::COLLECTIVES, 2 * piece)? }, piece))
     }
 }
 

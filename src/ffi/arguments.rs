@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use crate::{Error, Result};
+use crate::{Error, Result, tags};
 
 /// UTF-8 text that ends with a NUL.
 #[derive(Clone, Copy)]
@@ -76,4 +76,12 @@ pub(super) unsafe fn array<'a, T>(address: *const T, count: usize, what: &str) -
 pub(super) unsafe fn strings<'a>(address: *const fw_string, count: usize, what: &str) -> Result<Vec<&'a str>> {
     // SAFETY: the caller vouches for the array.
     unsafe { array(address, count, what) }?.iter().map(|string| string.get(what)).collect()
+}
+
+/// A channel's tag, unless it is one of those that the library keeps for itself.
+pub(super) fn user_tag(tag: u64) -> Result<u64> {
+    if tag >= tags::FIRST_RESERVED {
+        return Err(Error::InvalidArgument(format!("tag {tag} is too large: those from 2**63 up are farwrite's")));
+    }
+    Ok(tag)
 }

@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
-use super::arguments::{give, required};
+use super::arguments::{give, required, user_tag};
 use super::buffer::{self, fw_buffer, fw_dtype, with_local};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, closing, fw_status};
 use super::handle::{Exclusive, Object, create, fw_handle, get};
-use crate::{Byte, DType, Error, Peer, Receiver, Result, Sender};
+use crate::{Byte, DType, Peer, Receiver, Result, Sender};
 
 struct End<T> {
     end: Exclusive<T>,
@@ -27,9 +27,7 @@ impl Object for Rx {
 
 impl<T> End<T> {
     fn open(tag: u64, dtype: fw_dtype, connect: impl FnOnce(DType) -> Result<T>) -> Result<Self> {
-        if tag >> 63 != 0 {
-            return Err(Error::InvalidArgument(format!("tag {tag} is too large: those from 2**63 up are farwrite's")));
-        }
+        user_tag(tag)?;
         let dtype = buffer::dtype(dtype)?;
         Ok(Self { end: Exclusive::new(connect(dtype)?), dtype, name: format!("channel {tag}") })
     }

@@ -6,9 +6,7 @@
 use super::Job;
 use super::waits::await_message;
 use crate::node::membership::{Loss, job_closed};
-use crate::{Deadline, Error, ErrorKind, Receiver, Result, Sender};
-
-const TAG: u64 = super::TAGS + 2;
+use crate::{Deadline, Error, ErrorKind, Receiver, Result, Sender, tags};
 
 /// One rank's state, which lasts from one call to the next so that a call that timed out can be resumed.
 pub(super) struct Barrier {
@@ -113,7 +111,7 @@ impl Round {
     fn signal(&mut self, job: &Job) -> Result<()> {
         let sender = match &mut self.sender {
             Some(sender) => sender,
-            unset => unset.insert(job.0.everyone.peer(&job.peer(self.to)?)?.connect_tx(TAG, 0)?),
+            unset => unset.insert(job.0.everyone.peer(&job.peer(self.to)?)?.connect_tx(tags::BARRIER, 0)?),
         };
         sender.write_remote(&[])
     }
@@ -121,7 +119,7 @@ impl Round {
     fn receive(&mut self, job: &Job, deadline: Option<&Deadline>) -> Result<bool> {
         let receiver = match &mut self.receiver {
             Some(receiver) => receiver,
-            unset => unset.insert(job.0.everyone.peer(&job.peer(self.from)?)?.connect_rx(TAG, 0)?),
+            unset => unset.insert(job.0.everyone.peer(&job.peer(self.from)?)?.connect_rx(tags::BARRIER, 0)?),
         };
         deadline.map(|deadline| await_message(receiver, deadline)).transpose()?;
         let heard = receiver.try_peek()?.is_some();

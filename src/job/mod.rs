@@ -25,8 +25,6 @@ use witness::Witness;
 /// The families of parts that the barrier and the whole job's collectives are. A group's is a digest.
 const BARRIER: u64 = 0;
 pub(crate) const COLLECTIVES: u64 = 1;
-/// The first of the channel tags that this module uses.
-const TAGS: u64 = 1 << 63 | 1 << 56;
 
 /// One rank's view of a job. It knows every rank's address, and connects to a rank when it is first used.
 ///

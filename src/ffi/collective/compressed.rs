@@ -1,6 +1,6 @@
 //! Compressed channels.
 
-use crate::ffi::arguments::{array, check_array, give};
+use crate::ffi::arguments::{array, check_array, give, user_tag};
 use crate::ffi::call::{FW_DEFAULT_TIMEOUT, blocking, closing, fw_status};
 use crate::ffi::handle::{Exclusive, Object, create, fw_handle, get};
 use crate::{CompressedReceiver, CompressedSender, Error, Peer, Result, Threshold};
@@ -34,11 +34,6 @@ fn threshold(kind: fw_threshold, value: f32) -> Result<Threshold> {
     }
 }
 
-fn users(tag: u64) -> Result<u64> {
-    let ours = || Error::InvalidArgument(format!("tag {tag} is too large: those from 2**63 up are farwrite's"));
-    (tag >> 63 == 0).then_some(tag).ok_or_else(ours)
-}
-
 /// A caller's vector, to fill.
 ///
 /// # Safety
@@ -66,7 +61,7 @@ pub extern "C" fn fw_peer_connect_compressed_tx(
     timeout: f64,
     sender: Option<&mut fw_handle>,
 ) -> fw_status {
-    let connect = || get::<Peer>(peer)?.connect_compressed_tx(users(tag)?, capacity, threshold(kind, value)?);
+    let connect = || get::<Peer>(peer)?.connect_compressed_tx(user_tag(tag)?, capacity, threshold(kind, value)?);
     blocking(timeout, || create(sender, || connect().map(Tx::new)))
 }
 
@@ -78,7 +73,7 @@ pub extern "C" fn fw_peer_connect_compressed_rx(
     capacity: usize,
     receiver: Option<&mut fw_handle>,
 ) -> fw_status {
-    let connect = || get::<Peer>(peer)?.connect_compressed_rx(users(tag)?, capacity);
+    let connect = || get::<Peer>(peer)?.connect_compressed_rx(user_tag(tag)?, capacity);
     blocking(FW_DEFAULT_TIMEOUT, || create(receiver, || connect().map(Rx::new)))
 }
 

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::board::Board;
 use super::roster::Hello;
-use super::{ANSWER_TAG, Answer, CHUNK, HELLO_TAG, Meeting, OVER, decode, encode, listen, overtime};
-use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, within};
+use super::{Answer, CHUNK, Meeting, OVER, decode, encode, listen, overtime};
+use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, tags, within};
 
 /// How long a posted address may refuse our secret before that counts. A stale one may lead to a stranger.
 const DOUBT: Duration = Duration::from_secs(10);
@@ -87,9 +87,9 @@ pub(super) fn exchange(meeting: &Meeting<'_>, host: &Peer) -> Result<Answer> {
     let patience = meeting.deadline.remaining();
     let mut bytes = Vec::new();
     let mut answers = within(patience, || {
-        let mut hello = host.connect_tx::<u8>(HELLO_TAG, CHUNK)?;
+        let mut hello = host.connect_tx::<u8>(tags::RENDEZVOUS_HELLO, CHUNK)?;
         hello.write_remote(&encode(&Hello { patience, ..meeting.hello.clone() })?)?;
-        host.connect_rx::<u8>(ANSWER_TAG, CHUNK)
+        host.connect_rx::<u8>(tags::RENDEZVOUS_ANSWER, CHUNK)
     })?;
     match within(meeting.deadline.remaining(), || read_answer(&mut answers, &mut bytes)) {
         // The host knows our deadline, and is about to say who is missing.

@@ -7,15 +7,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::board::Board;
 use super::roster::{Fault, Hello, Roster};
-use super::{
-    ANSWER_TAG, Answer, CHUNK, EVERY_INTERFACE, FAREWELL, HELLO_TAG, Meeting, OVER, decode, encode, guest, listen,
-    overtime,
-};
+use super::{Answer, CHUNK, EVERY_INTERFACE, FAREWELL, Meeting, OVER, decode, encode, guest, listen, overtime};
 use crate::address::Endpoint;
 use crate::job::address_with_id;
 use crate::job::place::Place;
 use crate::sys::thread::spawn_scoped;
-use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, within};
+use crate::{Error, ErrorKind, Node, Peer, Receiver, Result, tags, within};
 
 /// How often the host looks for lost guests and at the board.
 const ROUND: Duration = Duration::from_millis(250);
@@ -173,7 +170,7 @@ impl Host<'_> {
             outcome => Some(outcome?),
         };
         while let Some(peer) = next {
-            if let Ok(hellos) = peer.connect_rx(HELLO_TAG, CHUNK) {
+            if let Ok(hellos) = peer.connect_rx(tags::RENDEZVOUS_HELLO, CHUNK) {
                 self.arriving.push((peer, hellos, Instant::now()));
             }
             next = self.node.try_accept()?;
@@ -239,7 +236,7 @@ impl Host<'_> {
 }
 
 fn send_answer(guest: &Peer, bytes: &[u8]) -> Result<()> {
-    let mut answers = guest.connect_tx::<u8>(ANSWER_TAG, CHUNK)?;
+    let mut answers = guest.connect_tx::<u8>(tags::RENDEZVOUS_ANSWER, CHUNK)?;
     let (whole, last) = bytes.as_chunks::<CHUNK>();
     whole.iter().try_for_each(|chunk| answers.write_remote(chunk))?;
     answers.write_remote(last)?;

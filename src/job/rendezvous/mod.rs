@@ -26,8 +26,6 @@ use crate::{Config, Deadline, Error, Node, Peer, Result, Transport};
 use board::Board;
 use roster::{Fault, Hello};
 
-const HELLO_TAG: u64 = super::TAGS;
-const ANSWER_TAG: u64 = super::TAGS + 1;
 /// The capacity of both channels. A hello is one message, and an answer as many as it needs.
 const CHUNK: usize = 16 << 10;
 /// The name that the host publishes once it takes no more guests.

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{REPLIES, REQUESTS, Refusal, ReplyHead, SIGN, Tensors, Verb};
+use super::{Refusal, ReplyHead, SIGN, Tensors, Verb};
 use crate::sys::finally;
 use crate::train::Pending;
 use crate::train::message::{Inbox, Outbox, blame};
 use crate::train::pending::Promise;
 use crate::train::threads::{Monitor, patiently, spawn};
-use crate::{Config, Error, ErrorKind, Node, Peer, Result};
+use crate::{Config, Error, ErrorKind, Node, Peer, Result, tags};
 
 const STOPPED: &str = "it has stopped";
 
@@ -109,7 +109,8 @@ impl Client {
             Error::Timeout { after, .. } => Error::Timeout { what: format!("{peer} to be a tensor service"), after },
             other => other,
         })?;
-        let (outbox, mut inbox) = (Outbox::open(&peer, REQUESTS)?, Inbox::open(&peer, REPLIES)?);
+        let (outbox, mut inbox) =
+            (Outbox::open(&peer, tags::SERVICE_REQUESTS)?, Inbox::open(&peer, tags::SERVICE_REPLIES)?);
         self.state.lock().lines.push(Line { outbox: Some(outbox), in_flight: VecDeque::new(), gone: None });
         self.awaited.push(format!("a reply from {peer}").into());
         self.peers.push(peer.clone());

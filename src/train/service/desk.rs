@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{REPLIES, REQUESTS, Refusal, ReplyHead, RequestHead, SIGN, Tensors, Verb};
+use super::{Refusal, ReplyHead, RequestHead, SIGN, Tensors, Verb};
 use crate::control::obligations::{Obligation, Obligations};
 use crate::train::message::{Inbox, Outbox};
 use crate::train::threads::{Monitor, patiently, spawn};
-use crate::{Config, Error, Node, Peer, Result, within};
+use crate::{Config, Error, Node, Peer, Result, tags, within};
 
 /// How long a worker that stops waits for its clients to take their last replies.
 const FAREWELL: Duration = Duration::from_secs(30);
@@ -97,7 +97,8 @@ impl Desk {
     }
 
     fn read_requests(&self, client: &Peer) -> Result<()> {
-        let (mut inbox, mut outbox) = (Inbox::open(client, REQUESTS)?, Outbox::open(client, REPLIES)?);
+        let (mut inbox, mut outbox) =
+            (Inbox::open(client, tags::SERVICE_REQUESTS)?, Outbox::open(client, tags::SERVICE_REPLIES)?);
         let (writer, replies) = mpsc::channel::<Answer>();
         spawn("fw-replies", move || {
             for (outcome, _owed, _obligation) in replies {

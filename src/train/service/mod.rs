@@ -27,9 +27,6 @@ pub use client::{Client, ClientOptions};
 pub use tensors::Tensors;
 pub use worker::{Handler, HandlerResult, Worker};
 
-/// The channel for requests. Replies come back on the next.
-const REQUESTS: u64 = 1 << 63 | 4 << 56;
-const REPLIES: u64 = REQUESTS + 1;
 /// An empty segment by which a client tells a worker from any other node. It ends in the protocol's version.
 const SIGN: &str = "farwrite.service.2";
 

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::mem::take;
 use std::sync::{Arc, Mutex};
 
-use super::protocol::{Head, IN_TURN, REQUESTS, Reply, Request, reply_tag};
+use super::protocol::{Head, IN_TURN, Reply, Request, reply_tag};
 use crate::node::membership::{Membership, Role};
 use crate::sys::detached;
 use crate::train::buffer::Buffer;
 use crate::train::message::{Assembly, CAPACITY, Chunk, Outgoing};
 use crate::train::threads::lock;
-use crate::{Job, Node, Peer, Queue, Receiver, Result, Sender};
+use crate::{Job, Node, Peer, Queue, Receiver, Result, Sender, tags};
 
 pub(super) struct Connection {
     requests: Mutex<Sender<u8>>,
@@ -40,7 +40,7 @@ impl Connection {
         let (peer, reply_tag) = (job.peer(rank)?, reply_tag(super::random_id()?));
         let receiver = peer.for_role(Role::Replies).connect_rx(reply_tag, CAPACITY)?;
         Ok(Self {
-            requests: Mutex::new(peer.for_role(Role::Requests).connect_tx(REQUESTS, CAPACITY)?),
+            requests: Mutex::new(peer.for_role(Role::Requests).connect_tx(tags::TABLE_REQUESTS, CAPACITY)?),
             replies: Mutex::new(Replies { receiver, slots: HashMap::new() }),
             reply_tag,
             peer,

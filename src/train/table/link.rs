@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::protocol::{Answer, REQUESTS};
+use super::protocol::Answer;
 use crate::node::membership::Role;
 use crate::train::message::{Assembly, CAPACITY, Outgoing};
-use crate::{Peer, Receiver, Result, Sender};
+use crate::{Peer, Receiver, Result, Sender, tags};
 
 /// One of that rank's tables, from its first request to its last.
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) struct Link {
 impl Link {
     /// Takes the rank's next connection, whenever that comes.
     pub fn new(peer: Peer) -> Result<Self> {
-        let requests = peer.for_role(Role::Requests).connect_rx(REQUESTS, CAPACITY)?;
+        let requests = peer.for_role(Role::Requests).connect_rx(tags::TABLE_REQUESTS, CAPACITY)?;
         Ok(Self {
             peer,
             requests,

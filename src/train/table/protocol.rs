@@ -6,18 +6,17 @@
 //! A shard usually holds the gradient from the first round on. A large array in async mode would hold one for each
 //! worker, so its gradients come in the second round, one worker's [`Turn`](Request::Turn) at a time.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Init;
 use super::solver::Rule;
-use crate::Error;
 use crate::control::obligations::Obligation;
 use crate::train::buffer::Buffer;
+use crate::{Error, tags};
 
-/// The channel on which a rank's requests for all of a job's tables go to another.
-pub(super) const REQUESTS: u64 = 1 << 63 | 3 << 56;
 /// A client's messages are the stream of its id, which is even. With this bit, the body is a turn's gradient.
 pub(super) const IN_TURN: u64 = 1;
 /// The answer to an [`Apply`](Request::Apply) whose turn had run out.
@@ -143,7 +142,8 @@ impl From<Fault> for Error {
 
 /// The channel for the replies on the connection that has the random number `id`.
 pub(super) fn reply_tag(id: u64) -> u64 {
-    REQUESTS | 1 << 55 | id >> 9
+    let Range { start, end } = tags::TABLE_REPLIES;
+    start + id % (end - start)
 }
 
 /// The name of a segment that belongs to the shard numbered `id`.

@@ -9,10 +9,9 @@ use super::plan::{FileName, MAX_PATH_BYTES, Task};
 use super::state::DroppedTask;
 use super::tasks::{Lease, Outcome};
 use crate::memory::heap;
-use crate::{Config, Error, Node, Peer, Receiver, Result, Sender, Transport};
+use crate::{Config, Error, Node, Peer, Receiver, Result, Sender, Transport, tags};
 
 pub(super) const VERSION: u32 = 1;
-const TAG: u64 = 1 << 63 | 5 << 56;
 /// A message goes in parts of this size, and ends with a shorter one.
 const PART: usize = 16 << 10;
 const MAX_MESSAGE: usize = 2 * MAX_PATH_BYTES;
@@ -163,7 +162,12 @@ pub(super) struct Link {
 
 impl Link {
     pub fn open(peer: Peer) -> Result<Self> {
-        Ok(Self { rx: peer.connect_rx(TAG, PART)?, tx: peer.connect_tx(TAG, PART)?, peer, arrived: Vec::new() })
+        Ok(Self {
+            rx: peer.connect_rx(tags::DATASET_MASTER, PART)?,
+            tx: peer.connect_tx(tags::DATASET_MASTER, PART)?,
+            peer,
+            arrived: Vec::new(),
+        })
     }
 
     /// After an error the link is of no more use.
