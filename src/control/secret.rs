@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::config::as_text;
 use crate::error::{Error, Result};
+use crate::sys::draft::Draft;
 use crate::sys::random;
 
 const MAX_FILE: u64 = 64 << 10;
@@ -28,18 +29,17 @@ pub(super) fn load(setting: Option<&str>) -> Result<Vec<u8>> {
     })
 }
 
-/// Creates the file whole or not at all, so that ranks that start together agree on it. Links are atomic on NFS too.
+/// Creates the file whole or not at all, so that ranks that start together agree on it.
 fn ensure(path: &Path, fresh: &str) -> io::Result<()> {
     if path.symlink_metadata().is_ok() {
         return Ok(());
     }
-    path.parent().map_or(Ok(()), |folder| fs::DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
-    let draft = path.with_extension(u64::from_ne_bytes(random().map_err(io::Error::other)?).to_string());
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let linked =
-        file.write_all(fresh.as_bytes()).and_then(|()| file.sync_all()).and_then(|()| fs::hard_link(&draft, path));
-    let _ = fs::remove_file(&draft);
-    linked.or_else(|cause| if cause.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(cause) })
+    if let Some(folder) = path.parent() {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    }
+    let mut draft = Draft::new(path, 0o600)?;
+    draft.file.write_all(fresh.as_bytes())?;
+    draft.publish_if_absent()
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

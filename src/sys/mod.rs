@@ -3,6 +3,7 @@
 
 mod biased_lock;
 mod deadline;
+pub(crate) mod draft;
 mod event_count;
 pub(crate) mod fork;
 mod socket;

@@ -1,10 +1,11 @@
 //! Rank 0's address in a file on a shared file system.
 
 use std::fs;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use crate::config::bad_setting;
+use crate::sys::draft::Draft;
 use crate::{Error, Result};
 
 const MARK: &str = "farwrite rendezvous ";
@@ -43,17 +44,18 @@ pub(super) fn read(path: &Path) -> Result<Option<String>> {
 
 /// Replaces the file in one step, so that nobody reads half of it.
 pub(super) fn write(path: &Path, address: &str) -> Result<()> {
+    // This fails if the file holds something that is not ours.
     read(path)?;
-    let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{:016x}", getrandom::u64().unwrap_or(std::process::id().into())));
-    fs::create_dir_all(path.parent().unwrap_or(path))
-        .and_then(|()| fs::File::create_new(&draft))
-        .and_then(|mut file| file.write_all(format!("{MARK}{VERSION}\n{address}\n").as_bytes()))
-        .and_then(|()| fs::rename(&draft, path))
-        .map_err(|cause| {
-            let _ = fs::remove_file(&draft);
-            unusable(path, format!("cannot write it: {cause}"))
-        })
+    let text = format!("{MARK}{VERSION}\n{address}\n");
+    replace(path, &text).map_err(|cause| unusable(path, format!("cannot write it: {cause}")))
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let mut draft = Draft::new(path, Draft::ORDINARY)?;
+    draft.file.write_all(text.as_bytes())?;
+    draft.replace()?;
+    Ok(())
 }
 
 pub(super) fn remove(path: &Path, address: &str) {

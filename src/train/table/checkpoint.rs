@@ -1,23 +1,33 @@
 //! Moving a table between its shards and a file at the calling rank, a column at a time.
 
 use std::borrow::Cow;
-use std::fs::File;
+use std::fs::{self, File};
+use std::io;
 use std::mem::take;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Init;
 use super::client::Client;
-use super::draft::Draft;
 use super::format::{Column, Header, corrupt, unreadable};
 use super::protocol::{KEYS, Request, STEPS};
 use crate::memory::heap;
+use crate::sys::draft::Draft;
 use crate::train::buffer::Buffer;
 use crate::{DType, Error, Result};
 
 /// How much of a file is read and dealt out at once.
 const BLOCK: usize = 4 << 20;
+
+/// The file that a checkpoint stored at `path` replaces. Links are followed, so that a link stays a link.
+fn resolve_target(path: &Path) -> io::Result<PathBuf> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    if fs::metadata(&target).is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("something other than a file has that name"));
+    }
+    Ok(target)
+}
 
 impl Client {
     pub fn store(&mut self, path: &Path) -> Result<()> {
@@ -45,7 +55,8 @@ impl Client {
 
     fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
         let failed = |cause| Error::System(format!("cannot write checkpoint {}: {cause}", path.display()));
-        let draft = Draft::new(path, super::random_id()?).map_err(failed)?;
+        let target = resolve_target(path).map_err(failed)?;
+        let draft = Draft::unnamed(&target).map_err(failed)?;
         let (init, seed) = self.snapshot()?;
         let mut header = Header::new(&self.spec, self.total(), init, seed);
         let start = header.encode(&self.spec).len();
@@ -69,12 +80,18 @@ impl Client {
             }
             column.checksum = Some(checksum.finalize());
         }
-        draft.file.write_all_at(&header.encode(&self.spec), 0).and_then(|()| draft.publish()).map_err(failed)
+        draft.file.write_all_at(&header.encode(&self.spec), 0).map_err(failed)?;
+        if let Ok(existing) = fs::metadata(&target) {
+            // Some file systems have no permissions to keep.
+            let _ = draft.file.set_permissions(existing.permissions());
+        }
+        draft.replace_durably().map_err(failed)?;
+        Ok(())
     }
 
     pub fn load(&mut self, path: &Path) -> Result<()> {
         // Opening a pipe would wait for its writer.
-        if !std::fs::metadata(path).map_err(|cause| unreadable(path, cause))?.is_file() {
+        if !fs::metadata(path).map_err(|cause| unreadable(path, cause))?.is_file() {
             return Err(Error::InvalidArgument(format!("cannot read checkpoint {}: it is not a file", path.display())));
         }
         let file = File::open(path).map_err(|cause| unreadable(path, cause))?;

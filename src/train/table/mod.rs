@@ -20,7 +20,6 @@ pub(crate) mod attendance;
 mod checkpoint;
 mod client;
 mod connection;
-mod draft;
 mod format;
 pub(crate) mod handle;
 mod host;

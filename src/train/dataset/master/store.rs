@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::state::State;
 use crate::address::expand_home;
+use crate::sys::draft::Draft;
 use crate::train::dataset::files::failed;
-use crate::train::disk::sync_directory;
 use crate::{Error, Result};
 
 /// One run of bytes, which only this master may change. What a call wrote survives once it has returned.
@@ -82,12 +82,9 @@ impl Directory {
     }
 
     fn write_anew(&self, bytes: &[u8]) -> io::Result<File> {
-        let draft = self.path.with_extension("new");
-        let mut file = File::create(&draft)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&draft, &self.path)?;
-        sync_directory(self.path.parent().unwrap_or(&self.path)).map(|()| file)
+        let mut draft = Draft::at(self.path.with_extension("new"), &self.path)?;
+        draft.file.write_all(bytes)?;
+        draft.replace_durably()
     }
 }
 
