@@ -3,8 +3,8 @@
 mod buffer;
 pub mod dataset;
 mod disk;
-mod message;
 mod pending;
+mod rpc;
 pub mod service;
 pub mod table;
 mod threads;

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Refusal, ReplyHead, SIGN, Tensors, Verb};
+use super::{ReplyHead, SIGN, Tensors, Verb};
 use crate::sys::finally;
 use crate::train::Pending;
-use crate::train::message::{Inbox, Outbox, blame};
 use crate::train::pending::Promise;
+use crate::train::rpc::{CAPACITY, Inbox, Outbox, WireError, blame};
 use crate::train::threads::{Monitor, patiently, spawn};
 use crate::{Config, Error, ErrorKind, Node, Peer, Result, tags};
 
@@ -109,8 +109,8 @@ impl Client {
             Error::Timeout { after, .. } => Error::Timeout { what: format!("{peer} to be a tensor service"), after },
             other => other,
         })?;
-        let (outbox, mut inbox) =
-            (Outbox::open(&peer, tags::SERVICE_REQUESTS)?, Inbox::open(&peer, tags::SERVICE_REPLIES)?);
+        let outbox = Outbox::open(&peer, tags::SERVICE_REQUESTS, CAPACITY)?;
+        let mut inbox = Inbox::open(&peer, tags::SERVICE_REPLIES, CAPACITY)?;
         self.state.lock().lines.push(Line { outbox: Some(outbox), in_flight: VecDeque::new(), gone: None });
         self.awaited.push(format!("a reply from {peer}").into());
         self.peers.push(peer.clone());
@@ -242,8 +242,9 @@ fn read_replies(
     loop {
         let outcome = match inbox.receive::<ReplyHead>()? {
             (Ok(entries), body) => body.and_then(|body| Tensors::received(entries, body)),
-            (Err(Refusal::Handler(reason)), _) => Err(Error::Handler { worker: peer.to_string(), reason }),
-            (Err(Refusal::Exhausted(reason)), _) => Err(Error::Exhausted(format!("at {peer}: {reason}"))),
+            (Err(WireError::Handler { reason, .. }), _) => Err(Error::Handler { worker: peer.to_string(), reason }),
+            (Err(WireError::Exhausted(reason)), _) => Err(Error::Exhausted(format!("at {peer}: {reason}"))),
+            (Err(other), _) => Err(other.into()),
         };
         let call = state.change(|state| state.lines[number].in_flight.pop_front());
         call.ok_or_else(|| Error::Protocol(format!("{peer} answered a call that was not made")))?.keep(outcome);

@@ -4,16 +4,16 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{Refusal, ReplyHead, RequestHead, SIGN, Tensors, Verb};
+use super::{ReplyHead, RequestHead, SIGN, Tensors, Verb};
 use crate::control::obligations::{Obligation, Obligations};
-use crate::train::message::{Inbox, Outbox};
-use crate::train::threads::{Monitor, patiently, spawn};
+use crate::train::rpc::{CAPACITY, Inbox, Outbox, WireError, accept_clients};
+use crate::train::threads::{FOR_EVER, Monitor, patiently, spawn};
 use crate::{Config, Error, Node, Peer, Result, tags, within};
 
 /// How long a worker that stops waits for its clients to take their last replies.
 const FAREWELL: Duration = Duration::from_secs(30);
 
-type Answer = (Result<Tensors, Refusal>, Owed, Obligation);
+type Answer = (Result<Tensors, WireError>, Owed, Obligation);
 
 /// A request to answer. The client gets an error if it is dropped instead.
 pub(crate) struct Request {
@@ -31,10 +31,11 @@ pub(crate) struct Reply {
 impl Reply {
     /// Hands the outcome to the client's own thread, so that a stalled client holds up no other.
     pub fn send(&mut self, outcome: Result<Tensors, String>) {
-        self.hand_over(outcome.map_err(Refusal::Handler));
+        // The client fills in the name by which it knows this worker.
+        self.hand_over(outcome.map_err(|reason| WireError::Handler { worker: String::new(), reason }));
     }
 
-    fn hand_over(&mut self, outcome: Result<Tensors, Refusal>) {
+    fn hand_over(&mut self, outcome: Result<Tensors, WireError>) {
         if let (Some(writer), Some(owed)) = (self.writer.take(), self.owed.take()) {
             // A client that has gone needs no reply.
             let _ = writer.send((outcome, owed, self.given.take()));
@@ -78,15 +79,9 @@ impl Desk {
         let node = Node::listen_with(address, config)?;
         let desk = Self { given: node.obligations("replies to clients"), node, state: Arc::default() };
         desk.node.pool().alloc::<u8>(SIGN, 0)?;
-        let acceptor = desk.clone();
-        spawn("fw-accept", move || {
-            while let Ok(peer) = patiently(|| acceptor.node.accept()) {
-                let (desk, client) = (acceptor.clone(), peer.clone());
-                if spawn("fw-requests", move || desk.attend(&client)).is_err() {
-                    let _ = peer.close();
-                }
-            }
-        })?;
+        let (node, server) = (desk.node.clone(), desk.clone());
+        let attend = move |client: &Peer| server.attend(client);
+        spawn("fw-accept", move || accept_clients(&node, "fw-requests", attend, FOR_EVER, || Ok(())))?;
         Ok(desk)
     }
 
@@ -97,8 +92,8 @@ impl Desk {
     }
 
     fn read_requests(&self, client: &Peer) -> Result<()> {
-        let (mut inbox, mut outbox) =
-            (Inbox::open(client, tags::SERVICE_REQUESTS)?, Outbox::open(client, tags::SERVICE_REPLIES)?);
+        let mut inbox = Inbox::open(client, tags::SERVICE_REQUESTS, CAPACITY)?;
+        let mut outbox = Outbox::open(client, tags::SERVICE_REPLIES, CAPACITY)?;
         let (writer, replies) = mpsc::channel::<Answer>();
         spawn("fw-replies", move || {
             for (outcome, _owed, _obligation) in replies {
@@ -142,7 +137,7 @@ impl Desk {
                 Ok(inputs) => return Ok(Some(Request { verb, inputs, reply })),
                 Err(error) => {
                     tracing::warn!(%error, "refused a call");
-                    reply.hand_over(Err(Refusal::Exhausted(error.to_string())));
+                    reply.hand_over(Err(WireError::Exhausted(error.to_string())));
                 }
             }
         }

@@ -23,12 +23,13 @@ mod worker;
 
 use serde::{Deserialize, Serialize};
 
+use super::rpc::WireError;
 pub use client::{Client, ClientOptions};
 pub use tensors::Tensors;
 pub use worker::{Handler, HandlerResult, Worker};
 
 /// An empty segment by which a client tells a worker from any other node. It ends in the protocol's version.
-const SIGN: &str = "farwrite.service.2";
+const SIGN: &str = "farwrite.service.3";
 
 /// What a client asks of a worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,12 +41,4 @@ pub(crate) enum Verb {
 
 /// A worker answers each client's requests in their order, so a reply needs no number.
 type RequestHead = (Verb, tensors::Entries);
-type ReplyHead = Result<tensors::Entries, Refusal>;
-
-/// Why a call has no outputs.
-#[derive(Serialize, Deserialize)]
-enum Refusal {
-    Handler(String),
-    /// The worker had no memory for the inputs.
-    Exhausted(String),
-}
+type ReplyHead = Result<tensors::Entries, WireError>;

@@ -6,15 +6,15 @@
 use super::connection::Line;
 use super::host::{Making, Order};
 use super::options::Spec;
-use super::protocol::{Answer, Asker, Fault, Request};
+use super::protocol::{Answer, Asker, Request, for_other_rank};
 use super::shared::Shared;
 use crate::node::membership::Role;
 use crate::train::buffer::Buffer;
-use crate::train::message::blame;
+use crate::train::rpc::{WireError, blame};
 use crate::{Error, Job, Result};
 
 /// What a rank asks for, or why it could not make its shard.
-type Terms = Result<Vec<String>, Fault>;
+type Terms = Result<Vec<String>, WireError>;
 
 pub(super) struct Agreement<'a> {
     pub job: &'a Job,
@@ -50,7 +50,7 @@ impl Agreement<'_> {
         for (line, &rank) in lines.iter_mut().zip(&ranks) {
             self.await_reply(line, rank, &line.peer().to_string())?;
         }
-        let terms: Terms = readiness.map(|()| spec.terms()).map_err(Fault::from);
+        let terms: Terms = readiness.map(|()| spec.terms()).map_err(for_other_rank);
         let ids = if job.rank() == 0 { self.judge(terms)? } else { self.propose(&mut lines[0], &terms)? };
         lines.drain(..usize::from(asks_judge_apart));
         lines.iter_mut().zip(&spec.servers).for_each(|(line, &rank)| line.shard = ids[rank]);

@@ -16,7 +16,7 @@ use crate::memory::heap;
 use crate::node::membership::{Membership, Role};
 use crate::sys::{detached, finally};
 use crate::train::buffer::{Buffer, WORTH_KEEPING};
-use crate::train::message::blame;
+use crate::train::rpc::blame;
 use crate::{Error, ErrorKind, Job, Node, Result};
 
 /// How often a one-sided read of a shard is tried before its server is asked for help against the updates.

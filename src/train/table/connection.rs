@@ -9,7 +9,7 @@ use super::protocol::{Head, IN_TURN, Reply, Request, reply_tag};
 use crate::node::membership::{Membership, Role};
 use crate::sys::detached;
 use crate::train::buffer::Buffer;
-use crate::train::message::{Assembly, CAPACITY, Chunk, Outgoing};
+use crate::train::rpc::{Assembly, CAPACITY, Chunk, Outgoing};
 use crate::train::threads::lock;
 use crate::{Job, Node, Peer, Queue, Receiver, Result, Sender, tags};
 
@@ -84,7 +84,7 @@ impl Line {
         while !message.is_sent() {
             node.wait_on(Role::Replies, &|| format!("{peer} to take a request"), || {
                 membership.check()?;
-                Ok(message.try_send(&mut lock(requests), parts)?.then_some(()))
+                Ok(message.try_send_chunk(&mut lock(requests), parts)?.then_some(()))
             })?;
         }
         Ok(())

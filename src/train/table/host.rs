@@ -17,7 +17,7 @@ use super::strand::Strand;
 use crate::node::membership::{Membership, Role};
 use crate::sys::finally;
 use crate::train::buffer::Buffer;
-use crate::train::message::{CAPACITY, Chunk};
+use crate::train::rpc::{CAPACITY, Chunk};
 use crate::train::threads::{Monitor, lock, patiently, spawn};
 use crate::{Error, Job, Node, Result, Sender};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connection::Queues;
 use super::window::look_up;
-use crate::train::message::blame;
+use crate::train::rpc::blame;
 use crate::{Error, Node, RemoteSegment, Result};
 
 pub(super) struct Ledger {

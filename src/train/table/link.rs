@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use super::protocol::Answer;
 use crate::node::membership::Role;
-use crate::train::message::{Assembly, CAPACITY, Outgoing};
+use crate::train::rpc::{Assembly, CAPACITY, Outgoing};
 use crate::{Peer, Receiver, Result, Sender, tags};
 
 /// One of that rank's tables, from its first request to its last.
@@ -59,7 +59,7 @@ impl Link {
     pub fn send(&mut self) -> Result<bool> {
         let mut moved = false;
         while let (Some(sender), Some((message, answer))) = (&mut self.replies, self.unsent.front_mut())
-            && message.try_send(sender, &[&answer.body])?
+            && message.try_send_chunk(sender, &[&answer.body])?
         {
             moved = true;
             if message.is_sent() {

@@ -15,6 +15,7 @@ use super::Init;
 use super::solver::Rule;
 use crate::control::obligations::Obligation;
 use crate::train::buffer::Buffer;
+use crate::train::rpc::WireError;
 use crate::{Error, tags};
 
 /// A client's messages are the stream of its id, which is even. With this bit, the body is a turn's gradient.
@@ -59,7 +60,7 @@ pub(super) enum Request {
     /// Makes the add whose gradient is the body, in the caller's turn.
     Apply { rule: Rule },
     /// The caller's adds have failed for good, so the steps that lack them will never be taken.
-    Resign(Fault),
+    Resign(WireError),
     /// Forgets whatever is held.
     Forget,
     /// Also removes the rows that the last request made, if nobody has used the shard since.
@@ -78,7 +79,7 @@ pub(super) enum Request {
     Install,
 }
 
-pub(super) type Reply = Result<u64, Fault>;
+pub(super) type Reply = Result<u64, WireError>;
 
 /// Whose request a reply is for.
 #[derive(Debug, Clone, Copy)]
@@ -101,42 +102,16 @@ impl Answer {
     pub fn new(to: Asker, outcome: Result<(u64, Buffer), Error>) -> Self {
         match outcome {
             Ok((number, body)) => Self { to, reply: Ok(number), body, _obligation: None },
-            Err(error) => Self { to, reply: Err(error.into()), body: Buffer::default(), _obligation: None },
+            Err(error) => Self { to, reply: Err(for_other_rank(error)), body: Buffer::default(), _obligation: None },
         }
     }
 }
 
-/// An error on its way to another rank.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) enum Fault {
-    Lost { peer: String, reason: String, peer_id: Option<u64>, rank: Option<usize> },
-    Timeout { what: String, after: Duration },
-    Exhausted(String),
-    Invalid(String),
-    Other(String),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::PeerLost { peer, reason, peer_id, rank } => Self::Lost { peer, reason, peer_id, rank },
-            Error::Timeout { what, after } => Self::Timeout { what, after },
-            Error::Exhausted(reason) => Self::Exhausted(reason),
-            Error::InvalidArgument(reason) => Self::Invalid(reason),
-            other => Self::Other(other.to_string()),
-        }
-    }
-}
-
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        match fault {
-            Fault::Lost { peer, reason, peer_id, rank } => Self::PeerLost { peer, reason, peer_id, rank },
-            Fault::Timeout { what, after } => Self::Timeout { what, after },
-            Fault::Exhausted(reason) => Self::Exhausted(reason),
-            Fault::Invalid(reason) => Self::InvalidArgument(reason),
-            Fault::Other(reason) => Self::Protocol(reason),
-        }
+/// An error as another rank gets it. A failure of this rank's own system is not that rank's, so it goes as text.
+pub(super) fn for_other_rank(error: Error) -> WireError {
+    match error {
+        Error::System(_) | Error::Corrupt { .. } => WireError::Protocol(error.to_string()),
+        other => other.into(),
     }
 }
 

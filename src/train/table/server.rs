@@ -243,8 +243,10 @@ impl Server {
                     _ => number = AGAIN,
                 }
             }
-            (Request::Resign(fault), _) => {
-                worker.inspect(|&worker| self.shard.lose(worker, fault.into()));
+            (Request::Resign(error), _) => {
+                if let Some(worker) = worker {
+                    self.shard.lose(worker, error.into());
+                }
                 self.reviewed = None;
             }
             (Request::Cancel, _) => {

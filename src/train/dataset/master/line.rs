@@ -187,7 +187,7 @@ impl Line {
             if self.unanswered.is_some() {
                 self.link()?.receive::<Reply>()?;
             }
-            // The master would take the next request for the rest of one that was cut short.
+            // A write that was cut short may have failed the channel, so the next request dials again.
             finally(self, |line| line.link()?.send(request), |line, sent| sent.inspect_err(|_| line.hang_up()))?;
             (self.unanswered, self.asked_at) = (Some(request.clone()), Instant::now());
         }

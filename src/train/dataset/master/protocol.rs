@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::plan::{FileName, MAX_PATH_BYTES, Task};
 use super::state::DroppedTask;
 use super::tasks::{Lease, Outcome};
-use crate::memory::heap;
-use crate::{Config, Error, Node, Peer, Receiver, Result, Sender, Transport, tags};
+use crate::train::rpc::{Inbox, Outbox, WireError};
+use crate::{Config, Error, Node, Peer, Result, Transport, tags};
 
-pub(super) const VERSION: u32 = 1;
-/// A message goes in parts of this size, and ends with a shorter one.
-const PART: usize = 16 << 10;
+pub(super) const VERSION: u32 = 2;
+/// The capacity of both channels. It is small, because a master has a pair for each of its trainers.
+const CAPACITY: usize = 16 << 10;
 const MAX_MESSAGE: usize = 2 * MAX_PATH_BYTES;
 
 /// A master's or a client's node. Messages are few and small, so they go over TCP whatever the trainers use.
@@ -49,7 +49,7 @@ pub(super) enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply {
-    Refused(Refusal),
+    Refused(WireError),
     Welcome {
         state: u64,
         pass: u64,
@@ -73,34 +73,14 @@ pub(super) enum Reply {
     },
 }
 
-/// An error on its way to a client.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Refusal {
-    Protocol(String),
-    Invalid(String),
-    System(String),
-    Corrupt(String, u64, String),
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Protocol(text) => Self::Protocol(text),
-            Error::InvalidArgument(text) => Self::Invalid(text),
-            Error::Corrupt { path, offset, reason } => Self::Corrupt(path, offset, reason),
-            error => Self::System(format!("at the master: {error}")),
-        }
-    }
-}
-
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Protocol(text) => Self::Protocol(text),
-            Refusal::Invalid(text) => Self::InvalidArgument(text),
-            Refusal::System(text) => Self::System(text),
-            Refusal::Corrupt(path, offset, reason) => Self::Corrupt { path, offset, reason },
-        }
+impl Reply {
+    /// The reply to a request that failed. An error that is not about the request or its files says where it happened,
+    /// and has a kind that the client cannot take for a time-out or a loss of its own.
+    pub fn refusal(error: Error) -> Self {
+        Self::Refused(match error {
+            Error::Protocol(_) | Error::InvalidArgument(_) | Error::Corrupt { .. } => error.into(),
+            other => WireError::System(format!("at the master: {other}")),
+        })
     }
 }
 
@@ -151,49 +131,32 @@ impl MasterStatus {
     }
 }
 
-/// Messages of any length, both ways.
+/// The pair of channels between a master and one client. Each of the two has one of these.
 pub(super) struct Link {
     pub peer: Peer,
-    tx: Sender<u8>,
-    rx: Receiver<u8>,
-    /// The parts so far, so that a wait that timed out can go on.
-    arrived: Vec<u8>,
+    outbox: Outbox,
+    inbox: Inbox,
 }
 
 impl Link {
     pub fn open(peer: Peer) -> Result<Self> {
-        Ok(Self {
-            rx: peer.connect_rx(tags::DATASET_MASTER, PART)?,
-            tx: peer.connect_tx(tags::DATASET_MASTER, PART)?,
-            peer,
-            arrived: Vec::new(),
-        })
+        let inbox = Inbox::open(&peer, tags::DATASET_MASTER, CAPACITY)?.with_limit(MAX_MESSAGE);
+        let outbox = Outbox::open(&peer, tags::DATASET_MASTER, CAPACITY)?;
+        Ok(Self { peer, outbox, inbox })
     }
 
-    /// After an error the link is of no more use.
     pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
-        let bytes = super::encode(message);
-        let (whole, last) = bytes.split_at(bytes.len() / PART * PART);
-        whole.chunks(PART).chain([last]).try_for_each(|part| self.tx.write_remote(part))
+        self.outbox.send(message, &[])
     }
 
+    /// Waits for the next message. If the wait times out, the next call goes on with the same message.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        while self.arrived.len() <= MAX_MESSAGE {
-            let part = self.rx.peek()?;
-            if let Err(error) = heap::reserve(&mut self.arrived, part.len()) {
-                part.keep();
-                return Err(error);
+        match self.inbox.receive() {
+            Ok((message, _no_body)) => Ok(message),
+            Err(Error::Protocol(_)) => {
+                Err(Error::Protocol(format!("{} does not follow the dataset master's protocol", self.peer)))
             }
-            self.arrived.extend_from_slice(&part);
-            if part.len() < PART {
-                drop(part);
-                return postcard::from_bytes(&std::mem::take(&mut self.arrived)).map_err(|_| self.violation());
-            }
+            Err(error) => Err(error),
         }
-        Err(self.violation())
-    }
-
-    pub fn violation(&self) -> Error {
-        Error::Protocol(format!("{} does not follow the dataset master's protocol", self.peer))
     }
 }

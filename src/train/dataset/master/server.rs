@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::protocol::{Link, Reply, Report, Request, VERSION};
 use super::tasks::Outcome;
 use super::term::Term;
-use crate::train::threads::spawn;
+use crate::train::rpc::{accept_clients, hang_up};
 use crate::{Error, Node, Peer, Result, within};
 
 /// How often time-outs are looked for, and the end of the term.
@@ -15,27 +15,13 @@ const TICK: Duration = Duration::from_millis(100);
 /// Serves until the term is over or the node is aborted, and returns why.
 pub(super) fn serve(node: &Node, term: Term) -> Error {
     let term = Arc::new(term);
-    loop {
-        match within(TICK, || node.accept()) {
-            Ok(peer) => {
-                let (own, other) = (peer.clone(), term.clone());
-                if let Err(error) = spawn("farwrite-master", move || attend(&own, &other)) {
-                    tracing::error!("cannot serve {peer}: {error}");
-                    hang_up(&peer);
-                }
-            }
-            Err(Error::Timeout { .. }) => {}
-            Err(error) => return term.end(error),
-        }
+    let shared = term.clone();
+    let housekeeping = || {
         term.expire();
-        if let Err(error) = term.save() {
-            return term.end(error);
-        }
-    }
-}
-
-fn hang_up(peer: &Peer) {
-    let _ = within(Duration::ZERO, || peer.close());
+        term.save()
+    };
+    let reason = accept_clients(node, "farwrite-master", move |peer| attend(peer, &shared), TICK, housekeeping);
+    term.end(reason)
 }
 
 fn attend(peer: &Peer, term: &Term) {
@@ -65,7 +51,7 @@ impl Trainer<'_> {
                 Err(Error::Timeout { .. }) => continue,
                 request => request?,
             };
-            let reply = self.answer(request, &link.peer).unwrap_or_else(|error| Reply::Refused(error.into()));
+            let reply = self.answer(request, &link.peer).unwrap_or_else(Reply::refusal);
             self.term.save()?;
             // A trainer that has left may still have a last report in the channel. Reading finds its end.
             match link.send(&reply) {

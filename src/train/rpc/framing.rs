@@ -7,14 +7,14 @@ use bytemuck::{Pod, Zeroable};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::buffer::Buffer;
-use crate::{Error, Node, Peer, Receiver, Result, Sender, WriteGuard};
+use crate::memory::heap;
+use crate::train::buffer::{Buffer, WORTH_KEEPING};
+use crate::{Error, Result, Sender, WriteGuard};
 
-/// Small enough to stay in the cache between the sender's copy and the receiver's.
-const CHUNK: usize = 128 << 10;
 const PREFIX: usize = size_of::<Prefix>();
-/// The capacity of a channel that carries messages.
-pub(crate) const CAPACITY: usize = PREFIX + CHUNK;
+/// The capacity of a channel that carries large messages, and so the size of their chunks. A chunk is small enough to
+/// stay in the cache between the sender's copy and the receiver's.
+pub(crate) const CAPACITY: usize = PREFIX + (128 << 10);
 
 /// What each chunk starts with.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -23,23 +23,19 @@ struct Prefix {
     stream: u64,
     /// The chunk's place in the message.
     start: u64,
+    /// The length of the message's body.
     body: u64,
+    /// The length of its body and its head together.
     total: u64,
 }
 
-/// Says that `peer` is lost, if `error` is that it closed its end and not that `node` was closed.
-pub(crate) fn blame(error: Error, node: &Node, peer: &Peer, reason: &str) -> Error {
-    match error {
-        Error::Closed(_) | Error::Released { .. } if node.check().is_ok() => peer.loss(reason),
-        other => other,
-    }
-}
-
-fn malformed() -> Error {
+pub(super) fn malformed() -> Error {
     Error::Protocol("a malformed message arrived; do both ends run the same release?".into())
 }
 
-/// A message that is being sent. Each call is given the same parts, which make up its body.
+/// A message that is being sent, one chunk at a time.
+///
+/// It does not hold the body, so that no copy is made. Each call must be given the same parts, which make up the body.
 pub(crate) struct Outgoing {
     next: Prefix,
     head: Vec<u8>,
@@ -56,14 +52,29 @@ impl Outgoing {
         self.next.start == self.next.total
     }
 
-    fn next_len(&self) -> usize {
-        PREFIX + CHUNK.min((self.next.total - self.next.start) as usize)
+    /// Sends the next chunk, once there is room for it.
+    pub fn send_chunk(&mut self, sender: &mut Sender<u8>, parts: &[&[u8]]) -> Result<()> {
+        let chunk = sender.reserve(self.next_len(sender))?;
+        self.fill_and_commit(chunk, parts)
     }
 
-    fn commit(&mut self, mut chunk: WriteGuard<'_, u8>, parts: &[&[u8]]) -> Result<()> {
+    /// Sends the next chunk if there is room for it now, and says whether there was.
+    pub fn try_send_chunk(&mut self, sender: &mut Sender<u8>, parts: &[&[u8]]) -> Result<bool> {
+        let Some(chunk) = sender.try_reserve(self.next_len(sender))? else { return Ok(false) };
+        self.fill_and_commit(chunk, parts)?;
+        Ok(true)
+    }
+
+    fn next_len(&self, sender: &Sender<u8>) -> usize {
+        let unsent = (self.next.total - self.next.start) as usize;
+        sender.capacity().min(PREFIX + unsent)
+    }
+
+    fn fill_and_commit(&mut self, mut chunk: WriteGuard<'_, u8>, parts: &[&[u8]]) -> Result<()> {
         let (prefix, mut room) = chunk.split_at_mut(PREFIX);
         prefix.copy_from_slice(bytemuck::bytes_of(&self.next));
-        let (len, mut skip) = (room.len(), self.next.start as usize);
+        let len = room.len();
+        let mut skip = self.next.start as usize;
         for part in parts.iter().copied().chain([&self.head[..]]) {
             let unsent = &part[skip.min(part.len())..];
             skip = skip.saturating_sub(part.len());
@@ -71,13 +82,9 @@ impl Outgoing {
             filled.copy_from_slice(&unsent[..filled.len()]);
             room = rest;
         }
-        chunk.commit().map(|()| self.next.start += len as u64)
-    }
-
-    /// Sends the next chunk if there is room for it, and says whether there was.
-    pub fn try_send(&mut self, sender: &mut Sender<u8>, parts: &[&[u8]]) -> Result<bool> {
-        let Some(chunk) = sender.try_reserve(self.next_len())? else { return Ok(false) };
-        self.commit(chunk, parts).map(|()| true)
+        chunk.commit()?;
+        self.next.start += len as u64;
+        Ok(())
     }
 }
 
@@ -96,7 +103,8 @@ impl<'a> Chunk<'a> {
         if prefix.body > prefix.total || prefix.start.saturating_add(bytes.len() as u64) > prefix.total {
             return Err(malformed());
         }
-        let (body, head) = bytes.split_at(bytes.len().min(prefix.body.saturating_sub(prefix.start) as usize));
+        let body_left = prefix.body.saturating_sub(prefix.start) as usize;
+        let (body, head) = bytes.split_at(bytes.len().min(body_left));
         Ok(Self { prefix, body, head })
     }
 
@@ -107,9 +115,14 @@ impl<'a> Chunk<'a> {
     pub fn start(&self) -> usize {
         self.prefix.start as usize
     }
+
+    /// The length of the whole message that this is a chunk of.
+    pub fn message_len(&self) -> usize {
+        self.prefix.total as usize
+    }
 }
 
-/// Joins the chunks of one stream.
+/// Joins the chunks of one stream into messages. The reader of a channel has one for each stream on it.
 #[derive(Default)]
 pub(crate) struct Assembly {
     body: Buffer,
@@ -141,53 +154,24 @@ impl Assembly {
         if chunk.prefix.start != self.received {
             return Err(malformed());
         }
-        crate::memory::heap::reserve(&mut self.head, chunk.head.len())?;
+        heap::reserve(&mut self.head, chunk.head.len())?;
         self.head.extend_from_slice(chunk.head);
         self.received += (chunk.body.len() + chunk.head.len()) as u64;
-        let is_whole = self.received == chunk.prefix.total;
-        is_whole.then(|| postcard::from_bytes(&self.head).map_err(|_| malformed())).transpose()
+        if self.received != chunk.prefix.total {
+            return Ok(None);
+        }
+        let head = postcard::from_bytes(&self.head).map_err(|_| malformed())?;
+        if self.head.capacity() > WORTH_KEEPING {
+            self.head = Vec::new();
+        }
+        Ok(Some(head))
     }
 
     /// The body of the message whose head was given last. The next is put in `spare` if it fits.
     pub fn take_body(&mut self, spare: Buffer) -> Result<Buffer> {
-        self.shortage.take().map_or_else(|| Ok(std::mem::replace(&mut self.body, spare)), Err)
-    }
-}
-
-/// The sending end of a channel with one stream.
-pub(crate) struct Outbox(Sender<u8>);
-
-impl Outbox {
-    pub fn open(peer: &Peer, tag: u64) -> Result<Self> {
-        peer.connect_tx(tag, CAPACITY).map(Self)
-    }
-
-    /// Sends `head`, with `parts` joined as the body. If this fails, the receiver sees nothing of the message.
-    pub fn send(&mut self, head: &impl Serialize, parts: &[&[u8]]) -> Result<()> {
-        let mut message = Outgoing::new(0, head, parts);
-        while !message.is_sent() {
-            message.commit(self.0.reserve(message.next_len())?, parts)?;
-        }
-        Ok(())
-    }
-}
-
-pub(crate) struct Inbox {
-    receiver: Receiver<u8>,
-    assembly: Assembly,
-}
-
-impl Inbox {
-    pub fn open(peer: &Peer, tag: u64) -> Result<Self> {
-        Ok(Self { receiver: peer.connect_rx(tag, CAPACITY)?, assembly: Assembly::default() })
-    }
-
-    /// Waits for the next whole message, and gives its head, and its body unless there was no memory for that.
-    pub fn receive<H: DeserializeOwned>(&mut self) -> Result<(H, Result<Buffer>)> {
-        loop {
-            if let Some(head) = self.assembly.push(&Chunk::parse(&self.receiver.peek()?)?)? {
-                return Ok((head, self.assembly.take_body(Buffer::default())));
-            }
+        match self.shortage.take() {
+            Some(error) => Err(error),
+            None => Ok(std::mem::replace(&mut self.body, spare)),
         }
     }
 }
