@@ -9,7 +9,7 @@ use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status};
 use super::handle::{Blob, Exclusive, Object, create, create_if_any, fw_handle, get, insert, share};
 use super::outcome::Outcome;
 use super::settings::config;
-use crate::train::service::desk::{Desk, Reply};
+use crate::train::service::request_queue::{ReplyHandle, RequestQueue};
 use crate::train::service::{Client, ClientOptions, Tensors, Verb};
 use crate::{Error, Result};
 
@@ -23,7 +23,7 @@ impl Object for Bundle {
     const MAY_BLOCK_IN_DROP: bool = false;
 }
 
-struct Worker(Desk);
+struct Worker(RequestQueue);
 
 impl Drop for Worker {
     fn drop(&mut self) {
@@ -36,7 +36,7 @@ impl Object for Worker {
     const KIND: &'static str = "worker";
 }
 
-impl Object for Exclusive<Reply> {
+impl Object for Exclusive<ReplyHandle> {
     const KIND: &'static str = "request";
     const MAY_BLOCK_IN_DROP: bool = false;
 }
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn fw_worker_start(
     worker: Option<&mut fw_handle>,
 ) -> fw_status {
     // SAFETY: the caller vouches for the array.
-    let open = || Desk::open(address.get("the address")?, &unsafe { config(settings, count) }?);
+    let open = || RequestQueue::open(address.get("the address")?, &unsafe { config(settings, count) }?);
     blocking(FW_DEFAULT_TIMEOUT, || create(worker, || open().map(Worker)))
 }
 
@@ -148,14 +148,14 @@ pub extern "C" fn fw_worker_next(
 /// Answers a request with `outputs`, which is left empty, or with `error` if that is not NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_request_reply(request: fw_handle, outputs: fw_handle, error: fw_string) -> fw_status {
-    let answer = |reply: &mut Reply| {
+    let answer = |reply: &mut ReplyHandle| {
         reply.send(match error.optional("the error")? {
             Some(error) => Err(error.into()),
             None => Ok(get::<Bundle>(outputs)?.with(|outputs| Ok(std::mem::take(outputs)))?),
         });
         Ok(())
     };
-    call(|| get::<Exclusive<Reply>>(request)?.with(answer))
+    call(|| get::<Exclusive<ReplyHandle>>(request)?.with(answer))
 }
 
 /// Has `fw_worker_next` give no more requests. `fw_free` then delivers the replies and frees the port.

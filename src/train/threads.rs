@@ -1,18 +1,15 @@
 //! Starting threads, and waiting for them under the same deadlines as the core's waits.
 
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
+pub(crate) use crate::sys::lock;
 pub(crate) use crate::sys::thread::spawn;
 use crate::{Deadline, Error, Node, Result, within};
 
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
 /// How often a wait looks for an interruption or a closed node.
 pub(crate) const SLICE: Duration = Duration::from_millis(50);
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Runs `body` with no time-out, for a thread whose waits end when its peer or its node does.
 pub(crate) fn patiently<R>(body: impl FnOnce() -> R) -> R {

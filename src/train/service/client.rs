@@ -45,8 +45,9 @@ impl ClientOptions {
     }
 }
 
-struct Line {
-    /// Taken by the thread that is sending.
+/// A client's side of its connection to one worker. A thread of its own reads the replies and settles the calls.
+struct WorkerConnection {
+    /// A thread takes this out while it sends, so that the chunks of two calls never mix.
     outbox: Option<Outbox>,
     /// In the order of the requests, and so of the replies.
     in_flight: VecDeque<Promise<Tensors>>,
@@ -54,8 +55,10 @@ struct Line {
     gone: Option<Error>,
 }
 
-struct Lines {
-    lines: Vec<Line>,
+/// What a client's callers and its reading threads share.
+struct State {
+    /// By the worker's number.
+    connections: Vec<WorkerConnection>,
     /// Where the search for the least busy worker starts, so that equals take turns.
     turn: usize,
 }
@@ -69,7 +72,7 @@ pub struct Client {
     /// What a call to each worker waits for.
     awaited: Vec<Arc<str>>,
     peers: Vec<Peer>,
-    state: Arc<Monitor<Lines>>,
+    state: Arc<Monitor<State>>,
     in_flight: usize,
 }
 
@@ -92,10 +95,12 @@ impl Client {
             node: Node::listen_with("127.0.0.1:0", &options.config)?,
             awaited: Vec::new(),
             peers: Vec::new(),
-            state: Arc::new(Monitor::new(Lines { lines: Vec::new(), turn: 0 })),
+            state: Arc::new(Monitor::new(State { connections: Vec::new(), turn: 0 })),
             in_flight: options.in_flight,
         };
-        workers.iter().try_for_each(|address| client.add(address.as_ref()))?;
+        for address in &workers {
+            client.add(address.as_ref())?;
+        }
         Ok(client)
     }
 
@@ -111,7 +116,11 @@ impl Client {
         })?;
         let outbox = Outbox::open(&peer, tags::SERVICE_REQUESTS, CAPACITY)?;
         let mut inbox = Inbox::open(&peer, tags::SERVICE_REPLIES, CAPACITY)?;
-        self.state.lock().lines.push(Line { outbox: Some(outbox), in_flight: VecDeque::new(), gone: None });
+        self.state.lock().connections.push(WorkerConnection {
+            outbox: Some(outbox),
+            in_flight: VecDeque::new(),
+            gone: None,
+        });
         self.awaited.push(format!("a reply from {peer}").into());
         self.peers.push(peer.clone());
         let (node, state) = (self.node.clone(), self.state.clone());
@@ -119,18 +128,20 @@ impl Client {
             let Err(error) = patiently(|| read_replies(&mut inbox, &peer, &state, number));
             let error = blame(error, &node, &peer, STOPPED);
             state.change(|state| {
-                let line = &mut state.lines[number];
-                line.in_flight.drain(..).for_each(|call| call.keep(Err(error.clone())));
-                line.gone = Some(error);
+                let connection = &mut state.connections[number];
+                for call in connection.in_flight.drain(..) {
+                    call.keep(Err(error.clone()));
+                }
+                connection.gone = Some(error);
             });
-        })
-        .map(drop)
+        })?;
+        Ok(())
     }
 
     /// The numbers of the workers that take calls, as far as this client knows.
     pub fn live_workers(&self) -> Vec<usize> {
         let state = self.state.lock();
-        (0..self.peers.len()).filter(|&worker| state.lines[worker].gone.is_none()).collect()
+        (0..self.peers.len()).filter(|&worker| state.connections[worker].gone.is_none()).collect()
     }
 
     /// Calls a worker and waits for its outputs. A handler's error or panic is an [`Error::Handler`].
@@ -198,45 +209,48 @@ impl Client {
         let peer = &self.peers[worker];
         let sent = sent.map_err(|error| blame(error, &self.node, peer, STOPPED));
         self.state.change(|state| {
-            let line = &mut state.lines[worker];
-            line.outbox = outbox;
+            let connection = &mut state.connections[worker];
+            connection.outbox = outbox;
             if let Err(error) = &sent {
-                line.in_flight.pop_back();
+                connection.in_flight.pop_back();
                 if error.kind() == ErrorKind::PeerLost {
-                    line.gone.get_or_insert(error.clone());
+                    connection.gone.get_or_insert(error.clone());
                 }
             } else if verb == Verb::Stop {
-                line.gone.get_or_insert(peer.loss(STOPPED));
+                connection.gone.get_or_insert(peer.loss(STOPPED));
             }
         });
         sent
     }
 
-    fn claim(&self, state: &mut Lines, chosen: Option<usize>) -> Option<Result<(usize, Outbox, Pending<Tensors>)>> {
+    /// Picks a worker that has room for a call, and takes its outbox. It gives `None` if the caller must wait for one.
+    fn claim(&self, state: &mut State, chosen: Option<usize>) -> Option<Result<(usize, Outbox, Pending<Tensors>)>> {
         let count = self.peers.len();
         let (first, span) = chosen.map_or((state.turn, count), |worker| (worker, 1));
-        let candidates = || (first..first + span).map(|worker| (worker % count, &state.lines[worker % count]));
-        if candidates().all(|(_, line)| line.gone.is_some()) {
-            let error = candidates().next().and_then(|(_, line)| line.gone.clone())?;
+        let candidates = || (first..first + span).map(|worker| (worker % count, &state.connections[worker % count]));
+        if candidates().all(|(_, connection)| connection.gone.is_some()) {
+            let error = candidates().next().and_then(|(_, connection)| connection.gone.clone())?;
             let more = if chosen.is_none() { ", and no other worker is left" } else { "" };
             return Some(Err(error.map_reason(|reason| format!("{reason}{more}"))));
         }
         let (worker, _) = candidates()
-            .filter(|(_, line)| line.gone.is_none() && line.outbox.is_some() && line.in_flight.len() < self.in_flight)
-            .min_by_key(|(_, line)| line.in_flight.len())?;
+            .filter(|(_, connection)| {
+                connection.gone.is_none() && connection.outbox.is_some() && connection.in_flight.len() < self.in_flight
+            })
+            .min_by_key(|(_, connection)| connection.in_flight.len())?;
         if chosen.is_none() {
             state.turn = (worker + 1) % count;
         }
         let (promise, pending) = Pending::new(&self.node, &self.awaited[worker], None);
-        state.lines[worker].in_flight.push_back(promise);
-        Some(Ok((worker, state.lines[worker].outbox.take()?, pending)))
+        state.connections[worker].in_flight.push_back(promise);
+        Some(Ok((worker, state.connections[worker].outbox.take()?, pending)))
     }
 }
 
 fn read_replies(
     inbox: &mut Inbox,
     peer: &Peer,
-    state: &Monitor<Lines>,
+    state: &Monitor<State>,
     number: usize,
 ) -> Result<std::convert::Infallible> {
     loop {
@@ -246,8 +260,10 @@ fn read_replies(
             (Err(WireError::Exhausted(reason)), _) => Err(Error::Exhausted(format!("at {peer}: {reason}"))),
             (Err(other), _) => Err(other.into()),
         };
-        let call = state.change(|state| state.lines[number].in_flight.pop_front());
-        call.ok_or_else(|| Error::Protocol(format!("{peer} answered a call that was not made")))?.keep(outcome);
+        let Some(call) = state.change(|state| state.connections[number].in_flight.pop_front()) else {
+            return Err(Error::Protocol(format!("{peer} answered a call that was not made")));
+        };
+        call.keep(outcome);
     }
 }
 

@@ -17,7 +17,7 @@
 //! ```
 
 mod client;
-pub(crate) mod desk;
+pub(crate) mod request_queue;
 mod tensors;
 mod worker;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::desk::{Desk, Request};
+use super::request_queue::{RequestQueue, WorkerRequest};
 use super::{Tensors, Verb};
 use crate::train::threads::{FOR_EVER, Monitor, patiently, spawn};
 use crate::{Config, Deadline, Result};
@@ -33,7 +33,7 @@ impl<F: FnMut(Tensors) -> HandlerResult + Send + 'static> Handler for F {
 ///
 /// A handler's error or panic goes to the caller, and the worker carries on. Dropping it [stops](Self::stop) it.
 pub struct Worker {
-    desk: Desk,
+    requests: RequestQueue,
     has_stopped: Arc<Monitor<bool>>,
 }
 
@@ -45,22 +45,25 @@ impl Worker {
 
     /// As [`start`](Self::start), with settings and any [`Handler`].
     pub fn start_with(address: &str, config: &Config, mut handler: impl Handler) -> Result<Self> {
-        let worker = Self { desk: Desk::open(address, config)?, has_stopped: Arc::default() };
-        let (desk, has_stopped) = (worker.desk.clone(), worker.has_stopped.clone());
+        let worker = Self { requests: RequestQueue::open(address, config)?, has_stopped: Arc::default() };
+        let (requests, has_stopped) = (worker.requests.clone(), worker.has_stopped.clone());
         let serve = move || {
-            while let Ok(Some(request)) = patiently(|| desk.next()) {
+            while let Ok(Some(request)) = patiently(|| requests.next()) {
                 answer(&mut handler, request);
             }
-            desk.close();
+            requests.close();
             has_stopped.change(|has_stopped| *has_stopped = true);
         };
-        spawn("fw-handler", serve).inspect_err(|_| worker.desk.close())?;
+        if let Err(error) = spawn("fw-handler", serve) {
+            worker.requests.close();
+            return Err(error);
+        }
         Ok(worker)
     }
 
     /// What clients connect to.
     pub fn address(&self) -> &str {
-        self.desk.node.address()
+        self.requests.node.address()
     }
 
     /// Waits until the worker has stopped and freed its port. Only [`within`](crate::within) sets a deadline.
@@ -71,11 +74,11 @@ impl Worker {
 
     /// Has the worker stop after the call that it is running, and returns. Calls that were not begun fail.
     pub fn stop(&self) {
-        self.desk.stop();
+        self.requests.stop();
     }
 }
 
-fn answer(handler: &mut impl Handler, Request { verb, inputs, mut reply }: Request) {
+fn answer(handler: &mut impl Handler, WorkerRequest { verb, inputs, mut reply }: WorkerRequest) {
     let run = || if verb == Verb::Call { handler.call(inputs) } else { handler.end_pass() };
     reply.send(match catch_unwind(AssertUnwindSafe(run)) {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),

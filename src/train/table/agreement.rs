@@ -1,12 +1,12 @@
 //! Before a table exists, rank 0 checks that every rank asked for the same one and could make its shard.
 //!
-//! A rank first opens a line to each server and to rank 0, and proposes only when all have answered. So every server
+//! A rank first opens a stream to each server and to rank 0, and proposes only when all have answered. So every server
 //! knows of every rank that has the table, and notices when that rank closes it.
 
-use super::connection::Line;
+use super::connection::ShardStream;
 use super::host::{Making, Order};
 use super::options::Spec;
-use super::protocol::{Answer, Asker, Request, for_other_rank};
+use super::protocol::{Answer, Asker, ShardRequest, for_other_rank};
 use super::shared::Shared;
 use crate::node::membership::Role;
 use crate::train::buffer::Buffer;
@@ -34,27 +34,36 @@ fn decode<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 impl Agreement<'_> {
-    /// Returns the table's id at each rank, and a line to each server. `readiness` is whether this rank has its shard.
-    pub fn reach(&self, readiness: Result<()>) -> Result<(Vec<u64>, Vec<Line>)> {
+    /// Returns the table's id at each rank, and a stream to each server.
+    ///
+    /// `readiness` is whether this rank has its shard.
+    pub fn reach(&self, readiness: Result<()>) -> Result<(Vec<u64>, Vec<ShardStream>)> {
         let (job, spec) = (self.job, self.spec);
         // These two wait for every rank, so they must notice one that never comes.
         if job.rank() == 0 || spec.servers.contains(&job.rank()) {
-            (0..job.size()).try_for_each(|rank| job.peer(rank).map(drop))?;
+            for rank in 0..job.size() {
+                job.peer(rank)?;
+            }
         }
+        // Rank 0 judges the proposals, so a rank needs a stream to it even if it is no server.
         let asks_judge_apart = job.rank() != 0 && spec.servers[0] != 0;
         let ranks: Vec<_> = asks_judge_apart.then_some(0).into_iter().chain(spec.servers.iter().copied()).collect();
         let open = |&rank: &usize| {
-            Line::open(self.shared.connection(job, rank)?, self.id).map_err(|error| self.absent(error, rank))
+            ShardStream::open(self.shared.connection(job, rank)?, self.id).map_err(|error| self.absent(error, rank))
         };
-        let mut lines = ranks.iter().map(open).collect::<Result<Vec<_>>>()?;
-        for (line, &rank) in lines.iter_mut().zip(&ranks) {
-            self.await_reply(line, rank, &line.peer().to_string())?;
+        let mut streams = ranks.iter().map(open).collect::<Result<Vec<_>>>()?;
+        for (stream, &rank) in streams.iter_mut().zip(&ranks) {
+            self.await_reply(stream, rank, &stream.peer().to_string())?;
         }
         let terms: Terms = readiness.map(|()| spec.terms()).map_err(for_other_rank);
-        let ids = if job.rank() == 0 { self.judge(terms)? } else { self.propose(&mut lines[0], &terms)? };
-        lines.drain(..usize::from(asks_judge_apart));
-        lines.iter_mut().zip(&spec.servers).for_each(|(line, &rank)| line.shard = ids[rank]);
-        Ok((ids, lines))
+        let ids = if job.rank() == 0 { self.judge(terms)? } else { self.propose(&mut streams[0], &terms)? };
+        if asks_judge_apart {
+            streams.remove(0);
+        }
+        for (stream, &rank) in streams.iter_mut().zip(&spec.servers) {
+            stream.shard = ids[rank];
+        }
+        Ok((ids, streams))
     }
 
     fn check_nobody_is_absent(&self) -> Result<()> {
@@ -62,10 +71,10 @@ impl Agreement<'_> {
     }
 
     /// `whom` is who a time-out says was awaited.
-    fn await_reply(&self, line: &mut Line, rank: usize, whom: &str) -> Result<()> {
+    fn await_reply(&self, stream: &mut ShardStream, rank: usize, whom: &str) -> Result<()> {
         let what = || format!("{whom} to make table {:?}", self.spec.name);
         self.job.node().wait_on(Role::Replies, &what, || {
-            match line.poll().map_err(|error| self.absent(error, rank))? {
+            match stream.poll().map_err(|error| self.absent(error, rank))? {
                 Some(outcome) => outcome.map(Some),
                 None => self.check_nobody_is_absent().map(|()| None),
             }
@@ -81,8 +90,8 @@ impl Agreement<'_> {
         }
     }
 
-    fn propose(&self, judge: &mut Line, terms: &Terms) -> Result<Vec<u64>> {
-        judge.send(Request::Propose, &[&encode(terms)]).map_err(|error| self.absent(error, 0))?;
+    fn propose(&self, judge: &mut ShardStream, terms: &Terms) -> Result<Vec<u64>> {
+        judge.send(ShardRequest::Propose, &[&encode(terms)]).map_err(|error| self.absent(error, 0))?;
         self.await_reply(judge, 0, "every rank")?;
         let ids: Vec<u64> = decode(&judge.body)?;
         if ids.len() == self.job.size() { Ok(ids) } else { decode(&[]) }
@@ -92,7 +101,9 @@ impl Agreement<'_> {
         let (job, proposals) = (self.job, &self.shared.host.proposals);
         let missing = |proposals: &[(Asker, Buffer)]| {
             let mut has_come = vec![false; job.size()];
-            proposals.iter().for_each(|(asker, _)| has_come[asker.rank] = true);
+            for (asker, _) in proposals {
+                has_come[asker.rank] = true;
+            }
             (1..job.size()).find(|&rank| !has_come[rank])
         };
         let mut heard = Vec::new();

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::Init;
 use super::client::Client;
 use super::format::{Column, Header, corrupt, unreadable};
-use super::protocol::{KEYS, Request, STEPS};
+use super::protocol::{KEYS, STEPS, ShardRequest};
 use crate::memory::heap;
 use crate::sys::draft::Draft;
 use crate::train::buffer::Buffer;
@@ -31,7 +31,7 @@ fn resolve_target(path: &Path) -> io::Result<PathBuf> {
 
 impl Client {
     pub fn store(&mut self, path: &Path) -> Result<()> {
-        self.or_undo(&self.all(), Request::Forget, |client| client.write_checkpoint(path))
+        self.or_undo(&self.all(), ShardRequest::Forget, |client| client.write_checkpoint(path))
     }
 
     /// Has every shard hold a copy of itself after the same sync step, and returns the initialiser.
@@ -40,8 +40,8 @@ impl Client {
     fn snapshot(&mut self) -> Result<(Init, u64)> {
         let deadline = self.node.deadline();
         loop {
-            self.ask(&self.all(), Request::Snapshot)?;
-            let states = self.lines.iter().map(|line| postcard::from_bytes(&line.body));
+            self.ask(&self.all(), ShardRequest::Snapshot)?;
+            let states = self.streams.iter().map(|stream| postcard::from_bytes(&stream.body));
             let states: Vec<(u64, Init, u64)> = states
                 .collect::<Result<_, _>>()
                 .map_err(|_| Error::Protocol("a table's server sent a malformed snapshot".into()))?;
@@ -63,10 +63,10 @@ impl Client {
         for column in &mut header.columns {
             let (mut checksum, mut written) = (crc32fast::Hasher::new(), 0);
             // An array has one count of steps. Its shards differ in theirs only by the adds that are in flight.
-            let shards = if self.spec.is_array() && column.number == STEPS { 1 } else { self.lines.len() };
+            let shards = if self.spec.is_array() && column.number == STEPS { 1 } else { self.streams.len() };
             for shard in 0..shards {
-                self.ask(&[shard], Request::Fetch { column: column.number })?;
-                let body = take(&mut self.lines[shard].body);
+                self.ask(&[shard], ShardRequest::Fetch { column: column.number })?;
+                let body = take(&mut self.streams[shard].body);
                 let bytes = match column.dtype {
                     DType::U32 => Cow::Owned(heap::collect((0..body.len() / 2).map(|at| body[at / 4 * 8 + at % 4]))?),
                     _ => Cow::Borrowed(&*body),
@@ -97,13 +97,13 @@ impl Client {
         let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
         let ((header, start), shards) = (Header::read(&file, path, &self.spec)?, self.all());
         // A load that timed out may have left columns at the shards.
-        self.ask(&shards, Request::Forget)?;
+        self.ask(&shards, ShardRequest::Forget)?;
         let mut owners = Vec::new();
-        self.or_undo(&shards, Request::Forget, |client| {
+        self.or_undo(&shards, ShardRequest::Forget, |client| {
             header.columns.iter().try_for_each(|column| client.offer(&file, path, start, column, &mut owners))?;
-            client.ask(&shards, Request::Prepare { init: header.init, seed: header.seed })
+            client.ask(&shards, ShardRequest::Prepare { init: header.init, seed: header.seed })
         })?;
-        self.conclude(&shards, Request::Install, &[])
+        self.conclude(&shards, ShardRequest::Install, &[])
     }
 
     /// Sends each shard its part of a column. The keys fill `owners` with each row's shard, for the columns after.
@@ -116,13 +116,13 @@ impl Client {
             block.resize(block_bytes.min(column.bytes() - at))?;
             file.read_exact_at(&mut block, start + at as u64).map_err(|cause| unreadable(path, cause))?;
             checksum.update(&block);
-            let request = Request::Offer { column: column.number };
+            let request = ShardRequest::Offer { column: column.number };
             if spec.is_array() {
-                self.round(&shards, |shard, line, _| {
+                self.round(&shards, |shard, stream, _| {
                     let (span, inside) = (spec.span(shard), |edge: usize| edge.saturating_sub(at).min(block.len()));
                     let part =
                         if column.number == STEPS { &block } else { &block[inside(span.start)..inside(span.end)] };
-                    line.send(request.clone(), &[part])
+                    stream.send(request.clone(), &[part])
                 })?;
                 continue;
             }
@@ -139,7 +139,7 @@ impl Client {
                 }
                 self.shares[owners[row] as usize].scratch.append(bytes)?;
             }
-            self.round(&shards, |_, line, share| line.send(request.clone(), &[&share.scratch]))?;
+            self.round(&shards, |_, stream, share| stream.send(request.clone(), &[&share.scratch]))?;
         }
         if column.checksum.is_some_and(|expected| expected != checksum.finalize()) {
             return Err(corrupt(path, start, format!("tensor {:?} is damaged: its checksum differs", column.name)));

@@ -7,9 +7,9 @@ use bytemuck::cast_slice;
 
 use super::Mode;
 use super::attendance::Presence;
-use super::connection::Line;
+use super::connection::ShardStream;
 use super::options::Spec;
-use super::protocol::{AGAIN, Request};
+use super::protocol::{AGAIN, ShardRequest};
 use super::solver::Rule;
 use super::window::View;
 use crate::memory::heap;
@@ -34,7 +34,7 @@ pub(super) struct Share {
 
 /// The second round of a change. Once it has begun it is carried through, if need be after its caller has returned.
 struct Change {
-    request: Request,
+    request: ShardRequest,
     unsent: Vec<usize>,
     unanswered: Vec<usize>,
     patience: Duration,
@@ -43,18 +43,19 @@ struct Change {
     gradient: Buffer,
 }
 
+/// This rank's end of one table. It turns each call into requests to the shards, and makes one call at a time.
 pub(super) struct Client {
     pub node: Node,
     pub membership: Membership,
     pub spec: Arc<Spec>,
     /// By shard, as are the shares and an array's views.
-    pub lines: Vec<Line>,
+    pub streams: Vec<ShardStream>,
     pub shares: Vec<Share>,
     views: Vec<View>,
     /// Whether every add of this rank is known to have been applied.
     is_settled: bool,
     change: Option<Change>,
-    /// Last, so that it ends once the lines have.
+    /// Last, so that it ends once the streams have.
     _presence: Presence,
 }
 
@@ -63,13 +64,13 @@ fn is_impatience(error: &Error) -> bool {
 }
 
 impl Client {
-    pub fn new(job: &Job, spec: &Arc<Spec>, lines: Vec<Line>, views: Vec<View>, presence: Presence) -> Self {
+    pub fn new(job: &Job, spec: &Arc<Spec>, streams: Vec<ShardStream>, views: Vec<View>, presence: Presence) -> Self {
         Self {
             node: job.node().clone(),
             membership: job.membership().clone(),
             spec: spec.clone(),
-            shares: lines.iter().map(|_| Share::default()).collect(),
-            lines,
+            shares: streams.iter().map(|_| Share::default()).collect(),
+            streams,
             views,
             is_settled: true,
             change: None,
@@ -78,11 +79,11 @@ impl Client {
     }
 
     pub fn all(&self) -> Vec<usize> {
-        (0..self.lines.len()).collect()
+        (0..self.streams.len()).collect()
     }
 
     fn explain(&self, shard: usize, error: Error) -> Error {
-        let (peer, name) = (self.lines[shard].peer(), &self.spec.name);
+        let (peer, name) = (self.streams[shard].peer(), &self.spec.name);
         match error {
             Error::Timeout { after, .. } if !self.is_settled && self.spec.mode == Mode::Sync => {
                 Error::Timeout { what: format!("the other workers' adds to reach table {name:?} at {peer}"), after }
@@ -97,24 +98,26 @@ impl Client {
     pub fn round(
         &mut self,
         shards: &[usize],
-        mut send: impl FnMut(usize, &mut Line, &mut Share) -> Result<()>,
+        mut send: impl FnMut(usize, &mut ShardStream, &mut Share) -> Result<()>,
     ) -> Result<()> {
         for &shard in shards {
-            send(shard, &mut self.lines[shard], &mut self.shares[shard]).map_err(|error| self.explain(shard, error))?;
+            send(shard, &mut self.streams[shard], &mut self.shares[shard])
+                .map_err(|error| self.explain(shard, error))?;
         }
         self.collect(shards)
     }
 
-    pub fn ask(&mut self, shards: &[usize], request: Request) -> Result<()> {
-        self.round(shards, |_, line, _| line.send(request.clone(), &[]))
+    pub fn ask(&mut self, shards: &[usize], request: ShardRequest) -> Result<()> {
+        self.round(shards, |_, stream, _| stream.send(request.clone(), &[]))
     }
 
-    /// It watches all of them, since one may wait for ever for what another has refused.
+    /// Waits for the replies of `shards`. It watches all of them at once, because one shard may wait for ever for an
+    /// add that another has refused.
     fn collect(&mut self, shards: &[usize]) -> Result<()> {
-        let (mut awaited, mut at_fault, lines) = (shards.to_vec(), None, &mut self.lines);
+        let (mut awaited, mut at_fault, streams) = (shards.to_vec(), None, &mut self.streams);
         let outcome = self.node.wait_on(Role::Replies, &String::new, || {
             for index in (0..awaited.len()).rev() {
-                match lines[awaited[index]].poll().inspect_err(|_| at_fault = Some(awaited[index]))? {
+                match streams[awaited[index]].poll().inspect_err(|_| at_fault = Some(awaited[index]))? {
                     Some(Ok(())) => _ = awaited.remove(index),
                     Some(refusal) => return Ok(Some(refusal)),
                     None => {}
@@ -129,13 +132,15 @@ impl Client {
     pub fn or_undo<T>(
         &mut self,
         shards: &[usize],
-        undo: Request,
+        undo: ShardRequest,
         first: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         finally(self, first, |client, outcome| {
             match &outcome {
                 Err(error) if is_impatience(error) || error.kind() == ErrorKind::PeerLost => {
-                    shards.iter().for_each(|&shard| client.lines[shard].post(undo.clone()));
+                    for &shard in shards {
+                        client.streams[shard].post(undo.clone());
+                    }
                 }
                 Err(_) => _ = client.ask(shards, undo),
                 Ok(_) => {}
@@ -148,7 +153,7 @@ impl Client {
     ///
     /// A time-out would have the caller make the change again, so it is no error. The change is then
     /// [unfinished](Self::has_unfinished_change), as it is after an interruption.
-    pub fn conclude(&mut self, shards: &[usize], request: Request, gradient: &[u8]) -> Result<()> {
+    pub fn conclude(&mut self, shards: &[usize], request: ShardRequest, gradient: &[u8]) -> Result<()> {
         // Workers start at different shards, so that they seldom wait for the same turn.
         let mut unsent = shards.to_vec();
         unsent.rotate_left(self.membership.state().rank % shards.len().max(1));
@@ -170,7 +175,8 @@ impl Client {
         outcome.or_else(|error| if error.kind() == ErrorKind::Timeout { Ok(()) } else { Err(error) })
     }
 
-    /// If so, [`finish_change`](Self::finish_change) must come before any other call.
+    /// Whether a change was cut short. If so, [`finish_change`](Self::finish_change) must come before any other
+    /// call.
     pub fn has_unfinished_change(&self) -> bool {
         self.change.is_some()
     }
@@ -202,7 +208,7 @@ impl Client {
             };
             match outcome {
                 Ok(()) if !is_sent => change.unanswered.push(shard),
-                Ok(()) if self.lines[shard].number == AGAIN => {
+                Ok(()) if self.streams[shard].number == AGAIN => {
                     change.unsent.push(shard);
                     change.patience = patience.saturating_mul(2);
                 }
@@ -213,20 +219,21 @@ impl Client {
         self.change.take().and_then(|change| change.failure).map_or(Ok(()), Err)
     }
 
-    fn send_change(&mut self, shard: usize, request: Request, patience: Duration, gradient: &[u8]) -> Result<()> {
+    fn send_change(&mut self, shard: usize, request: ShardRequest, patience: Duration, gradient: &[u8]) -> Result<()> {
         let mut part = &[][..];
-        if let Request::Apply { .. } = request {
-            self.ask(&[shard], Request::Turn { patience })?;
+        if let ShardRequest::Apply { .. } = request {
+            self.ask(&[shard], ShardRequest::Turn { patience })?;
             part = &gradient[self.spec.span(shard)];
         }
-        self.lines[shard].send(request, &[part]).map_err(|error| self.explain(shard, error))
+        self.streams[shard].send(request, &[part]).map_err(|error| self.explain(shard, error))
     }
 
     /// The `len` bytes of a shard's reply.
     fn body(&self, shard: usize, len: usize) -> Result<&[u8]> {
-        let line = &self.lines[shard];
-        let wrong = || Error::Protocol(format!("{} sent {} bytes of a table, not {len}", line.peer(), line.body.len()));
-        Some(&*line.body).filter(|body| body.len() == len).ok_or_else(wrong)
+        let stream = &self.streams[shard];
+        let wrong =
+            || Error::Protocol(format!("{} sent {} bytes of a table, not {len}", stream.peer(), stream.body.len()));
+        Some(&*stream.body).filter(|body| body.len() == len).ok_or_else(wrong)
     }
 
     /// Gets the rows of `keys`, or a whole array.
@@ -236,16 +243,18 @@ impl Client {
 
     pub fn add(&mut self, keys: &[u64], gradients: &[u8], rule: Rule) -> Result<()> {
         if self.spec.takes_turns() {
-            self.ask(&self.all(), Request::Settle)?;
-            return self.conclude(&self.all(), Request::Apply { rule }, gradients);
+            self.ask(&self.all(), ShardRequest::Settle)?;
+            return self.conclude(&self.all(), ShardRequest::Apply { rule }, gradients);
         }
         let added = self.stage(keys, gradients, rule).and_then(|shards| {
             self.is_settled = self.spec.mode == Mode::Async;
-            self.conclude(&shards, Request::Commit, &[])
+            self.conclude(&shards, ShardRequest::Commit, &[])
         });
         // The shards that have not seen this loss would wait for this worker for ever.
         if let (Err(error @ Error::PeerLost { .. }), Mode::Sync) = (&added, self.spec.mode) {
-            self.lines.iter_mut().for_each(|line| line.post(Request::Resign(error.clone().into())));
+            for stream in &mut self.streams {
+                stream.post(ShardRequest::Resign(error.clone().into()));
+            }
         }
         added
     }
@@ -253,32 +262,32 @@ impl Client {
     /// Has the shards hold an add, and returns those that do.
     fn stage(&mut self, keys: &[u64], gradients: &[u8], rule: Rule) -> Result<Vec<usize>> {
         let (spec, bytes) = (self.spec.clone(), self.spec.row_bytes());
-        let stage = |keys: &[u64]| Request::Stage { keys: keys.len(), rule };
+        let stage = |keys: &[u64]| ShardRequest::Stage { keys: keys.len(), rule };
         let shards = if spec.is_array() { self.all() } else { self.partition(keys)? };
         // A step needs every worker's add at every shard, even an empty one.
         let shards = if spec.mode == Mode::Sync { self.all() } else { shards };
-        let send = |shard, line: &mut Line, share: &mut Share| {
+        let send = |shard, stream: &mut ShardStream, share: &mut Share| {
             if spec.is_array() {
-                return line.send(stage(&[]), &[&gradients[spec.span(shard)]]);
+                return stream.send(stage(&[]), &[&gradients[spec.span(shard)]]);
             }
             if share.keys.len() == keys.len() {
-                return line.send(stage(keys), &[cast_slice(keys), gradients]);
+                return stream.send(stage(keys), &[cast_slice(keys), gradients]);
             }
             share.scratch.replace(share.places.len() * bytes)?;
             for (row, &place) in share.scratch.chunks_exact_mut(bytes).zip(&share.places) {
                 row.copy_from_slice(&gradients[place * bytes..][..bytes]);
             }
-            line.send(stage(&share.keys), &[cast_slice(&share.keys), &share.scratch])
+            stream.send(stage(&share.keys), &[cast_slice(&share.keys), &share.scratch])
         };
-        self.or_undo(&shards, Request::Cancel, |client| client.round(&shards, send)).map(|()| shards)
+        self.or_undo(&shards, ShardRequest::Cancel, |client| client.round(&shards, send)).map(|()| shards)
     }
 
     fn get_array(&mut self, values: &mut [u8]) -> Result<()> {
         if !self.is_settled {
-            self.ask(&self.all(), Request::Settle)?;
+            self.ask(&self.all(), ShardRequest::Settle)?;
             self.is_settled = true;
         }
-        (0..self.lines.len()).try_for_each(|shard| self.get_part(shard, &mut values[self.spec.span(shard)]))
+        (0..self.streams.len()).try_for_each(|shard| self.get_part(shard, &mut values[self.spec.span(shard)]))
     }
 
     fn get_part(&mut self, shard: usize, part: &mut [u8]) -> Result<()> {
@@ -291,14 +300,14 @@ impl Client {
             }
         }
         if !self.spec.takes_turns() {
-            self.ask(&[shard], Request::Get)?;
+            self.ask(&[shard], ShardRequest::Get)?;
             part.copy_from_slice(self.body(shard, part.len())?);
             return Ok(());
         }
         let mut patience = PATIENCE;
         loop {
-            let is_whole = self.ask(&[shard], Request::Turn { patience }).and_then(|()| read(self, part));
-            self.lines[shard].post(Request::Forget);
+            let is_whole = self.ask(&[shard], ShardRequest::Turn { patience }).and_then(|()| read(self, part));
+            self.streams[shard].post(ShardRequest::Forget);
             if is_whole? {
                 return Ok(());
             }
@@ -325,8 +334,9 @@ impl Client {
 
     fn get_rows(&mut self, keys: &[u64], values: &mut [u8]) -> Result<()> {
         let (shards, bytes) = (self.partition(keys)?, self.spec.row_bytes());
-        let send = |_, line: &mut Line, share: &mut Share| line.send(Request::Get, &[cast_slice(&share.keys)]);
-        self.or_undo(&shards, Request::Cancel, |client| client.round(&shards, send))?;
+        let send =
+            |_, stream: &mut ShardStream, share: &mut Share| stream.send(ShardRequest::Get, &[cast_slice(&share.keys)]);
+        self.or_undo(&shards, ShardRequest::Cancel, |client| client.round(&shards, send))?;
         for shard in shards {
             let places = &self.shares[shard].places;
             for (row, &place) in self.body(shard, places.len() * bytes)?.chunks_exact(bytes).zip(places) {
@@ -338,12 +348,14 @@ impl Client {
 
     /// The sum of the numbers in the shards' last replies.
     pub fn total(&self) -> usize {
-        self.lines.iter().map(|line| line.number as usize).sum()
+        self.streams.iter().map(|stream| stream.number as usize).sum()
     }
 
     /// Lets go of the memory that a large call took.
     pub fn trim(&mut self) {
-        self.lines.iter_mut().for_each(|line| line.body.trim());
+        for stream in &mut self.streams {
+            stream.body.trim();
+        }
         for share in &mut self.shares {
             share.scratch.trim();
             if share.keys.capacity() * 8 > WORTH_KEEPING {

@@ -1,11 +1,10 @@
-//! The way from this rank's tables to one other rank. No thread belongs to it: whoever waits for a reply reads all that
-//! have come, and leaves the others' in their slots.
+//! The connection from this rank's tables to one other rank, and each table's stream on it.
 
 use std::collections::HashMap;
 use std::mem::take;
 use std::sync::{Arc, Mutex};
 
-use super::protocol::{Head, IN_TURN, Reply, Request, reply_tag};
+use super::protocol::{Head, IN_TURN, ShardReply, ShardRequest, reply_tag};
 use crate::node::membership::{Membership, Role};
 use crate::sys::detached;
 use crate::train::buffer::Buffer;
@@ -13,6 +12,10 @@ use crate::train::rpc::{Assembly, CAPACITY, Chunk, Outgoing};
 use crate::train::threads::lock;
 use crate::{Job, Node, Peer, Queue, Receiver, Result, Sender, tags};
 
+/// The two channels that all of a job's tables at this rank use to reach one other rank.
+///
+/// The tables' streams share it, and it closes with the last of them. It has no thread. Whoever waits for a reply reads
+/// all that have come, and leaves those of other tables in their slots.
 pub(super) struct Connection {
     requests: Mutex<Sender<u8>>,
     replies: Mutex<Replies>,
@@ -32,7 +35,7 @@ struct Replies {
 struct Slot {
     assembly: Assembly,
     /// The last whole reply, with its request's serial number.
-    reply: Option<(u64, Reply)>,
+    reply: Option<(u64, ShardReply)>,
 }
 
 impl Connection {
@@ -50,8 +53,11 @@ impl Connection {
     }
 }
 
-/// One table's use of a connection. Dropping it closes the table at the other rank.
-pub(super) struct Line {
+/// One table's stream of requests and replies on a [`Connection`], which leads to one shard.
+///
+/// The table's client owns it. Only the reply to the newest request counts, and older ones are dropped. Dropping the
+/// stream closes the table at the other rank.
+pub(super) struct ShardStream {
     connection: Arc<Connection>,
     /// The table's id at this rank, and at the other.
     client: u64,
@@ -62,13 +68,14 @@ pub(super) struct Line {
     pub body: Buffer,
 }
 
-impl Line {
-    /// Sends the first request. Its reply says that the other rank will notice when this line ends.
+impl ShardStream {
+    /// Sends the first request. Its reply says that the other rank will notice when this stream ends.
     pub fn open(connection: Arc<Connection>, client: u64) -> Result<Self> {
         lock(&connection.replies).slots.insert(client, Slot::default());
         let replies = connection.reply_tag;
-        let mut line = Self { connection, client, shard: 0, serial: 0, number: 0, body: Buffer::default() };
-        line.send(Request::Open { replies }, &[]).map(|()| line)
+        let mut stream = Self { connection, client, shard: 0, serial: 0, number: 0, body: Buffer::default() };
+        stream.send(ShardRequest::Open { replies }, &[])?;
+        Ok(stream)
     }
 
     pub fn peer(&self) -> &Peer {
@@ -76,11 +83,11 @@ impl Line {
     }
 
     /// Sends a request with `parts` joined as its body. If this fails, the other rank sees nothing of it.
-    pub fn send(&mut self, request: Request, parts: &[&[u8]]) -> Result<()> {
+    pub fn send(&mut self, request: ShardRequest, parts: &[&[u8]]) -> Result<()> {
         let Connection { requests, node, membership, peer, .. } = &*self.connection;
-        let stream = if matches!(request, Request::Apply { .. }) { self.client | IN_TURN } else { self.client };
+        let stream_id = if matches!(request, ShardRequest::Apply { .. }) { self.client | IN_TURN } else { self.client };
         self.serial += 1;
-        let mut message = Outgoing::new(stream, &Head { serial: self.serial, shard: self.shard, request }, parts);
+        let mut message = Outgoing::new(stream_id, &Head { serial: self.serial, shard: self.shard, request }, parts);
         while !message.is_sent() {
             node.wait_on(Role::Replies, &|| format!("{peer} to take a request"), || {
                 membership.check()?;
@@ -99,8 +106,16 @@ impl Line {
             if let Some((_, reply)) = slot.reply.take().filter(|(serial, _)| *serial == self.serial) {
                 self.body.trim();
                 let body = slot.assembly.take_body(take(&mut self.body));
-                let outcome = reply.map_err(Into::into).and_then(|number| Ok((number, body?)));
-                return Ok(Some(outcome.map(|reply| (self.number, self.body) = reply)));
+                let outcome = match (reply, body) {
+                    (Err(refusal), _) => Err(refusal.into()),
+                    (Ok(_), Err(shortage)) => Err(shortage),
+                    (Ok(number), Ok(body)) => {
+                        self.number = number;
+                        self.body = body;
+                        Ok(())
+                    }
+                };
+                return Ok(Some(outcome));
             }
             // A rank that cannot open the channel for its replies closes that of the requests.
             let is_refused = !receiver.is_connected() && lock(&self.connection.requests).is_reader_gone();
@@ -117,17 +132,17 @@ impl Line {
     }
 
     /// Sends a request whose outcome does not matter, if that takes no waiting.
-    pub fn post(&mut self, request: Request) {
+    pub fn post(&mut self, request: ShardRequest) {
         let _ = detached(std::time::Duration::ZERO, || self.send(request, &[]));
     }
 }
 
-impl Drop for Line {
+impl Drop for ShardStream {
     fn drop(&mut self) {
         if self.connection.membership.check().is_ok() {
             lock(&self.connection.replies).slots.remove(&self.client);
             // The other rank always reads its requests, so this waits only for one that is falling silent.
-            let _ = detached(std::time::Duration::MAX, || self.send(Request::Close, &[]));
+            let _ = detached(std::time::Duration::MAX, || self.send(ShardRequest::Close, &[]));
         }
     }
 }
@@ -146,7 +161,12 @@ impl Queues {
     /// A queue is kept for the next call unless `body` fails, which may have failed the queue.
     pub fn with<R>(&self, body: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
         let idle = lock(&self.idle).pop();
-        let mut queue = idle.map_or_else(|| self.peer.queue(), Ok)?;
-        body(&mut queue).inspect(|_| lock(&self.idle).push(queue))
+        let mut queue = match idle {
+            Some(queue) => queue,
+            None => self.peer.queue()?,
+        };
+        let outcome = body(&mut queue)?;
+        lock(&self.idle).push(queue);
+        Ok(outcome)
     }
 }

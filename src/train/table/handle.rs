@@ -14,7 +14,7 @@ use super::client::Client;
 use super::host::Order;
 use super::ledger::Ledger;
 use super::options::{Kind, Spec};
-use super::protocol::{IN_TURN, Request};
+use super::protocol::{IN_TURN, ShardRequest};
 use super::server::Server;
 use super::shard::Shard;
 use super::shared::Shared;
@@ -73,7 +73,7 @@ fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -
     let making = shared.host.begin_making(job, id)?;
     let server = |shard| Box::new(Server::new(shard, shared.host.shards.clone(), attendance.enter()));
     let readiness = shard.map(|shard| shard.into_iter().for_each(|shard| making.order(Order::Add(id, server(shard)))));
-    let (ids, lines) = Agreement { job, shared, making: &making, spec, id }.reach(readiness)?;
+    let (ids, streams) = Agreement { job, shared, making: &making, spec, id }.reach(readiness)?;
     let ledger = match spec.kind {
         Kind::Kv { capacity, .. } if number.is_some() => {
             let first = spec.servers[0];
@@ -84,7 +84,7 @@ fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -
     let view = |&rank: &usize| View::open(shared.queues(job, rank)?, &spec.name, ids[rank]);
     let views = spec.servers.iter().filter(|_| spec.is_array()).map(view).collect::<Result<_>>()?;
     making.order(Order::Start(id, ids, ledger));
-    Ok(Client::new(job, spec, lines, views, attendance.enter()))
+    Ok(Client::new(job, spec, streams, views, attendance.enter()))
 }
 
 fn call_on<R>(client: &Monitor<Client>, call: impl FnOnce(&mut Client) -> Result<R>) -> Result<R> {
@@ -222,7 +222,7 @@ impl Handle {
     }
 
     pub fn rows(&mut self) -> Result<usize> {
-        self.run(|client| client.ask(&client.all(), Request::Count).map(|()| client.total()))
+        self.run(|client| client.ask(&client.all(), ShardRequest::Count).map(|()| client.total()))
     }
 
     pub fn store(&mut self, path: &Path) -> Result<()> {

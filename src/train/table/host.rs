@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
+use super::inbound::InboundConnection;
 use super::ledger::Ledger;
-use super::link::Link;
-use super::protocol::{Answer, Asker, Head, IN_TURN, Request};
+use super::protocol::{Answer, Asker, Head, IN_TURN, ShardRequest};
 use super::server::{Call, Server};
 use super::strand::Strand;
 use crate::node::membership::{Membership, Role};
@@ -37,8 +37,9 @@ pub(super) enum Order {
     Opened(usize, u64, Result<Box<Sender<u8>>>),
 }
 
+/// What the host's thread shares with the threads that give it orders.
 #[derive(Default)]
-struct Door {
+struct HostState {
     orders: Vec<Order>,
     is_running: bool,
     thread: Option<JoinHandle<()>>,
@@ -48,13 +49,13 @@ struct Door {
     is_dismissed: bool,
 }
 
-/// The handle on the thread.
+/// The handle on the host's thread. A job's tables share one.
 #[derive(Default)]
 pub(super) struct Host {
-    door: Mutex<Door>,
-    /// The door has changed since the thread last looked.
+    state: Mutex<HostState>,
+    /// `state` has changed since the thread last looked.
     has_news: AtomicBool,
-    /// Has a clone for each shard.
+    /// Each shard holds a clone of this, so its count of references tells whether any is in use.
     pub shards: Arc<()>,
     /// At rank 0, the proposals that await a verdict, oldest first.
     pub proposals: Monitor<Vec<(Asker, Buffer)>>,
@@ -69,35 +70,36 @@ pub(super) struct Making<'a> {
 
 impl Making<'_> {
     pub fn order(&self, order: Order) {
-        self.host.knock(self.node, |door| door.orders.push(order));
+        self.host.update(self.node, |state| state.orders.push(order));
     }
 }
 
 impl Drop for Making<'_> {
     fn drop(&mut self) {
         self.order(Order::Withdraw(self.id));
-        self.host.knock(self.node, |door| door.makers -= 1);
+        self.host.update(self.node, |state| state.makers -= 1);
     }
 }
 
 impl Host {
     pub fn begin_making<'a>(self: &'a Arc<Self>, job: &'a Job, id: u64) -> Result<Making<'a>> {
-        let mut door = lock(&self.door);
-        if !door.is_running {
+        let mut state = lock(&self.state);
+        if !state.is_running {
             let serving = Serving::new(self, job);
-            door.thread = Some(spawn("fw-table", move || serving.run())?);
-            door.is_running = true;
+            state.thread = Some(spawn("fw-table", move || serving.run())?);
+            state.is_running = true;
         }
-        door.makers += 1;
+        state.makers += 1;
         Ok(Making { host: self, node: job.node(), id })
     }
 
-    fn knock(&self, node: &Node, change: impl FnOnce(&mut Door)) {
-        let mut door = lock(&self.door);
-        change(&mut door);
+    /// Changes what is shared with the host's thread, and wakes that.
+    fn update(&self, node: &Node, change: impl FnOnce(&mut HostState)) {
+        let mut state = lock(&self.state);
+        change(&mut state);
         // An order may hold a shard or a channel, which nothing else would drop.
-        let unwanted = if door.is_running { Vec::new() } else { std::mem::take(&mut door.orders) };
-        drop(door);
+        let unwanted = if state.is_running { Vec::new() } else { std::mem::take(&mut state.orders) };
+        drop(state);
         drop(unwanted);
         self.has_news.store(true, SeqCst);
         node.wake(Role::Requests);
@@ -106,7 +108,10 @@ impl Host {
     /// The job has been dropped. Unless a shard is still in use, the thread has let go of the node when this returns.
     pub fn dismiss(&self, node: &Node) {
         let mut thread = None;
-        self.knock(node, |door| (door.is_dismissed, thread) = (true, door.thread.take()));
+        self.update(node, |state| {
+            state.is_dismissed = true;
+            thread = state.thread.take();
+        });
         if let Some(thread) = thread.filter(|_| Arc::strong_count(&self.shards) == 1) {
             let _ = thread.join();
         }
@@ -116,8 +121,8 @@ impl Host {
 /// The thread's own state.
 struct Serving {
     servers: HashMap<u64, Server>,
-    /// By rank. One that has gone for good has none.
-    links: BTreeMap<usize, Option<Link>>,
+    /// By rank. The entry of a rank that has gone for good is `None`.
+    connections: BTreeMap<usize, Option<InboundConnection>>,
     answers: Vec<Answer>,
     /// Opens channels, which waits for the peer.
     opener: Strand,
@@ -130,11 +135,11 @@ struct Serving {
 
 impl Serving {
     fn new(host: &Arc<Host>, job: &Job) -> Self {
-        let (servers, links, answers, changes) = Default::default();
+        let (servers, connections, answers, changes) = Default::default();
         // Its thread never lingers.
         let opener = Strand::new(&Arc::new(AtomicBool::new(true)));
         let (host, node, membership) = (host.clone(), job.node().clone(), job.membership().clone());
-        Self { servers, links, answers, opener, changes, host, node, membership }
+        Self { servers, connections, answers, opener, changes, host, node, membership }
     }
 
     fn run(mut self) {
@@ -146,7 +151,12 @@ impl Serving {
                 while patiently(|| node.wait_on(Role::Requests, &|| "a request".into(), &mut turn))? {}
                 Ok(())
             },
-            |serving, outcome: Result<()>| outcome.inspect_err(|_| serving.stop()),
+            |serving, outcome: Result<()>| {
+                if outcome.is_err() {
+                    serving.stop();
+                }
+                outcome
+            },
         );
         if let Err(error) = outcome {
             tracing::debug!(%error, "stopped serving tables");
@@ -154,9 +164,11 @@ impl Serving {
     }
 
     fn stop(&mut self) {
-        self.host.knock(&self.node, |door| door.is_running = false);
+        self.host.update(&self.node, |state| state.is_running = false);
         if self.node.check() == Err(Error::Aborted) {
-            self.servers.values().for_each(Server::note_abort);
+            for server in self.servers.values() {
+                server.note_abort();
+            }
         }
     }
 
@@ -165,18 +177,21 @@ impl Serving {
         self.membership.check()?;
         let mut moved = self.take_orders();
         let changes = Some(self.membership.state().changes());
-        if std::mem::replace(&mut self.changes, changes) != changes {
-            for (rank, peer) in self.membership.contacts(|rank| !self.links.contains_key(&rank)) {
-                self.links.insert(rank, Link::new(peer).ok());
+        if self.changes != changes {
+            self.changes = changes;
+            for (rank, peer) in self.membership.contacts(|rank| !self.connections.contains_key(&rank)) {
+                self.connections.insert(rank, InboundConnection::new(peer).ok());
             }
-            for (&rank, link) in self.links.iter_mut().filter_map(|(rank, link)| Some((rank, link.as_mut()?))) {
-                link.has_left = self.membership.state().has_left(rank, false);
+            for (&rank, connection) in &mut self.connections {
+                if let Some(connection) = connection {
+                    connection.has_left = self.membership.state().has_left(rank, false);
+                }
             }
         }
-        let mut next = self.links.keys().next().copied();
+        let mut next = self.connections.keys().next().copied();
         while let Some(rank) = next {
-            moved |= self.serve(rank).unwrap_or_else(|error| self.end_link(rank, error));
-            next = self.links.range(rank + 1..).next().map(|(&rank, _)| rank);
+            moved |= self.serve(rank).unwrap_or_else(|error| self.end_connection(rank, error));
+            next = self.connections.range(rank + 1..).next().map(|(&rank, _)| rank);
         }
         self.membership.check()?;
         self.servers.retain(|_, server| server.resume(self.membership.state(), &mut self.answers));
@@ -188,10 +203,11 @@ impl Serving {
         if !self.servers.is_empty() {
             return false;
         }
-        let has_callers = self.links.values().flatten().any(|link| link.requests.is_connected());
-        let mut door = lock(&self.host.door);
-        door.is_running = !door.orders.is_empty() || door.makers > 0 || has_callers && !door.is_dismissed;
-        !door.is_running
+        let has_callers = self.connections.values().flatten().any(|connection| connection.requests.is_connected());
+        let mut state = lock(&self.host.state);
+        let has_work = !state.orders.is_empty() || state.makers > 0;
+        state.is_running = has_work || (has_callers && !state.is_dismissed);
+        !state.is_running
     }
 
     fn take_orders(&mut self) -> bool {
@@ -199,8 +215,10 @@ impl Serving {
             return false;
         }
         self.host.has_news.store(false, SeqCst);
-        let orders = std::mem::take(&mut lock(&self.host.door).orders);
-        orders.into_iter().for_each(|order| self.obey(order));
+        let orders = std::mem::take(&mut lock(&self.host.state).orders);
+        for order in orders {
+            self.obey(order);
+        }
         true
     }
 
@@ -208,8 +226,9 @@ impl Serving {
         match order {
             Order::Add(id, server) => drop(self.servers.insert(id, *server)),
             Order::Start(id, ids, ledger) => {
-                let is_present = |rank, client| {
-                    self.links.get(&rank).into_iter().flatten().any(|link| link.guests.contains_key(&client))
+                let is_present = |rank, client| match self.connections.get(&rank) {
+                    Some(Some(connection)) => connection.guests.contains_key(&client),
+                    _ => false,
                 };
                 if let Some(server) = self.servers.get_mut(&id) {
                     server.start(ids, ledger, self.membership.state(), is_present);
@@ -224,12 +243,16 @@ impl Serving {
             }
             Order::Answer(answer) => self.answers.push(answer),
             Order::Opened(rank, tag, sender) => {
-                let link =
-                    self.links.get_mut(&rank).and_then(Option::as_mut).filter(|link| link.reply_tag == Some(tag));
-                match (link, sender) {
-                    (Some(link), Ok(sender)) => link.replies = Some(*sender),
-                    (Some(_), Err(error)) => _ = self.end_link(rank, error),
-                    (None, sender) => sender.into_iter().for_each(|sender| sender.close_in_background()),
+                // The connection that asked for the channel may have ended since, and another may have its place.
+                let connection = match self.connections.get_mut(&rank) {
+                    Some(Some(connection)) if connection.reply_tag == Some(tag) => Some(connection),
+                    _ => None,
+                };
+                match (connection, sender) {
+                    (Some(connection), Ok(sender)) => connection.replies = Some(*sender),
+                    (Some(_), Err(error)) => _ = self.end_connection(rank, error),
+                    (None, Ok(sender)) => sender.close_in_background(),
+                    (None, Err(_)) => {}
                 }
             }
         }
@@ -244,17 +267,17 @@ impl Serving {
     fn serve(&mut self, rank: usize) -> Result<bool> {
         let mut moved = false;
         for _ in 0..CHUNKS_IN_A_ROW {
-            let Some(Some(link)) = self.links.get_mut(&rank) else { return Ok(false) };
-            let Some(bytes) = link.requests.peek_arrived()? else {
+            let Some(Some(connection)) = self.connections.get_mut(&rank) else { return Ok(false) };
+            let Some(bytes) = connection.requests.peek_arrived()? else {
                 // Its channel stays open for as long as it keeps a table's handle.
-                if link.has_left {
-                    return Err(link.peer.loss("it has left the job"));
+                if connection.has_left {
+                    return Err(connection.peer.loss("it has left the job"));
                 }
                 break;
             };
             let chunk = Chunk::parse(&bytes)?;
             let (client, is_in_turn) = (chunk.stream() & !IN_TURN, chunk.stream() & IN_TURN != 0);
-            let guest = link.guests.entry(client).or_default();
+            let guest = connection.guests.entry(client).or_default();
             if let Some(server) = self.servers.get_mut(&guest.shard).filter(|_| is_in_turn) {
                 server.take_gradient(rank, chunk.start(), chunk.body)?;
             }
@@ -264,27 +287,32 @@ impl Serving {
             if let Some(Head { serial, shard, request }) = head? {
                 let body = guest.assembly.take_body(Buffer::default());
                 guest.shard = shard;
-                link.forget_replies(client);
+                connection.forget_replies(client);
                 self.take(shard, Call { asker: Asker { rank, client, serial }, request, body })?;
                 self.post_answers();
             }
         }
-        Ok(self.links.get_mut(&rank).and_then(Option::as_mut).map_or(Ok(false), Link::send)? | moved)
+        if let Some(Some(connection)) = self.connections.get_mut(&rank) {
+            moved |= connection.send()?;
+        }
+        Ok(moved)
     }
 
     fn take(&mut self, shard: u64, call: Call) -> Result<()> {
         let asker @ Asker { rank, client, .. } = call.asker;
         let outcome = match call.request {
-            Request::Open { replies } => {
+            ShardRequest::Open { replies } => {
                 self.open_replies(rank, replies)?;
-                if lock(&self.host.door).is_dismissed { Err(self.gave_up()) } else { Ok(Default::default()) }
+                if lock(&self.host.state).is_dismissed { Err(self.gave_up()) } else { Ok(Default::default()) }
             }
-            Request::Close => {
-                self.links.get_mut(&rank).into_iter().flatten().for_each(|link| drop(link.guests.remove(&client)));
+            ShardRequest::Close => {
+                if let Some(Some(connection)) = self.connections.get_mut(&rank) {
+                    connection.guests.remove(&client);
+                }
                 self.see_off(rank, client, "it has closed the table", false);
                 return Ok(());
             }
-            Request::Propose => match call.body {
+            ShardRequest::Propose => match call.body {
                 Ok(body) => {
                     self.host.proposals.change(|proposals| proposals.push((asker, body)));
                     return Ok(());
@@ -308,24 +336,23 @@ impl Serving {
     }
 
     fn open_replies(&mut self, rank: usize, tag: u64) -> Result<()> {
-        let Some(Some(link)) =
-            self.links.get_mut(&rank).filter(|link| link.as_ref().is_some_and(|link| link.reply_tag.is_none()))
-        else {
+        let Some(Some(connection)) = self.connections.get_mut(&rank) else { return Ok(()) };
+        if connection.reply_tag.is_some() {
             return Ok(());
-        };
-        link.reply_tag = Some(tag);
-        let (peer, host, node) = (link.peer.for_role(Role::Replies), self.host.clone(), self.node.clone());
+        }
+        connection.reply_tag = Some(tag);
+        let (peer, host, node) = (connection.peer.for_role(Role::Replies), self.host.clone(), self.node.clone());
         self.opener.run(move || {
             let opened = Order::Opened(rank, tag, patiently(|| peer.connect_tx(tag, CAPACITY)).map(Box::new));
-            host.knock(&node, |door| door.orders.push(opened));
+            host.update(&node, |state| state.orders.push(opened));
         })
     }
 
     fn post_answers(&mut self) -> bool {
         let has_any = !self.answers.is_empty();
         for answer in self.answers.drain(..) {
-            if let Some(Some(link)) = self.links.get_mut(&answer.to.rank) {
-                link.answer(answer);
+            if let Some(Some(connection)) = self.connections.get_mut(&answer.to.rank) {
+                connection.answer(answer);
             }
         }
         has_any
@@ -338,16 +365,18 @@ impl Serving {
             .change(|proposals| proposals.retain(|(asker, _)| (asker.rank, asker.client) != (rank, client)));
         let job = self.membership.state();
         let error = job.error(job.loss(rank, reason));
-        self.servers.values_mut().for_each(|server| server.see_off(rank, client, &error, is_lost));
+        for server in self.servers.values_mut() {
+            server.see_off(rank, client, &error, is_lost);
+        }
     }
 
     /// A rank's connection has ended, with all its tables. It may make another, unless it has gone.
-    fn end_link(&mut self, rank: usize, error: Error) -> bool {
-        // No rank is to blame for this one's own end.
-        let Some(link) = self.links.get_mut(&rank).filter(|_| self.membership.check().is_ok()).and_then(Option::take)
-        else {
+    fn end_connection(&mut self, rank: usize, error: Error) -> bool {
+        // If the job has ended here, that is why the connection did, and the other rank is not to blame.
+        if self.membership.check().is_err() {
             return true;
-        };
+        }
+        let Some(connection) = self.connections.get_mut(&rank).and_then(Option::take) else { return true };
         let reason = match &error {
             Error::PeerLost { reason, .. } => reason.clone(),
             Error::Closed(_) => "it has closed the table".into(),
@@ -356,11 +385,13 @@ impl Serving {
                 other.to_string()
             }
         };
-        let is_lost = !link.peer.is_alive();
-        link.guests.keys().for_each(|&client| self.see_off(rank, client, &reason, is_lost));
-        let (peer, was_used) = (link.peer.clone(), link.requests.is_connected() && !link.has_left);
-        drop(link);
-        self.links.insert(rank, Link::new(peer).ok().filter(|_| was_used));
+        let is_lost = !connection.peer.is_alive();
+        for &client in connection.guests.keys() {
+            self.see_off(rank, client, &reason, is_lost);
+        }
+        let (peer, was_used) = (connection.peer.clone(), connection.requests.is_connected() && !connection.has_left);
+        drop(connection);
+        self.connections.insert(rank, InboundConnection::new(peer).ok().filter(|_| was_used));
         true
     }
 }

@@ -13,8 +13,9 @@
 //! # Ok::<(), farwrite::Error>(())
 //! ```
 
-// A job's tables have in common what is in `shared`: one `connection` to each server, and one thread, the `host`, that
-// serves this rank's shards over a `link` from each rank. A `client` and a `server` are the two ends of one table.
+// What a job's tables have in common is in `shared`: one `connection` to each server, and one thread, the `host`. That
+// thread serves this rank's shards, and has an `inbound` connection from each rank. A `client` and a `server` are the
+// two ends of one table.
 mod agreement;
 pub(crate) mod attendance;
 mod checkpoint;
@@ -23,9 +24,9 @@ mod connection;
 mod format;
 pub(crate) mod handle;
 mod host;
+mod inbound;
 mod init;
 mod ledger;
-mod link;
 pub(crate) mod options;
 mod protocol;
 mod rows;

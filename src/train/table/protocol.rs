@@ -4,7 +4,7 @@
 //! it. So a refusal by one shard, or a time-out in the first round, changes none.
 //!
 //! A shard usually holds the gradient from the first round on. A large array in async mode would hold one for each
-//! worker, so its gradients come in the second round, one worker's [`Turn`](Request::Turn) at a time.
+//! worker, so its gradients come in the second round, one worker's [`Turn`](ShardRequest::Turn) at a time.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -18,9 +18,10 @@ use crate::train::buffer::Buffer;
 use crate::train::rpc::WireError;
 use crate::{Error, tags};
 
-/// A client's messages are the stream of its id, which is even. With this bit, the body is a turn's gradient.
+/// A client's id is even, and is the number of the stream that carries its messages. A message on the stream that has
+/// this bit too has the gradient of a turn as its body.
 pub(super) const IN_TURN: u64 = 1;
-/// The answer to an [`Apply`](Request::Apply) whose turn had run out.
+/// The answer to an [`Apply`](ShardRequest::Apply) whose turn had run out.
 pub(super) const AGAIN: u64 = 1;
 
 /// A shard's columns: one key and one count of steps for each row, its values, and then the solver's state.
@@ -35,11 +36,12 @@ pub(super) struct Head {
     pub serial: u64,
     /// The id of the table at the rank that is asked.
     pub shard: u64,
-    pub request: Request,
+    pub request: ShardRequest,
 }
 
+/// What one table's client asks of one of its shards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum ShardRequest {
     /// A client's first request, before its table exists. It names the channel for the replies.
     Open { replies: u64 },
     /// Its last, which has no reply.
@@ -54,8 +56,8 @@ pub(super) enum Request {
     Stage { keys: usize, rule: Rule },
     /// Makes the add that is held.
     Commit,
-    /// Answers once the shard changes for nobody else. That lasts until the caller's next request, or until the shard has
-    /// heard nothing from it for `patience`.
+    /// Answers once the shard changes for nobody else. That lasts until the caller's next request, or until the shard
+    /// has heard nothing from it for `patience`.
     Turn { patience: Duration },
     /// Makes the add whose gradient is the body, in the caller's turn.
     Apply { rule: Rule },
@@ -79,7 +81,8 @@ pub(super) enum Request {
     Install,
 }
 
-pub(super) type Reply = Result<u64, WireError>;
+/// The head of a reply: a number whose meaning depends on the request, or why the request failed.
+pub(super) type ShardReply = Result<u64, WireError>;
 
 /// Whose request a reply is for.
 #[derive(Debug, Clone, Copy)]
@@ -92,7 +95,7 @@ pub(super) struct Asker {
 /// A reply on its way out.
 pub(super) struct Answer {
     pub to: Asker,
-    pub reply: Reply,
+    pub reply: ShardReply,
     pub body: Buffer,
     /// Holds up the end of the job until it has been sent.
     pub _obligation: Option<Obligation>,

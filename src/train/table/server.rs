@@ -9,7 +9,7 @@ use super::Mode;
 use super::attendance::Presence;
 use super::ledger::Ledger;
 use super::options::Spec;
-use super::protocol::{AGAIN, Answer, Asker, Request, VALUES};
+use super::protocol::{AGAIN, Answer, Asker, ShardRequest, VALUES};
 use super::rows::{Add, Rows};
 use super::shard::Shard;
 use super::solver::Rule;
@@ -24,7 +24,7 @@ const REVIEW: Duration = Duration::from_millis(20);
 
 pub(super) struct Call {
     pub asker: Asker,
-    pub request: Request,
+    pub request: ShardRequest,
     /// An error if there was no memory for it.
     pub body: Result<Buffer>,
 }
@@ -62,6 +62,9 @@ struct Turn {
     received: usize,
 }
 
+/// One shard of a table, with each rank's unfinished business there. The host's thread owns it.
+///
+/// It never waits. A call that cannot be answered yet is parked, and a rank's newer call replaces its parked one.
 pub(super) struct Server {
     spec: Arc<Spec>,
     shard: Shard,
@@ -80,7 +83,7 @@ pub(super) struct Server {
     presence: Presence,
 }
 
-fn unexpected(request: &Request) -> Error {
+fn unexpected(request: &ShardRequest) -> Error {
     Error::Protocol(format!("a table's server did not expect {request:?}"))
 }
 
@@ -140,7 +143,8 @@ impl Server {
     pub fn take(&mut self, call: Call, answers: &mut Vec<Answer>) {
         let rank = call.asker.rank;
         self.parked.retain(|parked| parked.asker.rank != rank);
-        if !matches!(call.request, Request::Apply { .. }) && self.turn.take_if(|turn| turn.rank == rank).is_some() {
+        if !matches!(call.request, ShardRequest::Apply { .. }) && self.turn.take_if(|turn| turn.rank == rank).is_some()
+        {
             self.reviewed = None;
         }
         // Those that have waited come first.
@@ -166,7 +170,9 @@ impl Server {
     fn review(&mut self, answers: &mut Vec<Answer>) {
         if !self.parked.is_empty() {
             self.reviewed = Some(Instant::now());
-            take(&mut self.parked).into_iter().for_each(|call| self.attempt(call, answers));
+            for call in take(&mut self.parked) {
+                self.attempt(call, answers);
+            }
         }
     }
 
@@ -197,9 +203,11 @@ impl Server {
         }
         let step = match call.request {
             // The caller's earlier adds belong before each of these.
-            Request::Settle | Request::Get | Request::Snapshot | Request::Prepare { .. } => session.adds,
-            Request::Stage { .. } => (session.adds + 1).saturating_sub(AHEAD),
-            Request::Turn { .. } => {
+            ShardRequest::Settle | ShardRequest::Get | ShardRequest::Snapshot | ShardRequest::Prepare { .. } => {
+                session.adds
+            }
+            ShardRequest::Stage { .. } => (session.adds + 1).saturating_sub(AHEAD),
+            ShardRequest::Turn { .. } => {
                 let is_taken = self.turn.as_ref().is_some_and(|turn| turn.last_heard.elapsed() < turn.patience);
                 return (!is_taken).then_some(Ok(()));
             }
@@ -223,56 +231,56 @@ impl Server {
     }
 
     /// Gives the number and the body of the reply.
-    fn answer(&mut self, rank: usize, request: Request, body: Buffer) -> Result<(u64, Buffer)> {
+    fn answer(&mut self, rank: usize, request: ShardRequest, body: Buffer) -> Result<(u64, Buffer)> {
         let session = &mut self.sessions[rank];
         let (made, worker, mut number) = (session.made.take(), session.worker, 0);
         match (request, take(&mut session.held)) {
-            (Request::Settle | Request::Forget, _) => {}
-            (Request::Get, _) => return self.get(rank, &body).map(|rows| (0, rows)),
-            (Request::Stage { keys, rule }, _) => {
+            (ShardRequest::Settle | ShardRequest::Forget, _) => {}
+            (ShardRequest::Get, _) => return self.get(rank, &body).map(|rows| (0, rows)),
+            (ShardRequest::Stage { keys, rule }, _) => {
                 self.sessions[rank].held = Held::Add(self.stage(rank, keys, rule, body)?)
             }
-            (Request::Commit, Held::Add(add)) => self.commit(rank, add)?,
-            (Request::Turn { patience }, _) => {
+            (ShardRequest::Commit, Held::Add(add)) => self.commit(rank, add)?,
+            (ShardRequest::Turn { patience }, _) => {
                 self.turn = Some(Turn { rank, patience, last_heard: Instant::now(), received: 0 });
             }
-            (Request::Apply { rule }, _) if worker.is_some() => {
+            (ShardRequest::Apply { rule }, _) if worker.is_some() => {
                 self.reviewed = None;
                 match self.turn.take_if(|turn| turn.rank == rank) {
                     Some(turn) if turn.received == self.shard.rows.row_bytes => self.shard.apply_staged(&rule)?,
                     _ => number = AGAIN,
                 }
             }
-            (Request::Resign(error), _) => {
+            (ShardRequest::Resign(error), _) => {
                 if let Some(worker) = worker {
                     self.shard.lose(worker, error.into());
                 }
                 self.reviewed = None;
             }
-            (Request::Cancel, _) => {
+            (ShardRequest::Cancel, _) => {
                 let shard = &mut self.shard;
                 if let Some((_, len)) = made.filter(|&(clock, len)| clock == shard.clock && len < shard.rows.len()) {
                     shard.truncate(len);
                 }
             }
-            (Request::Count, _) => number = self.shard.rows.len() as u64,
-            (Request::Snapshot, _) => return self.snapshot(rank),
-            (Request::Fetch { column }, Held::Snapshot(mut columns)) if column < columns.len() => {
+            (ShardRequest::Count, _) => number = self.shard.rows.len() as u64,
+            (ShardRequest::Snapshot, _) => return self.snapshot(rank),
+            (ShardRequest::Fetch { column }, Held::Snapshot(mut columns)) if column < columns.len() => {
                 let reply = take(&mut columns[column]);
                 session.held = Held::Snapshot(columns);
                 return Ok((0, reply));
             }
-            (Request::Offer { column }, held) if column <= VALUES + self.spec.solver.state().len() => {
+            (ShardRequest::Offer { column }, held) if column <= VALUES + self.spec.solver.state().len() => {
                 let mut columns = if let Held::Offered(columns) = held { columns } else { Vec::new() };
                 columns.resize_with(columns.len().max(column + 1), Buffer::default);
                 columns[column].append(&body)?;
                 session.held = Held::Offered(columns);
             }
-            (Request::Prepare { init, seed }, held) => {
+            (ShardRequest::Prepare { init, seed }, held) => {
                 let columns = if let Held::Offered(columns) = held { columns } else { Vec::new() };
                 session.held = Held::Prepared(Rows::restore(&self.spec, self.shard.number, columns, init, seed)?);
             }
-            (Request::Install, Held::Prepared(rows)) => {
+            (ShardRequest::Install, Held::Prepared(rows)) => {
                 // It writes over the gradient of whoever has the turn.
                 (self.turn, self.reviewed) = (None, None);
                 self.shard.install(rows)?;
@@ -287,7 +295,7 @@ impl Server {
         if self.spec.is_array() {
             return Buffer::copy_of(&shard.rows.columns[VALUES]);
         }
-        let keys = bytemuck::try_cast_slice(keys).map_err(|_| unexpected(&Request::Get))?;
+        let keys = bytemuck::try_cast_slice(keys).map_err(|_| unexpected(&ShardRequest::Get))?;
         let (before, places) = (shard.rows.len(), shard.find(keys)?);
         self.sessions[rank].made = Some((shard.clock, before));
         shard.rows.gather(&places)
@@ -303,7 +311,7 @@ impl Server {
         let expected =
             if self.spec.is_array() { (key_count == 0).then_some(bytes) } else { key_count.checked_mul(8 + bytes) };
         if session.worker.is_none() || expected != Some(body.len()) {
-            return Err(unexpected(&Request::Stage { keys: key_count, rule }));
+            return Err(unexpected(&ShardRequest::Stage { keys: key_count, rule }));
         }
         let (before, claim) = (shard.rows.len(), shard.make_room(key_count)?);
         let mut add = Add { body, key_count, places: Vec::new(), loads: shard.loads, rule, _claim: claim };

@@ -4,9 +4,9 @@ use std::fmt;
 use std::fs::File;
 use std::path::Path;
 
-use super::line::Line;
+use super::connection::MasterConnection;
 use super::plan::{FileName, MAX_PATH_BYTES, Task};
-use super::protocol::{MasterStatus, Reply, Report, Request};
+use super::protocol::{MasterReply, MasterRequest, MasterStatus, Report};
 use super::tasks::{Lease, Outcome};
 use crate::train::dataset::chunk::{Records, Stored};
 use crate::train::dataset::reader::Chunks;
@@ -54,7 +54,7 @@ impl Held {
 /// If the master goes away, calls wait for it or its successor. A call that timed out or was interrupted can be made
 /// again. Dropping a client gives back the rest of its task, so that no record is delivered twice.
 pub struct MasterClient {
-    line: Line,
+    connection: MasterConnection,
     /// The first pass that it has not seen the end of. Known once it has reached a master.
     pass: Option<u64>,
     held: Option<Held>,
@@ -79,22 +79,22 @@ impl MasterClient {
 
     /// A client that reaches the master at its first call.
     pub(crate) fn unconnected(address: &str, config: &Config) -> Result<Self> {
-        let (line, (buffer, records)) = (Line::new(address, config)?, Default::default());
-        Ok(Self { line, pass: None, held: None, buffer, records, report: None, owner: Owner::here() })
+        let (connection, (buffer, records)) = (MasterConnection::new(address, config)?, Default::default());
+        Ok(Self { connection, pass: None, held: None, buffer, records, report: None, owner: Owner::here() })
     }
 
     /// Reaches the master if it never has, and returns the number of the next pass.
     pub(crate) fn join(&mut self) -> Result<u64> {
         if self.pass.is_none() {
             self.owner.check("client")?;
-            self.pass = Some(self.line.connect(&self.line.deadline())?.pass);
+            self.pass = Some(self.connection.connect(&self.connection.deadline())?.pass);
         }
         Ok(self.pass_number())
     }
 
-    fn ask(&mut self, request: &Request) -> Result<Reply> {
+    fn ask(&mut self, request: &MasterRequest) -> Result<MasterReply> {
         self.owner.check("client")?;
-        self.line.ask(request, &self.line.deadline())
+        self.connection.ask(request, &self.connection.deadline())
     }
 
     /// Gives the master its files, as paths or globs, which are expanded here. Every trainer may call it.
@@ -108,10 +108,10 @@ impl MasterClient {
                 "the paths take {bytes} bytes, over the limit of {MAX_PATH_BYTES}"
             )));
         }
-        let request = Request::SetDataset(paths.iter().map(|path| FileName::new(path)).collect());
-        let Reply::Dataset(is_same) = self.ask(&request)? else { return Err(self.line.violation()) };
+        let request = MasterRequest::SetDataset(paths.iter().map(|path| FileName::new(path)).collect());
+        let MasterReply::Dataset(is_same) = self.ask(&request)? else { return Err(self.connection.violation()) };
         if !is_same {
-            tracing::warn!("the dataset master at {} already has other files, and keeps them", self.line.name);
+            tracing::warn!("the dataset master at {} already has other files, and keeps them", self.connection.name);
         }
         Ok(is_same)
     }
@@ -134,7 +134,7 @@ impl MasterClient {
 
     /// Where the master stands, and which tasks it has dropped.
     pub fn status(&mut self) -> Result<MasterStatus> {
-        MasterStatus::from_reply(self.ask(&Request::Status)?).ok_or_else(|| self.line.violation())
+        MasterStatus::from_reply(self.ask(&MasterRequest::Status)?).ok_or_else(|| self.connection.violation())
     }
 
     /// Gives up the task in hand, as far as it has got.
@@ -159,7 +159,7 @@ impl MasterClient {
             Some(own) if own < pass => self.release(None),
             _ => {}
         }
-        let deadline = self.line.deadline();
+        let deadline = self.connection.deadline();
         while self.records.left() == 0 {
             let Some(held) = &mut self.held else {
                 if self.lease(pass, &deadline)? {
@@ -178,7 +178,7 @@ impl MasterClient {
                 // The fault may be this host's, and going on would fail every task of the pass.
                 Err(error) => {
                     self.release(Some(&error));
-                    let _ = self.ask(&Request::Report(self.report.clone()));
+                    let _ = self.ask(&MasterRequest::Report(self.report.clone()));
                     return Err(error);
                 }
             }
@@ -190,26 +190,28 @@ impl MasterClient {
     fn lease(&mut self, pass: u64, deadline: &Deadline) -> Result<bool> {
         let mut awaited = None;
         loop {
-            let reply = self.line.ask(&Request::Next { report: self.report.clone(), pass }, deadline);
+            let reply = self.connection.ask(&MasterRequest::Next { report: self.report.clone(), pass }, deadline);
             let reply = reply.map_err(|error| match (error, awaited.take()) {
-                (Error::Timeout { after, .. }, Some(what)) if self.line.is_connected() => {
+                (Error::Timeout { after, .. }, Some(what)) if self.connection.is_connected() => {
                     Error::Timeout { what, after }
                 }
                 (error, _) => error,
             })?;
             self.report = None;
             match reply {
-                Reply::Leased { lease, file, task } => {
+                MasterReply::Leased { lease, file, task } => {
                     self.held = Some(Held { lease, file, task, chunks: None, loaded: 0 });
                     self.pass = Some(pass);
                     return Ok(true);
                 }
-                Reply::Wait(what) => awaited = Some(format!("{what}, at the dataset master at {}", self.line.name)),
-                Reply::Over(losses) => {
+                MasterReply::Wait(what) => {
+                    awaited = Some(format!("{what}, at the dataset master at {}", self.connection.name))
+                }
+                MasterReply::Over(losses) => {
                     self.pass = self.pass.max(Some(pass + 1));
                     return losses.map_or(Ok(false), |text| Err(Error::Exhausted(text)));
                 }
-                _ => return Err(self.line.violation()),
+                _ => return Err(self.connection.violation()),
             }
         }
     }
@@ -231,18 +233,21 @@ impl MasterClient {
 impl Drop for MasterClient {
     fn drop(&mut self) {
         if self.owner.check("client").is_err() {
-            return self.line.disown();
+            return self.connection.disown();
         }
         self.release(None);
         // If the master does not hear this, the task is delivered again.
         // An interruption may be why it is dropped, and must not cut the report short.
-        crate::interruptible(|| false, || self.line.take_leave(self.report.take()));
+        crate::interruptible(|| false, || self.connection.take_leave(self.report.take()));
     }
 }
 
 impl fmt::Debug for MasterClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MasterClient").field("master", &self.line.name).field("pass", &self.pass_number()).finish()
+        f.debug_struct("MasterClient")
+            .field("master", &self.connection.name)
+            .field("pass", &self.pass_number())
+            .finish()
     }
 }
 

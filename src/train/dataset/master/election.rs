@@ -11,9 +11,9 @@ use std::time::Duration;
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp};
 
 use super::keyspace::Keyspace;
+use super::leadership::Leadership;
 use super::state::State;
 use super::store::Store;
-use super::term::Term;
 use super::{MasterOptions, server};
 use crate::etcd::Task;
 use crate::train::disk::corrupt;
@@ -26,10 +26,12 @@ const PIECE: usize = 512 << 10;
 /// How long a master that steps down waits for etcd to free the lock.
 const RESIGNATION: Duration = Duration::from_secs(2);
 
+/// A master that keeps its state in etcd, whether it leads or stands by. The master's thread owns it.
 pub(super) struct Candidate {
     keyspace: Arc<Keyspace>,
     node: Node,
     options: MasterOptions,
+    /// Whether nobody holds the lock, as a watch last saw it.
     is_vacant: Arc<AtomicBool>,
 }
 
@@ -45,13 +47,21 @@ impl Candidate {
     /// Leads whenever it can, until it is stopped or finds state that it cannot read.
     pub fn run(self) -> Error {
         loop {
-            let term = self.win().and_then(|seat| Term::begin(Box::new(seat), &self.node, &self.options));
-            match term.map_or_else(|error| error, |term| server::serve(&self.node, term)) {
+            match self.lead_once() {
                 error @ (Error::Unavailable(_) | Error::Timeout { .. }) => {
                     tracing::warn!("the master at {} stands by: {error}", self.node.address());
                 }
                 error => return error,
             }
+        }
+    }
+
+    /// Waits until it is elected, serves until that leadership ends, and returns why it did.
+    fn lead_once(&self) -> Error {
+        let begun = self.win().and_then(|seat| Leadership::begin(Box::new(seat), &self.node, &self.options));
+        match begun {
+            Ok(leadership) => server::serve(&self.node, leadership),
+            Err(error) => error,
         }
     }
 
@@ -68,7 +78,9 @@ impl Candidate {
     }
 }
 
-/// The lead. Dropping it lets a standby take over at once.
+/// The lock in etcd while this master holds it, and the [`Store`] that only its holder can write.
+///
+/// The [`Leadership`] owns it. Dropping it frees the lock, so that a standby can take over at once.
 struct Seat {
     keyspace: Arc<Keyspace>,
     lease: i64,
@@ -76,6 +88,7 @@ struct Seat {
     fence: i64,
     /// The revision of the latest write.
     revision: i64,
+    /// The generation of the state that is being written, and how many pieces it has.
     generation: String,
     pieces: u64,
     has_expired: Arc<AtomicBool>,
@@ -102,11 +115,12 @@ impl Seat {
         let lock = keyspace.key("lock");
         let is_free = Compare::create_revision(lock.as_str(), CompareOp::Equal, 0);
         seat.transact(Txn::new().when([is_free]).and_then([seat.put_while_leading("lock", address)]))?;
-        // A transaction that was repeated fails although its first try won, so the key has the last word.
+        // A transaction that was repeated fails although its first try won, so read the key to learn who holds it.
         let Some(held) = seat.get(lock, GetOptions::new())?.pop().filter(|held| held.lease() == lease) else {
             return Ok(None);
         };
-        (seat.fence, seat.revision) = (held.mod_revision(), held.mod_revision());
+        seat.fence = held.mod_revision();
+        seat.revision = seat.fence;
         Ok(Some(seat))
     }
 
@@ -158,7 +172,8 @@ impl Store for Seat {
 
     fn replace(&mut self, bytes: &[u8]) -> Result<()> {
         // Revisions only grow, so every older generation sorts before this one, finished or not.
-        (self.generation, self.pieces) = (format!("{:020}", self.revision), 0);
+        self.generation = format!("{:020}", self.revision);
+        self.pieces = 0;
         self.append(bytes)?;
         let older = DeleteOptions::new().with_range(self.folder(&self.generation));
         self.write(vec![
@@ -168,10 +183,12 @@ impl Store for Seat {
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        bytes.chunks(PIECE).try_for_each(|piece| {
+        for piece in bytes.chunks(PIECE) {
             self.pieces += 1;
-            self.write(vec![TxnOp::put(format!("{}{:010}", self.folder(&self.generation), self.pieces), piece, None)])
-        })
+            let key = format!("{}{:010}", self.folder(&self.generation), self.pieces);
+            self.write(vec![TxnOp::put(key, piece, None)])?;
+        }
+        Ok(())
     }
 
     fn announce(&mut self, address: &str) -> Result<()> {

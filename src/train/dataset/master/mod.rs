@@ -1,18 +1,18 @@
 //! The dataset master and its client.
 
 mod client;
+mod connection;
 #[cfg(feature = "etcd")]
 mod election;
 #[cfg(feature = "etcd")]
 mod keyspace;
-mod line;
+mod leadership;
 mod plan;
 mod protocol;
 mod server;
 mod state;
 mod store;
 mod tasks;
-mod term;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -26,8 +26,8 @@ pub use protocol::MasterStatus;
 pub use state::DroppedTask;
 pub use tasks::{Lease, Outcome, TaskQueue};
 
+use self::leadership::Leadership;
 use self::store::{Directory, Nowhere, Store};
-use self::term::Term;
 use super::{Owner, check_range};
 use crate::train::threads::spawn;
 use crate::{Config, Error, Node, Result};
@@ -110,8 +110,8 @@ impl Master {
         let (node, stopping) = (protocol::listen(address, &options.config)?, Arc::new(AtomicBool::new(false)));
         let own = node.clone();
         let alone = |store: Box<dyn Store>, node: Node| {
-            let term = Term::begin(store, &node, &options)?;
-            Ok::<Box<dyn FnOnce() -> Error + Send>, Error>(Box::new(move || server::serve(&node, term)))
+            let leadership = Leadership::begin(store, &node, &options)?;
+            Ok::<Box<dyn FnOnce() -> Error + Send>, Error>(Box::new(move || server::serve(&node, leadership)))
         };
         let run = match &options.storage {
             Storage::Memory => alone(Box::new(Nowhere), own)?,
@@ -140,7 +140,10 @@ impl Master {
 
     /// Fails if the master has stopped, because it could not read or save its state.
     pub fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        match self.failure.get() {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
     }
 }
 

@@ -30,9 +30,11 @@ pub(super) struct Report {
     pub reason: String,
 }
 
-/// `Hello` keeps its place and its fields in every version, as does `Reply::Refused`.
+/// What a client asks of the master. Each request can be repeated without harm.
+///
+/// `Hello` keeps its place and its fields in every version, as does `MasterReply::Refused`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum MasterRequest {
     Hello {
         version: u32,
     },
@@ -47,8 +49,9 @@ pub(super) enum Request {
     Status,
 }
 
+/// The master's answer to one request.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Reply {
+pub(super) enum MasterReply {
     Refused(WireError),
     Welcome {
         state: u64,
@@ -73,7 +76,7 @@ pub(super) enum Reply {
     },
 }
 
-impl Reply {
+impl MasterReply {
     /// The reply to a request that failed. An error that is not about the request or its files says where it happened,
     /// and has a kind that the client cannot take for a time-out or a loss of its own.
     pub fn refusal(error: Error) -> Self {
@@ -107,16 +110,17 @@ pub struct MasterStatus {
 }
 
 impl MasterStatus {
-    pub(super) fn into_reply(self) -> Reply {
+    pub(super) fn into_reply(self) -> MasterReply {
         let Self { pass_number, files, records, tasks, waiting, leased, done, dropped } = self;
         let flatten =
             |task: DroppedTask| (task.pass_number, FileName::new(&task.path), task.offset, task.records, task.reason);
         let dropped = dropped.into_iter().map(flatten).collect();
-        Reply::Status { counts: [pass_number, files, records, tasks, waiting, leased, done], dropped }
+        MasterReply::Status { counts: [pass_number, files, records, tasks, waiting, leased, done], dropped }
     }
 
-    pub(super) fn from_reply(reply: Reply) -> Option<Self> {
-        let Reply::Status { counts: [pass_number, files, records, tasks, waiting, leased, done], dropped } = reply
+    pub(super) fn from_reply(reply: MasterReply) -> Option<Self> {
+        let MasterReply::Status { counts: [pass_number, files, records, tasks, waiting, leased, done], dropped } =
+            reply
         else {
             return None;
         };
@@ -132,13 +136,13 @@ impl MasterStatus {
 }
 
 /// The pair of channels between a master and one client. Each of the two has one of these.
-pub(super) struct Link {
+pub(super) struct MasterChannels {
     pub peer: Peer,
     outbox: Outbox,
     inbox: Inbox,
 }
 
-impl Link {
+impl MasterChannels {
     pub fn open(peer: Peer) -> Result<Self> {
         let inbox = Inbox::open(&peer, tags::DATASET_MASTER, CAPACITY)?.with_limit(MAX_MESSAGE);
         let outbox = Outbox::open(&peer, tags::DATASET_MASTER, CAPACITY)?;

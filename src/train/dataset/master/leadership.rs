@@ -1,11 +1,11 @@
-//! One spell of a master's being in charge: its state, and the rule that nobody hears of a change before it is saved.
+//! The state of a master that leads, and the rule that nobody hears of a change before it is saved.
 
 use std::collections::HashSet;
 use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::plan::{FileName, Plan};
-use super::protocol::{MasterStatus, Reply, Report};
+use super::protocol::{MasterReply, MasterStatus, Report};
 use super::state::{Change, State, to_chunks};
 use super::store::Store;
 use super::tasks::{Outcome, TaskQueue};
@@ -18,10 +18,12 @@ const HOLD: Duration = Duration::from_millis(250);
 /// A new snapshot is due when the changes outgrow both this and the last snapshot.
 const JOURNAL: usize = 64 << 10;
 
+/// The state in memory, which may be ahead of the store.
 struct Live {
     state: State,
+    /// The changes that have been made to `state` since the last write.
     unsaved: Vec<Change>,
-    /// The dataset is no `Change`, so only a snapshot saves it.
+    /// Set when the dataset has been set. No `Change` describes that, so only a snapshot can save it.
     needs_snapshot: bool,
 }
 
@@ -31,20 +33,27 @@ struct Saved {
     room: usize,
 }
 
-pub(super) struct Term {
+/// One period in which a master leads: it alone holds the store, leases tasks and changes the state.
+///
+/// A master without etcd has one for its whole life, and a master with etcd has one for each election that it wins. The
+/// thread that accepts trainers shares it with the threads that serve them. A change is made in memory first, so a
+/// thread must call [`save`](Self::save) before it sends a reply. The first write that fails ends the leadership.
+pub(super) struct Leadership {
     options: MasterOptions,
     began: Instant,
     live: Mutex<Live>,
     /// Signalled when a task may have become free, or a pass has ended.
     news: Condvar,
-    /// Taken before `live`. It is `None` once the term is over.
+    /// A thread that needs both locks takes this one before `live`. It is `None` once the leadership has ended.
     saved: Mutex<Option<Saved>>,
     /// Held while files are indexed, so that only the first caller does it.
     indexing: Mutex<()>,
+    /// Why the leadership has ended, once it has.
     ending: OnceLock<Error>,
 }
 
-impl Term {
+impl Leadership {
+    /// Goes on from the stored state, writes it back as a snapshot, and then tells clients where this master is.
     pub fn begin(mut store: Box<dyn Store>, node: &Node, options: &MasterOptions) -> Result<Self> {
         let mut state = store.load()?.unwrap_or_else(|| State::new(node.id()));
         state.queue.restart(options.max_failures);
@@ -63,12 +72,15 @@ impl Term {
         })
     }
 
-    /// Fails once the term is over.
+    /// Fails once the leadership has ended.
     pub fn check(&self) -> Result<()> {
-        self.ending.get().cloned().map_or(Ok(()), Err)
+        match self.ending.get() {
+            Some(reason) => Err(reason.clone()),
+            None => Ok(()),
+        }
     }
 
-    /// Ends the term and gives up the store. Returns the first reason given.
+    /// Ends the leadership and gives up the store. Returns the first reason given.
     pub fn end(&self, reason: Error) -> Error {
         let reason = self.ending.get_or_init(|| reason).clone();
         *lock(&self.saved) = None;
@@ -79,7 +91,7 @@ impl Term {
     pub fn save(&self) -> Result<()> {
         let mut saved = lock(&self.saved);
         self.check()?;
-        let written = self.write(saved.as_mut().expect("the store is kept until the term is over"));
+        let written = self.write(saved.as_mut().expect("the store is kept until the leadership has ended"));
         written.map_err(|error| self.ending.get_or_init(|| error).clone())
     }
 
@@ -98,25 +110,26 @@ impl Term {
         if changes.is_empty() { Ok(()) } else { saved.store.append(&changes) }
     }
 
-    pub fn welcome(&self) -> Reply {
+    pub fn welcome(&self) -> MasterReply {
         let state = &lock(&self.live).state;
-        Reply::Welcome { state: state.id, pass: state.queue.pass(), task_timeout: self.options.task_timeout }
+        MasterReply::Welcome { state: state.id, pass: state.queue.pass(), task_timeout: self.options.task_timeout }
     }
 
-    pub fn set_dataset(&self, files: Vec<FileName>) -> Result<Reply> {
+    pub fn set_dataset(&self, files: Vec<FileName>) -> Result<MasterReply> {
         let _indexing = lock(&self.indexing);
         let live = lock(&self.live);
         if !live.state.plan.files.is_empty() {
             let is_same = live.state.plan.files.iter().collect::<HashSet<_>>() == files.iter().collect();
-            return Ok(Reply::Dataset(is_same));
+            return Ok(MasterReply::Dataset(is_same));
         }
         drop(live);
         let plan = Plan::index(files, self.options.chunks_per_task)?;
         let mut live = lock(&self.live);
         live.state.queue = TaskQueue::new(plan.tasks.len() as u32, self.options.max_failures);
-        (live.state.plan, live.needs_snapshot) = (plan, true);
+        live.state.plan = plan;
+        live.needs_snapshot = true;
         self.news.notify_all();
-        Ok(Reply::Dataset(true))
+        Ok(MasterReply::Dataset(true))
     }
 
     pub fn report(&self, Report { lease: id, outcome, reason }: Report) {
@@ -150,7 +163,7 @@ impl Term {
     }
 
     /// Leases a task of `pass`, if one is free soon and the trainer `is_alive` then.
-    pub fn next(&self, pass: u64, is_alive: impl Fn() -> bool) -> Result<Reply> {
+    pub fn next(&self, pass: u64, is_alive: impl Fn() -> bool) -> Result<MasterReply> {
         let must_wait = |live: &mut Live| live.state.queue.pass() == pass && live.state.queue.waiting() == 0;
         let waited = self.news.wait_timeout_while(lock(&self.live), HOLD, must_wait);
         let Live { state, unsaved, .. } = &mut *waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -161,17 +174,18 @@ impl Term {
             )));
         }
         if pass < current {
-            return Ok(Reply::Over(describe_losses(state, pass)));
+            return Ok(MasterReply::Over(describe_losses(state, pass)));
         }
-        let Some(lease) = is_alive().then(|| state.queue.lease(self.began.elapsed())).flatten() else {
-            return Ok(Reply::Wait(match state.queue.leased() {
+        let lease = if is_alive() { state.queue.lease(self.began.elapsed()) } else { None };
+        let Some(lease) = lease else {
+            return Ok(MasterReply::Wait(match state.queue.leased() {
                 0 => "some trainer to set the dataset".into(),
                 held => format!("other trainers to finish the last {held} tasks of pass {pass}"),
             }));
         };
         unsaved.push(Change::Leased { task: lease.task });
         let (file, task) = state.plan.get(lease.task);
-        Ok(Reply::Leased { lease, file: file.clone(), task })
+        Ok(MasterReply::Leased { lease, file: file.clone(), task })
     }
 
     pub fn status(&self) -> MasterStatus {
@@ -190,7 +204,10 @@ impl Term {
 }
 
 fn describe_losses(state: &State, pass: u64) -> Option<String> {
-    let count = Some(state.dropped_in(pass)).filter(|&count| count > 0)?;
+    let count = state.dropped_in(pass);
+    if count == 0 {
+        return None;
+    }
     let examples: String =
         state.dropped().filter(|task| task.pass_number == pass).take(3).map(|task| format!("\n  {task}")).collect();
     let tasks = state.plan.tasks.len();

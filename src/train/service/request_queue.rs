@@ -13,22 +13,37 @@ use crate::{Config, Error, Node, Peer, Result, tags, within};
 /// How long a worker that stops waits for its clients to take their last replies.
 const FAREWELL: Duration = Duration::from_secs(30);
 
-type Answer = (Result<Tensors, WireError>, Owed, Obligation);
+/// A reply on its way to the thread that writes to its client.
+struct Answer {
+    outcome: Result<Tensors, WireError>,
+    /// These two make the worker's close and the node's wait until the reply has been written.
+    _owed: Owed,
+    _obligation: Obligation,
+}
 
-/// A request to answer. The client gets an error if it is dropped instead.
-pub(crate) struct Request {
+/// A request that has been read and not yet taken.
+struct Arrival {
+    verb: Verb,
+    /// An error if there was no memory for them.
+    inputs: Result<Tensors>,
+    writer: mpsc::Sender<Answer>,
+}
+
+/// A request that has been taken from the queue, for the handler to answer.
+pub(crate) struct WorkerRequest {
     pub verb: Verb,
     pub inputs: Tensors,
-    pub reply: Reply,
+    pub reply: ReplyHandle,
 }
 
-pub(crate) struct Reply {
-    writer: Option<mpsc::Sender<Answer>>,
-    owed: Option<Owed>,
-    given: Arc<Obligations>,
+/// The way to answer one request. Only the first answer counts. If it is dropped with none, the client gets an error.
+pub(crate) struct ReplyHandle {
+    /// `None` once the request has been answered.
+    unanswered: Option<(mpsc::Sender<Answer>, Owed)>,
+    unwritten: Arc<Obligations>,
 }
 
-impl Reply {
+impl ReplyHandle {
     /// Hands the outcome to the client's own thread, so that a stalled client holds up no other.
     pub fn send(&mut self, outcome: Result<Tensors, String>) {
         // The client fills in the name by which it knows this worker.
@@ -36,14 +51,14 @@ impl Reply {
     }
 
     fn hand_over(&mut self, outcome: Result<Tensors, WireError>) {
-        if let (Some(writer), Some(owed)) = (self.writer.take(), self.owed.take()) {
+        if let Some((writer, owed)) = self.unanswered.take() {
             // A client that has gone needs no reply.
-            let _ = writer.send((outcome, owed, self.given.take()));
+            let _ = writer.send(Answer { outcome, _owed: owed, _obligation: self.unwritten.take() });
         }
     }
 }
 
-impl Drop for Reply {
+impl Drop for ReplyHandle {
     fn drop(&mut self) {
         self.send(Err("it gave no answer".into()));
     }
@@ -60,29 +75,35 @@ impl Drop for Owed {
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<(Verb, Result<Tensors>, mpsc::Sender<Answer>)>,
+    arrivals: VecDeque<Arrival>,
+    /// How many requests have been taken whose replies have not been written.
     owed: usize,
     stopping: bool,
 }
 
+/// A worker's node, and the requests of all its clients in the order of their arrival.
+///
+/// Its clones are the same queue. One thread accepts clients, and each client has a thread that reads its requests and
+/// one that writes its replies. The worker takes requests with [`next`](Self::next), and must [`close`](Self::close)
+/// the queue to end those threads. Replies carry no number, so one client's requests must be answered in their order.
 #[derive(Clone)]
-pub(crate) struct Desk {
+pub(crate) struct RequestQueue {
     pub node: Node,
     state: Arc<Monitor<State>>,
     /// The replies that have been given and not yet written.
-    given: Arc<Obligations>,
+    unwritten: Arc<Obligations>,
 }
 
-impl Desk {
+impl RequestQueue {
     /// Takes requests until [`close`](Self::close).
     pub fn open(address: &str, config: &Config) -> Result<Self> {
         let node = Node::listen_with(address, config)?;
-        let desk = Self { given: node.obligations("replies to clients"), node, state: Arc::default() };
-        desk.node.pool().alloc::<u8>(SIGN, 0)?;
-        let (node, server) = (desk.node.clone(), desk.clone());
+        let queue = Self { unwritten: node.obligations("replies to clients"), node, state: Arc::default() };
+        queue.node.pool().alloc::<u8>(SIGN, 0)?;
+        let (node, server) = (queue.node.clone(), queue.clone());
         let attend = move |client: &Peer| server.attend(client);
         spawn("fw-accept", move || accept_clients(&node, "fw-requests", attend, FOR_EVER, || Ok(())))?;
-        Ok(desk)
+        Ok(queue)
     }
 
     fn attend(&self, client: &Peer) {
@@ -95,46 +116,36 @@ impl Desk {
         let mut inbox = Inbox::open(client, tags::SERVICE_REQUESTS, CAPACITY)?;
         let mut outbox = Outbox::open(client, tags::SERVICE_REPLIES, CAPACITY)?;
         let (writer, replies) = mpsc::channel::<Answer>();
-        spawn("fw-replies", move || {
-            for (outcome, _owed, _obligation) in replies {
-                let sent = patiently(|| match outcome {
-                    Ok(outputs) => outbox.send(&ReplyHead::Ok(outputs.entries), &[&outputs.data]),
-                    Err(reason) => outbox.send(&ReplyHead::Err(reason), &[]),
-                });
-                if sent.is_err() {
-                    break;
-                }
-            }
-        })?;
+        spawn("fw-replies", move || patiently(|| write_replies(&mut outbox, replies)))?;
         loop {
             let ((verb, entries), body): (RequestHead, _) = inbox.receive()?;
             let inputs = body.and_then(|body| Tensors::received(entries, body));
             if let Err(error @ Error::Protocol(_)) = inputs {
                 return Err(error);
             }
-            self.state.change(|state| state.queue.push_back((verb, inputs, writer.clone())));
+            self.state.change(|state| state.arrivals.push_back(Arrival { verb, inputs, writer: writer.clone() }));
         }
     }
 
     /// Waits for the next call or end of a pass. It gives `None` once the worker is to stop.
-    pub fn next(&self) -> Result<Option<Request>> {
+    pub fn next(&self) -> Result<Option<WorkerRequest>> {
         let take = |state: &mut State| {
             if state.stopping {
                 return Some(None);
             }
-            let request = state.queue.pop_front()?;
+            let arrival = state.arrivals.pop_front()?;
             state.owed += 1;
-            Some(Some(request))
+            Some(Some(arrival))
         };
-        while let Some((verb, inputs, writer)) = self.state.wait(&self.node, "a call", take)? {
-            let mut reply =
-                Reply { writer: Some(writer), owed: Some(Owed(self.state.clone())), given: self.given.clone() };
+        while let Some(Arrival { verb, inputs, writer }) = self.state.wait(&self.node, "a call", take)? {
+            let owed = Owed(self.state.clone());
+            let mut reply = ReplyHandle { unanswered: Some((writer, owed)), unwritten: self.unwritten.clone() };
             match inputs {
                 Ok(_) if verb == Verb::Stop => {
                     self.stop();
                     reply.send(Ok(Tensors::new()));
                 }
-                Ok(inputs) => return Ok(Some(Request { verb, inputs, reply })),
+                Ok(inputs) => return Ok(Some(WorkerRequest { verb, inputs, reply })),
                 Err(error) => {
                     tracing::warn!(%error, "refused a call");
                     reply.hand_over(Err(WireError::Exhausted(error.to_string())));
@@ -154,7 +165,18 @@ impl Desk {
         self.stop();
         let _ = within(FAREWELL, || self.state.wait(&self.node, "replies", |state| (state.owed == 0).then_some(())));
         self.node.close();
-        let unanswered = std::mem::take(&mut self.state.lock().queue);
+        let unanswered = std::mem::take(&mut self.state.lock().arrivals);
         drop(unanswered);
     }
+}
+
+/// Writes one client's replies, until no more can come or the client has gone.
+fn write_replies(outbox: &mut Outbox, replies: mpsc::Receiver<Answer>) -> Result<()> {
+    for answer in replies {
+        match answer.outcome {
+            Ok(outputs) => outbox.send(&ReplyHead::Ok(outputs.entries), &[&outputs.data])?,
+            Err(error) => outbox.send(&ReplyHead::Err(error), &[])?,
+        }
+    }
+    Ok(())
 }

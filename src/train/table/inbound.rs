@@ -1,4 +1,4 @@
-//! The host's end of one rank's connection. Nothing here waits, so no rank can hold up the others.
+//! The host's end of one rank's connection.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -7,7 +7,7 @@ use crate::node::membership::Role;
 use crate::train::rpc::{Assembly, CAPACITY, Outgoing};
 use crate::{Peer, Receiver, Result, Sender, tags};
 
-/// One of that rank's tables, from its first request to its last.
+/// What the host keeps for one of the rank's tables, from that table's first request to its last.
 #[derive(Default)]
 pub(super) struct Guest {
     pub assembly: Assembly,
@@ -15,9 +15,14 @@ pub(super) struct Guest {
     pub shard: u64,
 }
 
-pub(super) struct Link {
+/// The channel of one rank's requests, the channel for its replies, and the replies that have not been sent yet.
+///
+/// The host's thread owns one for each rank. No method waits, so no rank can hold up the others. Each of the rank's
+/// tables has at most one unsent reply.
+pub(super) struct InboundConnection {
     pub peer: Peer,
     pub requests: Receiver<u8>,
+    /// By the table's id at that rank.
     pub guests: HashMap<u64, Guest>,
     /// The tag of the replies' channel, once a request has named it, and that channel once it is open.
     pub reply_tag: Option<u64>,
@@ -27,7 +32,7 @@ pub(super) struct Link {
     unsent: VecDeque<(Outgoing, Answer)>,
 }
 
-impl Link {
+impl InboundConnection {
     /// Takes the rank's next connection, whenever that comes.
     pub fn new(peer: Peer) -> Result<Self> {
         let requests = peer.for_role(Role::Requests).connect_rx(tags::TABLE_REQUESTS, CAPACITY)?;
@@ -50,7 +55,7 @@ impl Link {
         }
     }
 
-    /// A client wants no reply but that to its newest request.
+    /// Drops the unsent reply to `client`, which wants only the reply to its newest request.
     pub fn forget_replies(&mut self, client: u64) {
         self.unsent.retain(|(_, answer)| answer.to.client != client);
     }
@@ -70,7 +75,7 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for InboundConnection {
     fn drop(&mut self) {
         if let Some(replies) = self.replies.take() {
             replies.close_in_background();

@@ -1,11 +1,11 @@
-//! A client's line to whichever master is in charge, dialled again when it breaks.
+//! A client's connection to whichever master leads.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 #[cfg(feature = "etcd")]
 use super::keyspace::Keyspace;
-use super::protocol::{self, Link, Reply, Report, Request, VERSION};
+use super::protocol::{self, MasterChannels, MasterReply, MasterRequest, Report, VERSION};
 use crate::address::after_scheme;
 use crate::sys::finally;
 use crate::train::threads::{SLICE, lock};
@@ -16,12 +16,12 @@ const FAREWELL: Duration = Duration::from_secs(10);
 /// For how long the answer to a call for the status that timed out serves the next one.
 const STATUS_LASTS: Duration = Duration::from_secs(5);
 
-/// A way to dial, which waits for a master that is down or does not.
+/// A way to dial. `Node::connect` waits for a master that is down, and `Node::connect_known` does not.
 type Connect = fn(&Node, &str) -> Result<Peer>;
 
 /// Where the master is, and the node that talks to it there.
 struct Target {
-    /// Or else why it is not known.
+    /// The master's address, or the reason why it is not known.
     address: Result<String, String>,
     node: Option<Node>,
 }
@@ -38,19 +38,24 @@ impl Target {
 /// What a master says of itself.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Welcome {
+    /// The id of its state. A successor has the same one, unless the state was lost.
     state: u64,
     pub pass: u64,
     pub task_timeout: Duration,
 }
 
-pub(super) struct Line {
-    /// As the user gave it.
+/// A client's connection to the master, which is dialled again when it breaks or when another master takes over.
+///
+/// The [`MasterClient`](super::MasterClient) owns it. The master answers requests in order, and a new request is made
+/// only after the answer to the last has been read. A master that has lost the state that this client knew is refused.
+pub(super) struct MasterConnection {
+    /// The address as the user gave it, for messages.
     pub name: String,
     config: Config,
     target: Arc<Mutex<Target>>,
-    link: Option<Link>,
+    channels: Option<MasterChannels>,
     /// The request whose answer nobody has read, because the wait for it was cut short.
-    unanswered: Option<Request>,
+    unanswered: Option<MasterRequest>,
     asked_at: Instant,
     pub welcome: Option<Welcome>,
     /// Keeps `target` up to date, if the master is found through etcd.
@@ -58,7 +63,7 @@ pub(super) struct Line {
     keyspace: Option<Keyspace>,
 }
 
-impl Line {
+impl MasterConnection {
     /// Does not wait for the master. With an address that starts with `etcd://`, it waits for etcd.
     pub fn new(address: &str, config: &Config) -> Result<Self> {
         let name = address.trim().to_owned();
@@ -75,60 +80,73 @@ impl Line {
             name,
             config,
             target,
-            link: None,
+            channels: None,
             unanswered: None,
             asked_at: Instant::now(),
             welcome: None,
         })
     }
 
-    /// By default it outlasts a stuck trainer's lease, since the others wait for that at the end of a pass.
+    /// The deadline of a call. By default it is later than the end of a stuck trainer's lease, because the other
+    /// trainers wait for that at the end of a pass.
     pub fn deadline(&self) -> Deadline {
         let lease = self.welcome.map_or(Duration::ZERO, |welcome| welcome.task_timeout);
         Deadline::after(self.config.timeout.unwrap_or(Config::DEFAULT_TIMEOUT.saturating_add(lease)))
     }
 
     /// Asks until some master answers. Every request can be repeated without harm.
-    pub fn ask(&mut self, request: &Request, deadline: &Deadline) -> Result<Reply> {
-        self.persist(deadline, |line| line.exchange(request))
+    pub fn ask(&mut self, request: &MasterRequest, deadline: &Deadline) -> Result<MasterReply> {
+        self.persist(deadline, |connection| connection.exchange(request))
     }
 
     pub fn connect(&mut self, deadline: &Deadline) -> Result<Welcome> {
-        self.persist(deadline, |line| line.welcome.ok_or_else(|| line.violation()))
+        self.persist(deadline, |connection| connection.welcome.ok_or_else(|| connection.violation()))
     }
 
     /// Gives the last report to the master that is up now, if there is one, and ends the connection.
     pub fn take_leave(&mut self, report: Option<Report>) {
-        let (matters, request) = (report.is_some(), &Request::Report(report));
-        let is_greeted = !matches!(self.unanswered, Some(Request::Hello { .. }));
-        let mut is_heard = is_greeted && within(FAREWELL, || self.ask_once(request)).is_ok();
-        if !is_heard && matters && !self.is_connected() {
+        let has_report = report.is_some();
+        let request = MasterRequest::Report(report);
+        let is_greeted = !matches!(self.unanswered, Some(MasterRequest::Hello { .. }));
+        let mut is_heard = is_greeted && within(FAREWELL, || self.ask_once(&request)).is_ok();
+        if !is_heard && has_report && !self.is_connected() {
+            // The master has gone, but its successor may be up.
             self.hang_up();
-            is_heard =
-                within(FAREWELL, || self.greet(Node::connect_known).and_then(|()| self.ask_once(request))).is_ok();
+            let outcome = within(FAREWELL, || {
+                self.greet(Node::connect_known)?;
+                self.ask_once(&request)
+            });
+            is_heard = outcome.is_ok();
         }
         if is_heard {
-            self.link = None;
+            self.channels = None;
             let node = lock(&self.target).node.clone();
-            node.inspect(Node::close);
+            if let Some(node) = node {
+                node.close();
+            }
         }
         self.hang_up();
     }
 
-    fn ask_once(&mut self, request: &Request) -> Result<Reply> {
+    fn ask_once(&mut self, request: &MasterRequest) -> Result<MasterReply> {
         // Sent before any older answer is awaited, so that it goes out even if there is no time to wait.
         let has_older = self.unanswered.take().is_some();
-        let link = self.link()?;
-        link.send(request)?;
+        let channels = self.channels()?;
+        channels.send(request)?;
         if has_older {
-            link.receive::<Reply>()?;
+            channels.receive::<MasterReply>()?;
         }
-        link.receive()
+        channels.receive()
     }
 
+    /// Runs `step` on a connection to a master, and starts again whenever that breaks, until the deadline.
     fn persist<T>(&mut self, deadline: &Deadline, mut step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         loop {
-            let problem = match within(deadline.remaining(), || self.greet(Node::connect).and_then(|()| step(self))) {
+            let outcome = within(deadline.remaining(), || {
+                self.greet(Node::connect)?;
+                step(self)
+            });
+            let problem = match outcome {
                 Err(Error::Timeout { what, .. }) => format!("waiting for {what}"),
                 Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed) => {
                     self.hang_up();
@@ -140,29 +158,29 @@ impl Line {
         }
     }
 
-    fn link(&mut self) -> Result<&mut Link> {
-        self.link.as_mut().ok_or_else(|| Error::Closed("the connection is closed".into()))
+    fn channels(&mut self) -> Result<&mut MasterChannels> {
+        self.channels.as_mut().ok_or_else(|| Error::Closed("the connection is closed".into()))
     }
 
-    fn dial(&mut self, connect: Connect) -> Result<Link> {
+    fn dial(&mut self, connect: Connect) -> Result<MasterChannels> {
         let mut target = lock(&self.target);
         let address = target.address.clone().map_err(Error::Closed)?;
         // A fresh node shares nothing with an earlier connection. It only dials, so it listens on loopback.
         target.abandon();
         let node = target.node.insert(protocol::listen("127.0.0.1:0", &self.config)?).clone();
         drop(target);
-        Link::open(connect(&node, &address)?)
+        MasterChannels::open(connect(&node, &address)?)
     }
 
-    /// Makes sure of a link on which the master has said who it is.
+    /// Dials if there is no connection, and waits until the master has said who it is.
     fn greet(&mut self, connect: Connect) -> Result<()> {
-        let hello = Request::Hello { version: VERSION };
-        if self.link.is_none() {
-            self.link = Some(self.dial(connect)?);
+        let hello = MasterRequest::Hello { version: VERSION };
+        if self.channels.is_none() {
+            self.channels = Some(self.dial(connect)?);
         } else if self.unanswered.as_ref() != Some(&hello) {
             return Ok(());
         }
-        let Reply::Welcome { state, pass, task_timeout } = self.exchange(&hello)? else {
+        let MasterReply::Welcome { state, pass, task_timeout } = self.exchange(&hello)? else {
             return Err(self.violation());
         };
         match self.welcome {
@@ -181,41 +199,54 @@ impl Line {
         }
     }
 
-    fn exchange(&mut self, request: &Request) -> Result<Reply> {
-        let is_stale = *request == Request::Status && self.asked_at.elapsed() > STATUS_LASTS;
+    /// Sends `request` and reads its answer. If that request is the unanswered one, it is not sent a second time.
+    fn exchange(&mut self, request: &MasterRequest) -> Result<MasterReply> {
+        let is_stale = *request == MasterRequest::Status && self.asked_at.elapsed() > STATUS_LASTS;
         if self.unanswered.as_ref() != Some(request) || is_stale {
             if self.unanswered.is_some() {
-                self.link()?.receive::<Reply>()?;
+                self.channels()?.receive::<MasterReply>()?;
             }
-            // A write that was cut short may have failed the channel, so the next request dials again.
-            finally(self, |line| line.link()?.send(request), |line, sent| sent.inspect_err(|_| line.hang_up()))?;
-            (self.unanswered, self.asked_at) = (Some(request.clone()), Instant::now());
+            self.send(request)?;
+            self.unanswered = Some(request.clone());
+            self.asked_at = Instant::now();
         }
-        let reply = self.link()?.receive()?;
+        let reply = self.channels()?.receive()?;
         self.unanswered = None;
         match reply {
-            Reply::Refused(refusal) => Err(refusal.into()),
+            MasterReply::Refused(refusal) => Err(refusal.into()),
             reply => Ok(reply),
         }
+    }
+
+    /// A write that fails or unwinds may have failed the channel. It ends the connection, so the next request dials.
+    fn send(&mut self, request: &MasterRequest) -> Result<()> {
+        let hang_up_unless_sent = |connection: &mut Self, sent: Result<()>| {
+            if sent.is_err() {
+                connection.hang_up();
+            }
+            sent
+        };
+        finally(self, |connection| connection.channels()?.send(request), hang_up_unless_sent)
     }
 
     /// Ends the connection without waiting for a master that may be silent.
     fn hang_up(&mut self) {
         lock(&self.target).abandon();
-        (self.link, self.unanswered) = (None, None);
+        self.channels = None;
+        self.unanswered = None;
     }
 
     pub fn is_connected(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.peer.is_alive())
+        self.channels.as_ref().is_some_and(|channels| channels.peer.is_alive())
     }
 
     pub fn violation(&self) -> Error {
         Error::Protocol(format!("the dataset master at {} gave an answer that does not fit the request", self.name))
     }
 
-    /// Lets go of a line in a forked child, where its threads do not exist.
+    /// Lets go of the connection in a forked child, where its threads do not exist.
     pub fn disown(&mut self) {
-        std::mem::forget((self.link.take(), self.target.clone()));
+        std::mem::forget((self.channels.take(), self.target.clone()));
         #[cfg(feature = "etcd")]
         std::mem::forget(self.keyspace.take());
     }
