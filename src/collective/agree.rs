@@ -7,14 +7,14 @@ use bytemuck::{Pod, Zeroable};
 
 use super::buffer::Scratch;
 use super::call::Call;
-use super::links::{Links, Roster, Step, at, malformed};
+use super::neighbours::{Neighbours, Roster, Step, at, malformed};
 use crate::{Error, Job};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Header {
     call: Call,
-    /// The largest piece that every link heard of takes, or zero if the payload is a `Dispute`.
+    /// The largest piece that the channels of every member heard from take, or zero if the payload is a `Dispute`.
     piece: u64,
 }
 
@@ -41,7 +41,7 @@ impl Dispute {
 }
 
 pub(super) enum Verdict {
-    /// With the size of piece for the ring.
+    /// With the size of piece for the ring algorithm.
     Agreed(usize),
     Disputed(Dispute),
 }
@@ -87,29 +87,29 @@ impl Message {
     pub fn exchange(
         &mut self,
         job: &Job,
-        links: &mut Links,
+        neighbours: &mut Neighbours,
         roster: &Roster,
         call: Call,
         merge: impl Fn(&mut [u8], &[u8]),
     ) -> Step<Verdict> {
-        *self.header() = Header { call, piece: links.piece as u64 };
-        let watch = |links: &mut Links, from, owing| links.watch_while_waiting(job, roster, from, owing);
+        *self.header() = Header { call, piece: neighbours.piece as u64 };
+        let watch = |neighbours: &mut Neighbours, from, owing| neighbours.watch_while_waiting(job, roster, from, owing);
         if let Some(twin) = roster.twin.filter(|_| roster.is_guest) {
-            self.send(links, twin)?;
-            watch(links, twin, &[])?;
-            self.receive(links, roster, twin, &<[u8]>::copy_from_slice)?;
+            self.send(neighbours, twin)?;
+            watch(neighbours, twin, &[])?;
+            self.receive(neighbours, roster, twin, &<[u8]>::copy_from_slice)?;
         } else {
             if let Some(twin) = roster.twin {
-                watch(links, twin, &roster.partners)?;
-                self.receive(links, roster, twin, &merge)?;
+                watch(neighbours, twin, &roster.partners)?;
+                self.receive(neighbours, roster, twin, &merge)?;
             }
             for (round, &partner) in roster.partners.iter().enumerate() {
-                self.send(links, partner)?;
-                watch(links, partner, &roster.partners[round + 1..])?;
-                self.receive(links, roster, partner, &merge)?;
+                self.send(neighbours, partner)?;
+                watch(neighbours, partner, &roster.partners[round + 1..])?;
+                self.receive(neighbours, roster, partner, &merge)?;
             }
             if let Some(twin) = roster.twin {
-                self.send(links, twin)?;
+                self.send(neighbours, twin)?;
             }
         }
         Ok(match self.header().piece {
@@ -119,13 +119,19 @@ impl Message {
     }
 
     #[inline]
-    fn send(&mut self, links: &mut Links, to: usize) -> Step {
-        links.with(to).tx.write_remote(&*self.bytes()).map_err(at(to))
+    fn send(&mut self, neighbours: &mut Neighbours, to: usize) -> Step {
+        neighbours.with(to).tx.write_remote(&*self.bytes()).map_err(at(to))
     }
 
     #[inline]
-    fn receive(&mut self, links: &mut Links, roster: &Roster, from: usize, merge: &impl Fn(&mut [u8], &[u8])) -> Step {
-        let message = links.with(from).rx.peek().map_err(at(from))?;
+    fn receive(
+        &mut self,
+        neighbours: &mut Neighbours,
+        roster: &Roster,
+        from: usize,
+        merge: &impl Fn(&mut [u8], &[u8]),
+    ) -> Step {
+        let message = neighbours.with(from).rx.peek().map_err(at(from))?;
         let (header, payload) = message.split_at_checked(HEADER).ok_or_else(|| malformed(from))?;
         let (theirs, ours) = (bytemuck::pod_read_unaligned::<Header>(header), *self.header());
         if ours.piece == 0 {

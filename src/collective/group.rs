@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use super::links::Roster;
 use super::member::Member;
-use super::ring::share;
+use super::neighbours::Roster;
+use super::ring_algorithm::share;
 use super::{Buffer, BufferMut, Reduce, Reducible};
 use crate::job::{COLLECTIVES, Layer, Slot};
 use crate::{Element, Error, Job, Result};

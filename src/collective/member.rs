@@ -5,8 +5,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::agree::{Message, Verdict};
 use super::buffer::{Input, Output, Scratch};
 use super::call::{Call, Kind};
-use super::links::{Links, Roster, SMALL, Step, malformed};
-use super::ring::{self, Ring, share};
+use super::neighbours::{Neighbours, Roster, SMALL, Step, malformed};
+use super::ring_algorithm::{self, RingAlgorithm, share};
 use super::{Reduce, Reducible};
 use crate::memory::heap;
 use crate::memory::reduce::Reducer;
@@ -14,11 +14,14 @@ use crate::node::membership::{Part, job_closed};
 use crate::sys::finally;
 use crate::{Element, Error, Job, Result};
 
-/// It holds no [`Job`], so that a job can hold one.
+/// One rank's state in one group, which lasts from call to call.
+///
+/// It does not hold its [`Job`], which each call is given, because the job itself owns the member for the group of all
+/// its ranks. Once a call has failed half-way, every later call fails.
 pub(crate) struct Member {
     pub(super) roster: Roster,
     order: u16,
-    links: Links,
+    neighbours: Neighbours,
     message: Message,
     scratch: [Scratch; 2],
     failure: Option<Error>,
@@ -31,12 +34,12 @@ fn or(ours: &mut [u8], theirs: &[u8]) {
 impl Member {
     pub(super) fn new(roster: Roster, order: u16, part: Part) -> Self {
         let (message, scratch) = Default::default();
-        Self { roster, order, links: Links::new(part), message, scratch, failure: None }
+        Self { roster, order, neighbours: Neighbours::new(part), message, scratch, failure: None }
     }
 
     /// Lets go of the channels, because the job is being left.
     pub(super) fn close(&mut self) {
-        self.links.close();
+        self.neighbours.close();
         self.failure = Some(job_closed());
     }
 
@@ -51,7 +54,7 @@ impl Member {
     }
 
     pub(super) fn open(&mut self, job: &Job) -> Result<()> {
-        self.step(job, |member| member.links.open(job, &member.roster))
+        self.step(job, |member| member.neighbours.open(job, &member.roster))
     }
 
     pub fn barrier(&mut self, job: &Job) -> Result<()> {
@@ -77,7 +80,7 @@ impl Member {
         self.message.resize::<T>(0);
         let piece = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), or)?;
         if len > SMALL / size_of::<T>() {
-            self.on_ring(job, piece, |ring| ring.receive_all(&mut values, root))?;
+            self.run_ring_algorithm(job, piece, |algorithm| algorithm.receive_all(&mut values, root))?;
             self.barrier(job)
         } else if self.message.payload::<u8>().len() == len * size_of::<T>() {
             values.copy_from(0, self.message.payload())
@@ -94,7 +97,7 @@ impl Member {
         if is_small {
             return Ok(());
         }
-        self.on_ring(job, piece, |ring| ring.send_all(values))?;
+        self.run_ring_algorithm(job, piece, |algorithm| algorithm.send_all(values))?;
         // Or the root would succeed although a rank was lost before the last piece reached it.
         self.barrier(job)
     }
@@ -138,9 +141,10 @@ impl Member {
         if is_small {
             return output.copy_from(0, self.message.payload());
         }
-        let placed = input.map_or(Ok(()), |input| ring::copy(input, &mut output, mine.start, &mut self.scratch[0]));
+        let placed =
+            input.map_or(Ok(()), |input| ring_algorithm::copy(input, &mut output, mine.start, &mut self.scratch[0]));
         self.settle(job, placed)?;
-        self.on_ring(job, piece, |ring| ring.allgather(&mut output))
+        self.run_ring_algorithm(job, piece, |algorithm| algorithm.allgather(&mut output))
     }
 
     pub fn reduce_scatter<T: Reducible>(
@@ -166,10 +170,12 @@ impl Member {
         ready.map_err(|error| self.refuse(job, error))?;
         match self.reduce_small(job, Kind::ReduceScatter, input, op, how)? {
             _ if size == 1 => {
-                let copied = ring::copy(input, &mut output, 0, &mut self.scratch[0]);
+                let copied = ring_algorithm::copy(input, &mut output, 0, &mut self.scratch[0]);
                 self.settle(job, copied)
             }
-            Some(piece) => self.on_ring(job, piece, |ring| ring.reduce_scatter(input, &mut output, how)),
+            Some(piece) => {
+                self.run_ring_algorithm(job, piece, |algorithm| algorithm.reduce_scatter(input, &mut output, how))
+            }
             None => {
                 output.update(0..mine.len(), &mut self.scratch[0], |out| how.end(&self.message.payload()[mine], out))
             }
@@ -199,7 +205,7 @@ impl Member {
         let how = op.among(self.size());
         values.check().map_err(|error| self.refuse(job, error))?;
         match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, how)? {
-            Some(piece) => self.on_ring(job, piece, |ring| ring.allreduce(&mut values, how)),
+            Some(piece) => self.run_ring_algorithm(job, piece, |algorithm| algorithm.allreduce(&mut values, how)),
             None => values.update(0..values.len(), &mut self.scratch[0], |out| how.end(self.message.payload(), out)),
         }
     }
@@ -236,24 +242,31 @@ impl Member {
             self.close();
             return job.membership().check().and(Err(job_closed()));
         }
-        if self.links.piece == 0 {
+        if self.neighbours.piece == 0 {
             self.open(job)?;
         }
         call.order = self.order;
         let verdict =
-            self.step(job, |member| member.message.exchange(job, &mut member.links, &member.roster, call, merge))?;
-        self.links.count_exchange();
+            self.step(job, |member| member.message.exchange(job, &mut member.neighbours, &member.roster, call, merge))?;
+        self.neighbours.count_exchange();
         match verdict {
             Verdict::Agreed(piece) => Ok(piece),
             Verdict::Disputed(dispute) => Err(dispute.error()),
         }
     }
 
-    fn on_ring(&mut self, job: &Job, piece: usize, run: impl FnOnce(&mut Ring<'_>) -> Step) -> Result<()> {
+    fn run_ring_algorithm(
+        &mut self,
+        job: &Job,
+        piece: usize,
+        run: impl FnOnce(&mut RingAlgorithm<'_>) -> Step,
+    ) -> Result<()> {
         if self.size() == 1 {
             return Ok(());
         }
-        self.step(job, |member| run(&mut Ring::new(&mut member.links, &member.roster, &mut member.scratch, piece)))
+        self.step(job, |member| {
+            run(&mut RingAlgorithm::new(&mut member.neighbours, &member.roster, &mut member.scratch, piece))
+        })
     }
 
     /// Runs a part of a call that waits for other members, and [settles](Self::settle) it however it ends.
@@ -266,7 +279,7 @@ impl Member {
     #[inline]
     fn settle<R>(&mut self, job: &Job, outcome: Step<R>) -> Result<R> {
         outcome.map_err(|broken| {
-            let error = self.links.fail(job, &self.roster, *broken);
+            let error = self.neighbours.fail(job, &self.roster, *broken);
             self.failure = Some(match &error {
                 Error::Timeout { .. } | Error::Interrupted => {
                     Error::Closed(format!("the group failed in an earlier call, so make a new one: {error}"))

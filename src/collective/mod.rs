@@ -1,7 +1,8 @@
 //! Groups of ranks, their collective operations, and gradient compression.
 //!
 //! Every call starts with the same exchange, whatever its arguments (`agree`), so ranks that disagree find out instead
-//! of waiting for each other. Small buffers travel with that exchange. Large ones then go round a ring (`ring`).
+//! of waiting for each other. Small buffers travel with that exchange. Large ones are then moved by the
+//! ring algorithm (`ring_algorithm`).
 
 mod agree;
 mod buffer;
@@ -9,9 +10,9 @@ mod call;
 mod compressed;
 pub(crate) mod encoding;
 mod group;
-mod links;
 mod member;
-mod ring;
+mod neighbours;
+mod ring_algorithm;
 
 pub use buffer::{Buffer, BufferMut};
 pub use call::{Reduce, Reducible};

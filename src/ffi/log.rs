@@ -21,7 +21,7 @@ struct Forward<F>(F);
 
 impl<S: Subscriber, F: Fn(u32, &str) + 'static> Layer<S> for Forward<F> {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut line = Line::default();
+        let mut line = LogLine::default();
         event.record(&mut line);
         let level = (1..).zip(LEVELS).find(|(_, level)| level == event.metadata().level());
         self.0(level.map_or(1, |(number, _)| number), &(line.message + &line.fields));
@@ -29,12 +29,12 @@ impl<S: Subscriber, F: Fn(u32, &str) + 'static> Layer<S> for Forward<F> {
 }
 
 #[derive(Default)]
-struct Line {
+struct LogLine {
     message: String,
     fields: String,
 }
 
-impl Visit for Line {
+impl Visit for LogLine {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         let _ = match field.name() {
             "message" => write!(self.message, "{value:?}"),

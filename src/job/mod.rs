@@ -1,13 +1,13 @@
 //! Jobs: ranks `0..n`, mapped to nodes by a launcher.
 
 mod barrier;
+mod failure_log;
 mod hosts;
 mod launcher;
 mod local;
 mod place;
 mod rendezvous;
 pub(crate) mod waits;
-mod witness;
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -19,10 +19,11 @@ use crate::address::{Address, with_node_id};
 use crate::node::membership::{Loss, Membership, Part, job_closed};
 use crate::{Config, Duplex, Element, Error, Node, Peer, Pool, Receiver, Result, Sender, within};
 use barrier::Barrier;
+use failure_log::FailureLog;
 pub use launcher::Launcher;
-use witness::Witness;
 
-/// The families of parts that the barrier and the whole job's collectives are. A group's is a digest.
+/// The family of the barrier's [`Part`] of a job, and that of the part for the whole job's collectives. Any other
+/// group's family is a digest of its ranks and its tag.
 const BARRIER: u64 = 0;
 pub(crate) const COLLECTIVES: u64 = 1;
 
@@ -53,10 +54,12 @@ pub(crate) enum Slot {
     Tables,
 }
 
+/// What the clones of a [`Job`] share. Its fields are dropped in their order, and that order matters.
 struct Inner {
     rank: usize,
     local_rank: usize,
-    /// The barrier's part. It is declared before the barrier, so that its note precedes the closing of the channels.
+    /// The barrier's part. It is declared before the barrier, and so dropped first: the others must hear that this rank
+    /// has left before the barrier's channels close.
     everyone: Part,
     barrier: Mutex<Barrier>,
     layers: [OnceLock<Box<dyn Layer>>; 2],
@@ -64,16 +67,18 @@ struct Inner {
     node: Node,
     /// Declared after the node, so that it can tell whether anything else keeps that open.
     membership: Membership,
-    witness: Option<Witness>,
+    failure_log: Option<FailureLog>,
     /// Shared by the ranks of a local job.
     first_panic: Arc<OnceLock<usize>>,
 }
 
 impl Inner {
     fn report_departed(&self) {
-        if let Some(witness) = self.witness.as_ref().filter(|_| self.membership.check().is_ok()) {
+        if let Some(log) = &self.failure_log
+            && self.membership.check().is_ok()
+        {
             let is_gone = |&rank: &usize| self.peers[rank].get().is_some_and(|peer| !peer.is_alive());
-            witness.report((0..self.peers.len()).filter(is_gone));
+            log.report((0..self.peers.len()).filter(is_gone));
         }
     }
 }
@@ -106,7 +111,7 @@ impl Job {
             return Err(Error::Protocol(format!("rank 0 sent {count} addresses for {} ranks", launcher.size())));
         }
         let membership = Membership::new(&node, rank, addresses.into(), true);
-        Ok(Self::new(node, membership, local_rank, Witness::new(rank), Arc::default()))
+        Ok(Self::new(node, membership, local_rank, FailureLog::open(rank), Arc::default()))
     }
 
     /// Makes a job of nodes that are already listening, given each one's [`Node::address`] in rank order. Any
@@ -140,7 +145,7 @@ impl Job {
         node: Node,
         membership: Membership,
         local_rank: Option<usize>,
-        witness: Option<Witness>,
+        failure_log: Option<FailureLog>,
         first_panic: Arc<OnceLock<usize>>,
     ) -> Self {
         let (rank, addresses) = (membership.state().rank, membership.state().addresses.clone());
@@ -162,7 +167,7 @@ impl Job {
             peers: addresses.iter().map(|_| OnceLock::new()).collect(),
             node,
             membership,
-            witness,
+            failure_log,
             first_panic,
         }))
     }
@@ -265,7 +270,9 @@ impl Job {
     pub fn leave(&self) {
         if self.is_open() {
             self.0.report_departed();
-            self.0.layers.iter().filter_map(OnceLock::get).rev().for_each(|layer| layer.leave());
+            for layer in self.0.layers.iter().filter_map(OnceLock::get).rev() {
+                layer.leave();
+            }
             self.0.membership.leave();
             self.close_barrier();
         }
@@ -316,7 +323,9 @@ impl Job {
 
     /// The error for a loss, of which `farwrite run` is told too.
     pub(crate) fn lost(&self, loss: Loss) -> Error {
-        self.0.witness.iter().for_each(|witness| witness.report([loss.rank]));
+        if let Some(log) = &self.0.failure_log {
+            log.report([loss.rank]);
+        }
         self.0.membership.state().error(loss)
     }
 }

@@ -35,9 +35,11 @@ struct Plan {
 /// Whether nothing failed, and the rows if the one who gets it is to print them too.
 type Verdict = (bool, Option<Vec<Row>>);
 
-struct Line(farwrite::Duplex<u8>);
+/// The channel between the doctor that leads and one other. A value travels as JSON, in pieces, and an empty message
+/// ends it.
+struct DoctorChannel(farwrite::Duplex<u8>);
 
-impl Line {
+impl DoctorChannel {
     fn new(peer: &Peer) -> Result<Self> {
         Peer::connect_to(peer, peer, TAG, PIECE).map(Self)
     }
@@ -71,13 +73,13 @@ impl Member<'_> {
     pub fn listen(&self, address: &str) -> Result<bool> {
         let node = Node::listen_with(address, &trial::with_transport(self.config, Transport::Auto))?;
         eprintln!("waiting for: farwrite doctor --connect {}", node.address());
-        self.lead(&node, vec![Ok(Line::new(&node.accept()?)?)], true)
+        self.lead(&node, vec![Ok(DoctorChannel::new(&node.accept()?)?)], true)
     }
 
     pub fn connect(&self, address: &str) -> Result<bool> {
         let peer = trial::private_node(self.config, Transport::Tcp)?.connect(address)?;
         // The address that the user gave is known to work, which the listener's own idea of it is not.
-        self.follow(Line::new(&peer)?, 1, None, Some(address))
+        self.follow(DoctorChannel::new(&peer)?, 1, None, Some(address))
     }
 
     pub fn join(&self) -> Result<bool> {
@@ -87,10 +89,10 @@ impl Member<'_> {
             true => Node::listen_with("127.0.0.1:0", &config),
             false => Node::listen_with("[::]:0", &config).or_else(|_| Node::listen_with("0.0.0.0:0", &config)),
         }?;
-        let line = |rank| Line::new(&job.peer(rank)?);
+        let channel = |rank| DoctorChannel::new(&job.peer(rank)?);
         match job.rank() {
-            0 => self.lead(&node, (1..job.size()).map(line).collect(), false),
-            rank => self.follow(line(0)?, rank, Some(&node), None),
+            0 => self.lead(&node, (1..job.size()).map(channel).collect(), false),
+            rank => self.follow(channel(0)?, rank, Some(&node), None),
         }
     }
 
@@ -98,36 +100,42 @@ impl Member<'_> {
         Door { rank, host: host_name(), address: node.map(|node| node.address().into()), has_rdma: self.has_rdma }
     }
 
-    fn follow(&self, mut line: Line, rank: usize, node: Option<&Node>, address: Option<&str>) -> Result<bool> {
-        line.send(&(self.door(rank, node), self.rows))?;
-        let mut plan: Plan = line.receive()?;
+    fn follow(
+        &self,
+        mut channel: DoctorChannel,
+        rank: usize,
+        node: Option<&Node>,
+        address: Option<&str>,
+    ) -> Result<bool> {
+        channel.send(&(self.door(rank, node), self.rows))?;
+        let mut plan: Plan = channel.receive()?;
         if let Some((door, address)) = plan.visit.as_mut().zip(address) {
             door.address = Some(address.into());
         }
-        line.send(&self.carry_out(&plan, rank, node)?)?;
-        let (passed, rows): Verdict = line.receive()?;
+        channel.send(&self.carry_out(&plan, rank, node)?)?;
+        let (passed, rows): Verdict = channel.receive()?;
         Ok(rows.map_or(passed, |rows| self.format.print(&rows)))
     }
 
-    /// `lines` lead to ranks 1 and up. One that breaks is a finding, and the others go on.
-    fn lead(&self, node: &Node, mut lines: Vec<Result<Line>>, all_print: bool) -> Result<bool> {
+    /// `channels` lead to ranks 1 and up. One that breaks is a finding, and the others go on.
+    fn lead(&self, node: &Node, mut channels: Vec<Result<DoctorChannel>>, all_print: bool) -> Result<bool> {
         let mut introductions = vec![(self.door(0, Some(node)), self.rows.to_vec())];
-        each(&mut lines, |_, line| line.receive().map(|introduction| introductions.push(introduction)));
+        each(&mut channels, |_, channel| channel.receive().map(|introduction| introductions.push(introduction)));
         let (doors, findings): (Vec<_>, Vec<_>) = introductions.into_iter().unzip();
         let plans = plans(&doors);
-        each(&mut lines, |rank, line| line.send(&plans.get(&rank).cloned().unwrap_or_default()));
+        each(&mut channels, |rank, channel| channel.send(&plans.get(&rank).cloned().unwrap_or_default()));
         let mut visits = self.carry_out(&plans[&0], 0, Some(node))?;
-        each(&mut lines, |_, line| line.receive().map(|rows: Vec<Row>| visits.extend(rows)));
+        each(&mut channels, |_, channel| channel.receive().map(|rows: Vec<Row>| visits.extend(rows)));
 
         let mut lost = Report::default();
-        for (rank, error) in (1..).zip(&lines).filter_map(|(rank, line)| Some((rank, line.as_ref().err()?))) {
+        for (rank, error) in (1..).zip(&channels).filter_map(|(rank, channel)| Some((rank, channel.as_ref().err()?))) {
             let fix = "See that rank's own output, and let TCP through between all hosts.";
             lost.add(None, "peer", format_args!("rank {rank} did not report: {error}")).mark(Status::Fail, fix);
         }
         let rows = merge(&doors, findings, [visits, lost.rows].concat());
         // Printed first, because a launcher may end this rank as soon as another exits with a failure.
         let verdict: Verdict = (self.format.print(&rows), all_print.then_some(rows));
-        each(&mut lines, |_, line| line.send(&verdict));
+        each(&mut channels, |_, channel| channel.send(&verdict));
         Ok(verdict.0)
     }
 
@@ -170,11 +178,11 @@ impl Member<'_> {
     }
 }
 
-/// Runs `step` on each line that works, with its rank. A line keeps its first error.
-fn each(lines: &mut [Result<Line>], mut step: impl FnMut(usize, &mut Line) -> Result<()>) {
-    for (rank, slot) in (1..).zip(lines) {
-        if let Ok(line) = slot
-            && let Err(error) = step(rank, line)
+/// Runs `step` on each channel that works, with its rank. A channel keeps its first error.
+fn each(channels: &mut [Result<DoctorChannel>], mut step: impl FnMut(usize, &mut DoctorChannel) -> Result<()>) {
+    for (rank, slot) in (1..).zip(channels) {
+        if let Ok(channel) = slot
+            && let Err(error) = step(rank, channel)
         {
             *slot = Err(error);
         }

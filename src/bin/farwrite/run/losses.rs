@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-/// A file in memory, to which a rank's `Job` appends lines `WITNESS GONE`. A sandbox may refuse to make one, and
+/// A file in memory, to which a rank's `Job` appends lines `REPORTER GONE`. A sandbox may refuse to make one, and
 /// then the order of the exits is all that is known.
 pub struct Losses(Option<File>);
 
@@ -21,11 +21,11 @@ impl Losses {
         self.0.as_ref().map(|file| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())).unwrap_or_default()
     }
 
-    /// Pairs of a witness and a rank that it saw gone.
+    /// Pairs of a rank that reports and a rank that it saw gone.
     pub fn read(&self) -> Vec<(u32, u32)> {
         let pair = |line: &str| {
-            let (witness, gone) = line.split_once(' ')?;
-            witness.parse().ok().zip(gone.parse().ok())
+            let (reporter, gone) = line.split_once(' ')?;
+            reporter.parse().ok().zip(gone.parse().ok())
         };
         std::fs::read_to_string(self.path()).unwrap_or_default().lines().filter_map(pair).collect()
     }

@@ -181,7 +181,7 @@ impl Supervisor {
     fn has_settled(&self, waited: Duration) -> bool {
         let suspect_runs = || {
             let (failed, running) = (self.failed(), self.running.values().collect::<HashSet<_>>());
-            self.losses.read().iter().any(|(witness, gone)| failed.contains(witness) && running.contains(gone))
+            self.losses.read().iter().any(|(reporter, gone)| failed.contains(reporter) && running.contains(gone))
         };
         waited >= SETTLE && (waited >= self.grace || !suspect_runs())
     }

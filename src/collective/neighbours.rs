@@ -5,7 +5,7 @@
 
 use crate::job::waits::await_message;
 use crate::node::membership::{Loss, Part};
-use crate::{Error, ErrorKind, Job, ReadGuard, Receiver, Result, Sender, Transport, tags};
+use crate::{Error, ErrorKind, Job, Receiver, Result, Sender, Transport, tags};
 
 /// The most bytes that travel with the opening exchange.
 pub(super) const SMALL: usize = 32 << 10;
@@ -28,10 +28,12 @@ pub(super) struct Roster {
 
 impl Roster {
     pub fn new(ranks: Vec<usize>, me: usize) -> Self {
-        // By rank and not by place, so that ranks that list the group in different orders meet and find that out.
+        // Partners are chosen by rank and not by place in the list. Ranks that list the group in different orders then
+        // still meet, and find out that they differ.
         let mut members: Vec<_> = (0..ranks.len()).collect();
         members.sort_unstable_by_key(|&member| ranks[member]);
-        let (own, rounds) = (members.partition_point(|&member| ranks[member] < ranks[me]), ranks.len().ilog2());
+        let own = members.partition_point(|&member| ranks[member] < ranks[me]);
+        let rounds = ranks.len().ilog2();
         let is_guest = own >> rounds != 0;
         let partners = (0..rounds).filter(|_| !is_guest).map(|round| members[own ^ 1 << round]).collect();
         Self { ranks, me, partners, twin: members.get(own ^ 1 << rounds).copied(), is_guest }
@@ -60,21 +62,30 @@ impl Roster {
 }
 
 /// The channels to and from one neighbour.
-pub(super) struct Link {
+pub(super) struct Neighbour {
     member: usize,
     pub tx: Sender<u8>,
     pub rx: Receiver<u8>,
 }
 
-impl Link {
-    /// Also returns the size of piece that suits it.
+impl Neighbour {
+    /// Also returns the size of piece that suits the transport to that neighbour.
     fn open(job: &Job, member: usize, rank: usize, part: &Part) -> Result<(Self, usize)> {
         let peer = part.peer(&job.peer(rank)?)?;
         let piece = if peer.transport() == Transport::Shm { SHM_PIECE } else { NETWORK_PIECE };
-        // A ring holds four times its capacity, so eight pieces: a window of them, the one being passed on, two whose
-        // credit is not due yet and one lost to wrapping round.
+        // A channel's ring holds four times its capacity, which makes eight pieces. Four are a window, one is being
+        // passed on, two have been read and their credit is not due yet, and one is lost where the ring wraps round.
         let tx = peer.connect_tx(tags::COLLECTIVES, 2 * piece)?;
-        Ok((Self { member, tx, rx: peer.connect_rx(tags::COLLECTIVES, 2 * piece)? }, piece))
+        let rx = peer.connect_rx(tags::COLLECTIVES, 2 * piece)?;
+        Ok((Self { member, tx, rx }, piece))
+    }
+
+    /// Whether a message has come, which stays in the channel. It fails if the neighbour has gone.
+    #[inline]
+    fn has_message(&mut self) -> Result<bool> {
+        let Some(message) = self.rx.try_peek()? else { return Ok(false) };
+        message.keep();
+        Ok(true)
     }
 }
 
@@ -107,25 +118,30 @@ pub(super) fn malformed(member: usize) -> Box<Broken> {
     at(member)(Error::Protocol(format!("member {member} of the group sent a message of the wrong length")))
 }
 
-pub(super) struct Links {
-    /// Declared first, so that its note precedes the closing of the channels.
+/// A member's channels to all its neighbours: its partners and its twin in the opening exchange, and the members before
+/// and after it in the group's order.
+///
+/// The `Member` owns it. The channels are opened once, and after a failure they are closed for good.
+pub(super) struct Neighbours {
+    /// Declared first, and so dropped first: the others must hear that this member has left before its channels close.
     part: Part,
-    links: Vec<Link>,
-    /// The largest piece that all these links take. Zero until they are open.
+    all: Vec<Neighbour>,
+    /// The largest piece that all these channels take. Zero until they are open.
     pub piece: usize,
 }
 
-impl Links {
+impl Neighbours {
     pub fn new(part: Part) -> Self {
-        Self { part, links: Vec::new(), piece: 0 }
+        Self { part, all: Vec::new(), piece: 0 }
     }
 
     #[cold]
     pub fn open(&mut self, job: &Job, roster: &Roster) -> Step {
         let mut smallest = NETWORK_PIECE;
         for member in roster.neighbours() {
-            let (link, piece) = Link::open(job, member, roster.ranks[member], &self.part).map_err(at(member))?;
-            self.links.push(link);
+            let (neighbour, piece) =
+                Neighbour::open(job, member, roster.ranks[member], &self.part).map_err(at(member))?;
+            self.all.push(neighbour);
             smallest = smallest.min(piece);
         }
         self.piece = smallest;
@@ -138,7 +154,9 @@ impl Links {
         // Every neighbour has now opened its ends. A receiver takes its ring at its first read, and only one
         // that has can tell a waiting sender that it has gone.
         if self.part.calls() == 1 {
-            self.links.iter_mut().filter_map(|link| link.rx.try_peek().ok()?).for_each(ReadGuard::keep);
+            for neighbour in &mut self.all {
+                let _ = neighbour.has_message();
+            }
         }
     }
 
@@ -151,7 +169,7 @@ impl Links {
     }
 
     fn watch(&mut self, job: &Job, from: usize, owing: &[usize]) -> Step {
-        if self.with(from).rx.try_peek().map_err(at(from))?.map(ReadGuard::keep).is_some() {
+        if self.with(from).has_message().map_err(at(from))? {
             return Ok(());
         }
         let deadline = job.node().deadline();
@@ -160,7 +178,7 @@ impl Links {
                 return Err(Box::new(Broken::Heard(loss)));
             }
             for &member in owing {
-                self.with(member).rx.try_peek().map_err(at(member))?.into_iter().for_each(ReadGuard::keep);
+                self.with(member).has_message().map_err(at(member))?;
             }
         }
         Ok(())
@@ -168,27 +186,27 @@ impl Links {
 
     #[inline]
     fn index(&self, member: usize) -> usize {
-        self.links.iter().position(|link| link.member == member).expect("it is a neighbour")
+        self.all.iter().position(|neighbour| neighbour.member == member).expect("it is a neighbour")
     }
 
     #[inline]
-    pub fn with(&mut self, member: usize) -> &mut Link {
+    pub fn with(&mut self, member: usize) -> &mut Neighbour {
         let index = self.index(member);
-        &mut self.links[index]
+        &mut self.all[index]
     }
 
     /// The end that receives from one neighbour and the end that sends to another, or to the same.
     pub fn through(&mut self, from: usize, to: usize) -> (&mut Receiver<u8>, &mut Sender<u8>) {
         let (from, to) = (self.index(from), self.index(to));
         if from == to {
-            let Link { rx, tx, .. } = &mut self.links[from];
+            let Neighbour { rx, tx, .. } = &mut self.all[from];
             return (rx, tx);
         }
-        let [from, to] = self.links.get_disjoint_mut([from, to]).expect("they differ");
+        let [from, to] = self.all.get_disjoint_mut([from, to]).expect("they differ");
         (&mut from.rx, &mut to.tx)
     }
 
-    /// Works out who is to blame, tells the members, closes every link and returns the error for the caller.
+    /// Works out who is to blame, tells the members, closes every channel and returns the error for the caller.
     #[cold]
     pub fn fail(&mut self, job: &Job, roster: &Roster, broken: Broken) -> Error {
         let is_gone =
@@ -208,16 +226,24 @@ impl Links {
             }
             Broken::At(_, error) | Broken::Own(error) => Err(error),
         };
-        match &blamed {
-            Ok(loss) => self.part.fail(loss.clone()),
-            Err(error) => self.part.give_up(format!("it gave up on the group: {error}")),
+        match blamed {
+            Ok(loss) => {
+                self.part.fail(loss.clone());
+                self.close();
+                job.lost(loss)
+            }
+            Err(error) => {
+                self.part.give_up(format!("it gave up on the group: {error}"));
+                self.close();
+                error
+            }
         }
-        self.close();
-        blamed.map_or_else(|error| error, |loss| job.lost(loss))
     }
 
-    /// It waits for no neighbour, since one may be silent.
+    /// Closes the channels without waiting for any neighbour, since one may be silent.
     pub fn close(&mut self) {
-        self.links.drain(..).for_each(|link| link.tx.close_in_background());
+        for neighbour in self.all.drain(..) {
+            neighbour.tx.close_in_background();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The algorithms for large buffers. Each member receives from the one before it and sends to the one after.
+//! The ring algorithm, for large buffers. Each member receives from the one before it and sends to the one after.
 //!
 //! A buffer is cut into one share for each member, and the shares into pieces. A window of pieces of every share goes
 //! all the way round before the next starts, so a piece is still in the cache when its result comes back. The order of
@@ -10,7 +10,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use super::Reducible;
 use super::buffer::{Input, Output, Scratch};
-use super::links::{Links, Roster, Step, at, malformed};
+use super::neighbours::{Neighbours, Roster, Step, at, malformed};
 use crate::memory::reduce::{Number, Reducer};
 use crate::{Element, ReadGuard, Receiver, Sender};
 
@@ -49,6 +49,7 @@ impl Cut {
     }
 }
 
+/// The channel from the member before this one, and that member's number.
 struct Inlet<'a>(&'a mut Receiver<u8>, usize);
 
 impl Inlet<'_> {
@@ -58,6 +59,7 @@ impl Inlet<'_> {
     }
 }
 
+/// The channel to the member after this one, and that member's number.
 struct Outlet<'a>(&'a mut Sender<u8>, usize);
 
 impl Outlet<'_> {
@@ -72,7 +74,11 @@ impl Outlet<'_> {
     }
 }
 
-pub(super) struct Ring<'a> {
+/// One member's part in one call: a ring allreduce, reduce-scatter, allgather or broadcast.
+///
+/// It borrows the member's channels and scratch memory for that call. The members must already have agreed on the
+/// call's arguments and on the size of a piece.
+pub(super) struct RingAlgorithm<'a> {
     inlet: Inlet<'a>,
     outlet: Outlet<'a>,
     scratch: &'a mut [Scratch; 2],
@@ -81,10 +87,15 @@ pub(super) struct Ring<'a> {
     piece_bytes: usize,
 }
 
-impl<'a> Ring<'a> {
+impl<'a> RingAlgorithm<'a> {
     /// For a group of two or more.
-    pub fn new(links: &'a mut Links, roster: &Roster, scratch: &'a mut [Scratch; 2], piece_bytes: usize) -> Self {
-        let (rx, tx) = links.through(roster.previous(), roster.next());
+    pub fn new(
+        neighbours: &'a mut Neighbours,
+        roster: &Roster,
+        scratch: &'a mut [Scratch; 2],
+        piece_bytes: usize,
+    ) -> Self {
+        let (rx, tx) = neighbours.through(roster.previous(), roster.next());
         let (inlet, outlet) = (Inlet(rx, roster.previous()), Outlet(tx, roster.next()));
         Self { inlet, outlet, scratch, size: roster.size(), me: roster.me, piece_bytes }
     }
@@ -98,7 +109,7 @@ impl<'a> Ring<'a> {
         pieces(0..values.len(), self.cut::<T>(0).piece).try_for_each(|piece| self.send(values, piece))
     }
 
-    /// The others' side.
+    /// The other members' side of a broadcast.
     pub fn receive_all<T: Element>(&mut self, values: &mut Output<'_, T>, root: usize) -> Step {
         let passes_on = (self.me + 1) % self.size != root;
         pieces(0..values.len(), self.cut::<T>(0).piece).try_for_each(|piece| self.take(values, piece, passes_on))
@@ -204,7 +215,7 @@ pub(super) fn copy<T: Element>(
     start: usize,
     via: &mut Scratch,
 ) -> Step {
-    for piece in pieces(0..input.len(), super::links::SMALL / size_of::<T>()) {
+    for piece in pieces(0..input.len(), super::neighbours::SMALL / size_of::<T>()) {
         output.copy_from(start + piece.start, input.view(piece, via)?)?;
     }
     Ok(())
