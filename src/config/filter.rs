@@ -1,7 +1,6 @@
 //! Lists of the interfaces or devices to use.
 
-use super::nccl::leading_number;
-use super::number;
+use super::numbers::{leading_number, number};
 
 /// A list of interfaces or devices, each with an optional `:port`, that is either wanted or excluded.
 #[derive(Debug, Clone, Default)]

@@ -2,12 +2,14 @@
 
 mod filter;
 mod nccl;
+mod numbers;
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 pub(crate) use filter::Filter;
+pub(crate) use numbers::number;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
@@ -205,20 +207,6 @@ impl Variables<'_> {
         }
         Ok(())
     }
-}
-
-/// A decimal or `0x` hexadecimal number from 0 to `most`.
-pub(crate) fn number<T: TryFrom<u32>>(text: &str, most: u32) -> Result<T, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let parsed = match text.strip_prefix("0x") {
-        Some(digits) => u32::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    parsed
-        .ok()
-        .filter(|&value| value <= most)
-        .and_then(|value| T::try_from(value).ok())
-        .ok_or_else(|| format!("expected a whole number from 0 to {most}"))
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

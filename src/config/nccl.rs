@@ -1,5 +1,6 @@
 //! NCCL's variables, which stand in for ours. They mean what they mean to NCCL, and no value of theirs is an error.
 
+use super::numbers::leading_number;
 use super::{Config, Filter, Variables};
 
 /// The values that a [`Config`] took from NCCL's variables. A field that has been changed since is the user's own.
@@ -48,19 +49,6 @@ impl Config {
             false => Some((index, "FARWRITE_GID_INDEX")),
         }
     }
-}
-
-/// The number that `text` starts with, as `strtoll` reads it. With a `radix` of 0, `0x` is hexadecimal and `0` octal.
-pub(super) fn leading_number(text: &str, radix: u32) -> Option<i64> {
-    let text = text.trim().to_ascii_lowercase();
-    let (sign, text) = text.strip_prefix('-').map_or((1, text.strip_prefix('+').unwrap_or(&text)), |rest| (-1, rest));
-    let (radix, text) = match (radix, text.strip_prefix("0x")) {
-        (0, Some(digits)) => (16, digits),
-        (0, None) => (if text.starts_with('0') { 8 } else { 10 }, text),
-        _ => (radix, text),
-    };
-    let digits = text.split(|digit: char| !digit.is_digit(radix)).next()?;
-    i64::from_str_radix(digits, radix).ok().map(|value| sign * value)
 }
 
 #[cfg(test)]

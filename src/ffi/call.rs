@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::arguments::give;
-use super::handle::{self, fw_handle};
+use super::handle_table::{self, fw_handle};
 use crate::sys::thread;
 use crate::{Deadline, Error, ErrorKind, Result, interruptible, within};
 
@@ -126,12 +126,12 @@ pub(super) fn blocking(timeout: f64, body: impl FnOnce() -> Result<()>) -> fw_st
 
 /// As [`blocking`], for a call that closes `subject`. Other threads' waits on it end, and so give up their turn.
 pub(super) fn closing(subject: fw_handle, timeout: f64, body: impl FnOnce() -> Result<()>) -> fw_status {
-    handle::count_closer(subject, 1);
+    handle_table::count_closer(subject, 1);
     let status = blocking(timeout, || {
         CURRENT.set(Current { closes: true, ..CURRENT.get() });
         body()
     });
-    handle::count_closer(subject, -1);
+    handle_table::count_closer(subject, -1);
     status
 }
 
@@ -151,7 +151,7 @@ fn should_stop() -> bool {
         current.interrupted = current.interrupted || check(context) != 0;
     }
     CURRENT.set(current);
-    current.interrupted || current.subject != 0 && !handle::is_usable(current.subject, current.closes)
+    current.interrupted || current.subject != 0 && !handle_table::is_usable(current.subject, current.closes)
 }
 
 /// Runs clean-up that cannot be interrupted on a thread of its own, and waits for it in a way that can be.

@@ -1,22 +1,19 @@
-//! The table of handles. Numbers are never used twice, so a stale one is always known for what it is.
+//! Objects behind handles: making, finding and freeing them.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Once, TryLockError};
 use std::time::Duration;
 
 use super::arguments::{give, required};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status, in_background, watch};
+pub(super) use super::handle_table::fw_handle;
+use super::handle_table::{self, Slot, is_inherited, missing};
 use crate::memory::heap;
-use crate::sys::fork::{self, Epoch};
-use crate::sys::{lock, thread};
+use crate::sys::{fork, thread};
 use crate::{Config, Deadline, Error, Result};
-
-/// Names an object until it is given to `fw_free`. It is never 0, and any thread may use it.
-pub type fw_handle = u64;
 
 /// What a handle can name.
 pub(super) trait Object: Send + Sync + 'static {
@@ -28,62 +25,6 @@ pub(super) trait Object: Send + Sync + 'static {
     const AT_EXIT: Option<fn(&Self)> = None;
 }
 
-/// A value of which a forked child gets a new one. The parent's is never touched there, for it may be locked.
-pub(super) struct PerProcess<T>(AtomicPtr<(Epoch, T)>);
-
-impl<T: Default + Sync> PerProcess<T> {
-    pub const fn new() -> Self {
-        Self(AtomicPtr::new(std::ptr::null_mut()))
-    }
-
-    #[inline]
-    pub fn get(&'static self) -> &'static T {
-        loop {
-            let seen = self.0.load(Acquire);
-            // SAFETY: the pointer is null or comes from the box below, which is never freed.
-            match unsafe { seen.as_ref() } {
-                Some((epoch, value)) if epoch.is_current() => return value,
-                _ => {
-                    let fresh = Box::into_raw(Box::new((Epoch::now(), T::default())));
-                    let _ = self.0.compare_exchange(seen, fresh, AcqRel, Acquire);
-                }
-            }
-        }
-    }
-}
-
-struct Slot {
-    object: Arc<dyn Any + Send + Sync>,
-    kind: &'static str,
-    may_block: bool,
-    at_exit: Option<fn(&dyn Any)>,
-    /// How many calls are closing it now.
-    closers: i32,
-}
-
-struct Table {
-    /// Lower numbers were given out before a fork.
-    first: fw_handle,
-    shards: [Mutex<HashMap<fw_handle, Slot>>; 64],
-}
-
-impl Default for Table {
-    fn default() -> Self {
-        Self { first: NEXT.load(Relaxed), shards: std::array::from_fn(|_| Mutex::default()) }
-    }
-}
-
-/// High enough that a rank, a count or a descriptor passed by mistake is no handle.
-const FIRST: fw_handle = 1 << 24;
-static NEXT: AtomicU64 = AtomicU64::new(FIRST);
-static TABLE: PerProcess<Table> = PerProcess::new();
-
-#[inline]
-fn shard(handle: fw_handle) -> &'static Mutex<HashMap<fw_handle, Slot>> {
-    let shards = &TABLE.get().shards;
-    &shards[handle as usize % shards.len()]
-}
-
 /// Makes a handle for `object`.
 pub(super) fn insert<T: Object>(object: T) -> fw_handle {
     share(Arc::new(object))
@@ -91,31 +32,33 @@ pub(super) fn insert<T: Object>(object: T) -> fw_handle {
 
 /// Makes a handle for an object that may have others.
 pub(super) fn share<T: Object>(object: Arc<T>) -> fw_handle {
-    // First, so that a new table does not take this number for an inherited one.
-    TABLE.get();
-    let handle = NEXT.fetch_add(1, Relaxed);
-    let at_exit = T::AT_EXIT.map(|_| -> fn(&dyn Any) {
+    let mut slot = Slot { object, kind: T::KIND, may_block: T::MAY_BLOCK_IN_DROP, at_exit: None, closers: 0 };
+    if T::AT_EXIT.is_some() {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(|| fork::at_exit(finish_all));
-        |object| T::AT_EXIT.zip(object.downcast_ref()).into_iter().for_each(|(finish, object)| finish(object))
-    });
-    let slot = Slot { object, kind: T::KIND, may_block: T::MAY_BLOCK_IN_DROP, at_exit, closers: 0 };
-    lock(shard(handle)).insert(handle, slot);
-    handle
+        slot.at_exit = Some(finish::<T>);
+    }
+    handle_table::insert(slot)
+}
+
+fn finish<T: Object>(object: &dyn Any) {
+    if let (Some(at_exit), Some(object)) = (T::AT_EXIT, object.downcast_ref()) {
+        at_exit(object);
+    }
 }
 
 /// Runs the [`Object::AT_EXIT`] of every open handle.
 pub(super) extern "C" fn finish_all() {
-    let unfinished = |slot: &Slot| Some((slot.at_exit?, slot.object.clone()));
-    let objects: Vec<_> = TABLE
-        .get()
-        .shards
-        .iter()
-        .flat_map(|shard| lock(shard).values().filter_map(unfinished).collect::<Vec<_>>())
-        .collect();
-    // The exiting thread has lost its thread-locals by now.
-    let finish = move || objects.iter().for_each(|(finish, object)| finish(&**object));
-    let _ = thread::spawn("farwrite-close", finish).map(std::thread::JoinHandle::join);
+    let unfinished = handle_table::unfinished();
+    // The exiting thread has lost its thread-locals by now, so another does the work.
+    let spawned = thread::spawn("farwrite-close", move || {
+        for (at_exit, object) in &unfinished {
+            at_exit(&**object);
+        }
+    });
+    if let Ok(thread) = spawned {
+        let _ = thread.join();
+    }
 }
 
 /// Checks `out`, makes an object, and stores its handle there.
@@ -137,40 +80,14 @@ pub(super) fn create_if_any<T: Object>(
 /// The object that `handle` names. It lives on if the handle is freed meanwhile.
 #[inline]
 pub(super) fn get<T: Object>(handle: fw_handle) -> Result<Arc<T>> {
-    let found = lock(shard(handle)).get(&handle).map(|slot| (slot.object.clone(), slot.kind));
-    let (object, kind) = found.ok_or_else(|| missing(handle, T::KIND))?;
+    let (object, kind) = handle_table::find(handle).ok_or_else(|| missing(handle, T::KIND))?;
     watch(handle);
     object.downcast().map_err(|_| Error::InvalidArgument(format!("handle {handle} is a {kind}, not a {}", T::KIND)))
 }
 
-/// Whether a wait on it may go on: it has not been freed, and unless that call `closes` it, none is closing it.
-pub(super) fn is_usable(handle: fw_handle, closes: bool) -> bool {
-    lock(shard(handle)).get(&handle).is_some_and(|slot| closes || slot.closers == 0)
-}
-
-pub(super) fn count_closer(handle: fw_handle, change: i32) {
-    lock(shard(handle)).entry(handle).and_modify(|slot| slot.closers += change);
-}
-
-fn is_inherited(handle: fw_handle) -> bool {
-    (FIRST..TABLE.get().first).contains(&handle)
-}
-
-#[cold]
-fn missing(handle: fw_handle, kind: &str) -> Error {
-    if is_inherited(handle) {
-        Error::Closed(format!("this {kind} belongs to the process that this one was forked from; make a new one here"))
-    } else if (FIRST..NEXT.load(Relaxed)).contains(&handle) {
-        Error::Closed(format!("this {kind} is closed: its handle has been freed"))
-    } else {
-        Error::InvalidArgument(format!("{handle} is not a handle, so it names no {kind}"))
-    }
-}
-
 /// Ends `handle`, and drops its object unless a call is using it.
 pub(super) fn remove(handle: fw_handle) -> Result<()> {
-    let slot = lock(shard(handle)).remove(&handle);
-    match slot {
+    match handle_table::remove(handle) {
         Some(slot) if slot.may_block => in_background(move || drop(slot)),
         None if !is_inherited(handle) => Err(missing(handle, "object")),
         _ => Ok(()),

@@ -16,6 +16,7 @@ mod dataset;
 /// cbindgen:ignore
 mod gaspi;
 mod handle;
+mod handle_table;
 mod job;
 mod log;
 mod master;
@@ -25,6 +26,7 @@ mod outcome;
 /// cbindgen:ignore
 mod paddle;
 mod peer;
+mod per_process;
 mod pool;
 /// cbindgen:ignore
 mod python;

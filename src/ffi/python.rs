@@ -9,7 +9,8 @@ use std::sync::{Condvar, Mutex, PoisonError};
 
 use super::arguments::required;
 use super::call::{call, fw_status};
-use super::handle::{self, Blob, PerProcess, create_if_any, fw_handle};
+use super::handle::{self, Blob, create_if_any, fw_handle};
+use super::per_process::PerProcess;
 use super::signals;
 use crate::sys::lock;
 

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::options::unknown;
+use super::choice::{choose, unknown};
 use super::value::{Value, mix};
 use crate::{Error, Result};
 
@@ -27,7 +27,7 @@ impl Init {
     /// The kind of this name, with its standard parameters.
     pub(crate) fn named(name: &str) -> Result<Self> {
         let all = [Self::Assign(0.0), Self::Uniform { min: 0.0, max: 1.0 }, Self::Gaussian { mu: 0.0, sigma: 1.0 }];
-        super::options::choose("init", name, &all, Self::name)
+        choose("init", name, &all, Self::name)
     }
 
     pub(super) fn name(self) -> &'static str {

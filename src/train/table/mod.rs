@@ -19,6 +19,7 @@
 mod agreement;
 pub(crate) mod attendance;
 mod checkpoint;
+mod choice;
 mod client;
 mod connection;
 mod format;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
+use super::choice::choose;
 use super::value::mix;
 use super::{Init, Solver};
 use crate::{DType, Error, Result};
@@ -44,17 +45,6 @@ impl FromStr for Mode {
     fn from_str(text: &str) -> Result<Self> {
         choose("mode", text, &[Self::Sync, Self::Async], Self::name)
     }
-}
-
-pub(super) fn choose<T: Copy>(what: &str, text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T> {
-    let found = all.iter().copied().find(|&one| text.trim().eq_ignore_ascii_case(name(one)));
-    found.ok_or_else(|| unknown(what, text, all.iter().copied().map(name)))
-}
-
-pub(super) fn unknown(what: &str, text: &str, known: impl Iterator<Item = &'static str>) -> Error {
-    let known = known.collect::<Vec<_>>().join(", ");
-    let known = if known.is_empty() { "there are none".into() } else { format!("the choices are {known}") };
-    Error::InvalidArgument(format!("{text:?} is not a known {what}; {known}"))
 }
 
 /// How a table works, beside its name and size. Every rank must give the same.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::options::{choose, unknown};
+use super::choice::{choose, unknown};
 use super::value::Value;
 use crate::{Error, Result};
 
