@@ -113,7 +113,9 @@ impl Rests {
 
     /// Sends all that is left, as one message as long as the longest vector written.
     pub fn flush(&mut self, tx: &mut Sender<u32>) -> Result<usize> {
-        send(tx, self.values[..self.used].iter().copied(), above(0.0)).inspect(|_| self.reset())
+        let sent = send(tx, self.values[..self.used].iter().copied(), above(0.0))?;
+        self.reset();
+        Ok(sent)
     }
 }
 

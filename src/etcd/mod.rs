@@ -31,7 +31,7 @@ const SLICE: Duration = Duration::from_millis(50);
 /// A connection to an etcd cluster, for callers that block.
 ///
 /// It owns a thread with an async runtime, on which all requests run. The caller's own thread cannot be used for that,
-/// because it may already belong to another runtime. Dropping this ends the thread, and with it every watch and renewal.
+/// because it may already belong to another runtime. Dropping this ends the thread and every watch and renewal.
 pub(crate) struct Etcd {
     servers: Arc<Servers>,
     runtime: Handle,
@@ -69,7 +69,7 @@ impl Etcd {
 
     /// Gives one server `limit` to answer `request`, even if the caller's deadline has passed. It can be interrupted.
     ///
-    /// If the server does not answer, the error is [`Error::Unavailable`], and the next request goes to the next server.
+    /// If the server does not answer, the error is [`Error::Unavailable`], and the next server is asked next time.
     pub fn ask_once<T, F>(&self, limit: Duration, request: impl FnOnce(Client) -> F + Send + 'static) -> Result<T>
     where
         T: Send + 'static,

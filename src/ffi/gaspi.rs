@@ -33,7 +33,9 @@ pub(super) fn or_exit<R: Default>(symbol: &str, body: impl FnOnce() -> Result<R>
     result.filter(|_| status == FW_OK).or_else(|| signals::raise_on_return().then(R::default)).unwrap_or_else(|| {
         // The exit closes the node, which fails other threads' calls. That must not change the exit's status.
         if EXITING.get().is_some_and(|&exiting| exiting != rustix::thread::gettid()) {
-            RUNTIME.get().into_iter().for_each(Job::close);
+            if let Some(job) = RUNTIME.get() {
+                job.close();
+            }
             std::thread::sleep(REST_OF_EXIT);
         }
         // SAFETY: the message is a C string that stays until this thread's next failure.
@@ -62,8 +64,12 @@ pub(super) fn runtime() -> Result<&'static Job> {
     static JOINING: Exclusive<()> = Exclusive::new(());
     let join = |_: &mut ()| match RUNTIME.get() {
         Some(job) => Ok(job),
-        // Exit handlers run newest first, so this one precedes the node's.
-        None => Job::from_env().inspect(|_| at_exit(note_exit)).map(|job| RUNTIME.get_or_init(|| job)),
+        None => {
+            let job = Job::from_env()?;
+            // Exit handlers run newest first, so this one precedes the node's.
+            at_exit(note_exit);
+            Ok(RUNTIME.get_or_init(|| job))
+        }
     };
     RUNTIME.get().map_or_else(|| JOINING.with(join), Ok)
 }

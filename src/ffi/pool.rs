@@ -74,7 +74,9 @@ struct Keeper(fw_let_go, usize);
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        self.0.inspect(|let_go| let_go(std::ptr::with_exposed_provenance_mut(self.1)));
+        if let Some(let_go) = self.0 {
+            let_go(std::ptr::with_exposed_provenance_mut(self.1));
+        }
     }
 }
 

@@ -101,7 +101,9 @@ impl Barrier {
     }
 
     pub fn close(&mut self) {
-        self.rounds.drain(..).filter_map(|round| round.sender).for_each(Sender::close_in_background);
+        for sender in self.rounds.drain(..).filter_map(|round| round.sender) {
+            sender.close_in_background();
+        }
         self.failure = Some(job_closed());
     }
 }
@@ -121,7 +123,9 @@ impl Round {
             Some(receiver) => receiver,
             unset => unset.insert(job.0.everyone.peer(&job.peer(self.from)?)?.connect_rx(tags::BARRIER, 0)?),
         };
-        deadline.map(|deadline| await_message(receiver, deadline)).transpose()?;
+        if let Some(deadline) = deadline {
+            await_message(receiver, deadline)?;
+        }
         let heard = receiver.try_peek()?.is_some();
         self.arrivals += u64::from(heard);
         Ok(heard)

@@ -54,13 +54,19 @@ impl Job {
 
         // Weak, so that a rank that drops its job leaves, as a process would.
         let everyone: Vec<_> = jobs.iter().map(|job| Arc::downgrade(&job.0)).collect();
-        let abort_all = || everyone.iter().filter_map(std::sync::Weak::upgrade).for_each(|job| job.node.abort());
+        let abort_all = || {
+            for job in everyone.iter().filter_map(std::sync::Weak::upgrade) {
+                job.node.abort();
+            }
+        };
         let run = |job: Job| {
             let number = job.rank();
-            catch_unwind(AssertUnwindSafe(|| rank(job))).inspect_err(|_| {
+            let outcome = catch_unwind(AssertUnwindSafe(|| rank(job)));
+            if outcome.is_err() {
                 first_panic.get_or_init(|| number);
                 abort_all();
-            })
+            }
+            outcome
         };
         let mut outcomes = thread::scope(|scope| {
             let start =

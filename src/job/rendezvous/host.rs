@@ -227,7 +227,9 @@ impl Host<'_> {
         overtime(Duration::MAX, || {
             std::thread::scope(|scope| {
                 // If a thread cannot be had, the others do its share.
-                (1..couriers).for_each(|_| drop(spawn_scoped(scope, "farwrite-answer", deliver)));
+                for _ in 1..couriers {
+                    let _ = spawn_scoped(scope, "farwrite-answer", deliver);
+                }
                 deliver();
             });
             Ok(())

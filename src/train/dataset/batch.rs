@@ -93,7 +93,10 @@ impl Batch {
         for (column, source) in self.columns.iter_mut().zip(&from.columns) {
             let (start, end) = (source.start(samples.start), source.start(samples.end));
             column.reserve(samples.len(), end.0 - start.0, end.1 - start.1)?;
-            samples.clone().map(|sample| source.get(sample)).for_each(|(shape, bytes)| column.push(shape, bytes));
+            for sample in samples.clone() {
+                let (shape, bytes) = source.get(sample);
+                column.push(shape, bytes);
+            }
         }
         self.len += samples.len();
         Ok(())

@@ -99,7 +99,9 @@ impl<W: Write> RecordWriter<W> {
         }
         heap::reserve(&mut self.payload, PREFIX + len)?;
         self.payload.extend_from_slice(&(len as u32).to_le_bytes());
-        parts.iter().for_each(|part| self.payload.extend_from_slice(part));
+        for part in parts {
+            self.payload.extend_from_slice(part);
+        }
         self.records += 1;
         Ok(())
     }

@@ -126,7 +126,9 @@ impl Client {
                 })?;
                 continue;
             }
-            self.shares.iter_mut().for_each(|share| share.scratch.truncate(0));
+            for share in &mut self.shares {
+                share.scratch.truncate(0);
+            }
             if column.number == KEYS {
                 heap::reserve(owners, block.len() / unit)?;
             }

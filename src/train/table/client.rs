@@ -114,13 +114,19 @@ impl Client {
     /// Waits for the replies of `shards`. It watches all of them at once, because one shard may wait for ever for an
     /// add that another has refused.
     fn collect(&mut self, shards: &[usize]) -> Result<()> {
-        let (mut awaited, mut at_fault, streams) = (shards.to_vec(), None, &mut self.streams);
+        let mut awaited = shards.to_vec();
+        let mut at_fault = None;
+        let streams = &mut self.streams;
         let outcome = self.node.wait_on(Role::Replies, &String::new, || {
             for index in (0..awaited.len()).rev() {
-                match streams[awaited[index]].poll().inspect_err(|_| at_fault = Some(awaited[index]))? {
-                    Some(Ok(())) => _ = awaited.remove(index),
-                    Some(refusal) => return Ok(Some(refusal)),
-                    None => {}
+                match streams[awaited[index]].poll() {
+                    Ok(Some(Ok(()))) => _ = awaited.remove(index),
+                    Ok(Some(refusal)) => return Ok(Some(refusal)),
+                    Ok(None) => {}
+                    Err(error) => {
+                        at_fault = Some(awaited[index]);
+                        return Err(error);
+                    }
                 }
             }
             Ok(awaited.is_empty().then_some(Ok(())))

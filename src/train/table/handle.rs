@@ -68,11 +68,19 @@ fn make(job: &Job, shared: &Shared, spec: &Arc<Spec>, attendance: &Attendance) -
     let id = super::random_id()? & !IN_TURN;
     let number = spec.servers.binary_search(&job.rank()).ok();
     let shard = number.map(|number| Shard::new(job.pool(), spec, number, id)).transpose();
-    // After the shard, whose failure is otherwise passed on to the other ranks as a refusal.
+    // If the shard failed because the job has ended, that is the error. Any other failure is passed on to the other
+    // ranks as a refusal.
     job.membership().check()?;
     let making = shared.host.begin_making(job, id)?;
-    let server = |shard| Box::new(Server::new(shard, shared.host.shards.clone(), attendance.enter()));
-    let readiness = shard.map(|shard| shard.into_iter().for_each(|shard| making.order(Order::Add(id, server(shard)))));
+    let readiness = match shard {
+        Ok(Some(shard)) => {
+            let server = Server::new(shard, shared.host.shards.clone(), attendance.enter());
+            making.order(Order::Add(id, Box::new(server)));
+            Ok(())
+        }
+        Ok(None) => Ok(()),
+        Err(error) => Err(error),
+    };
     let (ids, streams) = Agreement { job, shared, making: &making, spec, id }.reach(readiness)?;
     let ledger = match spec.kind {
         Kind::Kv { capacity, .. } if number.is_some() => {
@@ -100,8 +108,13 @@ impl Handle {
         let client = finally(
             &mut (),
             |()| within(job.node().deadline().remaining(), || make(job, shared, &spec, &attendance)),
-            // The host lets go of the shard, with its names and its memory.
-            |(), made| made.inspect_err(|_| drop(detached(WITHDRAWAL, || attendance.wait()))),
+            |(), made| {
+                if made.is_err() {
+                    // Wait until the host has let go of the shard, with its names and its memory.
+                    let _ = detached(WITHDRAWAL, || attendance.wait());
+                }
+                made
+            },
         )
         .map_err(|error| job.membership().name_first_loss(error))?;
         Ok(Self {

@@ -170,7 +170,11 @@ impl Rows {
             return Ok(places);
         }
         let made = self.make(keys, &mut places, missing).and_then(|()| admit(self.len() - before));
-        made.inspect_err(|_| self.truncate(before)).map(|()| places)
+        if let Err(error) = made {
+            self.truncate(before);
+            return Err(error);
+        }
+        Ok(places)
     }
 
     fn make(&mut self, keys: &[u64], places: &mut [usize], missing: usize) -> Result<()> {

@@ -83,7 +83,9 @@ impl Shard {
     }
 
     fn recount(&mut self, before: usize) {
-        self.ledger.as_ref().inspect(|ledger| ledger.adjust(before, self.rows.len()));
+        if let Some(ledger) = &self.ledger {
+            ledger.adjust(before, self.rows.len());
+        }
     }
 
     /// Forgets the newest rows, so that `len` are left.
@@ -140,7 +142,10 @@ impl Shard {
         self.workers[worker].adds.push_back(add);
         if self.workers.iter().all(|worker| !worker.adds.is_empty()) {
             let adds = self.workers.iter_mut().filter_map(|worker| worker.adds.pop_front()).collect();
-            self.apply(adds).inspect_err(|error| self.failure = Some(error.clone()))?;
+            if let Err(error) = self.apply(adds) {
+                self.failure = Some(error.clone());
+                return Err(error);
+            }
             self.steps += 1;
         }
         Ok(())

@@ -71,7 +71,9 @@ impl Solver {
     /// Checks the options of an add and fills in the rest.
     pub(super) fn rule(self, step: &Step, workers: usize) -> Result<Rule> {
         let mut options = [0.0; 5];
-        options.iter_mut().zip(self.defaults()).for_each(|(option, (_, default))| *option = *default);
+        for (option, &(_, default)) in options.iter_mut().zip(self.defaults()) {
+            *option = default;
+        }
         for (name, value) in Step::NAMES.iter().zip(step.0).filter_map(|(&name, value)| Some((name, value?))) {
             let place = self.defaults().iter().position(|(known, _)| *known == name);
             options[place.ok_or_else(|| self.unknown_option(name))?] = value;
