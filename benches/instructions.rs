@@ -21,26 +21,26 @@ type Case = fn(&mut Bench) -> Result<()>;
 
 /// Each case, and the most instructions that one write may take. A limit is today's count on x86-64, rounded up.
 const CASES: [(&str, Case, f64); 5] = [
-    ("write from a slice", |bench| singly(bench, |b, i| b.queue.write(&[i as u64], b.target.slice(i..i + 1))), 89.0),
+    ("write from a slice", |bench| singly(bench, |b, i| b.queue.write(&[i as u64], b.target.slice(i..i + 1))), 79.0),
     (
         "write from a segment",
         |bench| singly(bench, |b, i| b.queue.write(b.source.slice(i..i + 1), b.target.slice(i..i + 1))),
-        109.0,
+        101.0,
     ),
     (
         "write and notify",
         |bench| singly(bench, |b, i| b.queue.write_notify(&[i as u64], b.target.slice(i..i + 1), 0)),
-        98.0,
+        90.0,
     ),
     (
         "batch from slices",
         |bench| batched(bench, |queue, _, target, i| queue.write(&[i as u64], target.slice(i..i + 1))),
-        78.0,
+        77.0,
     ),
     (
         "batch from a segment",
         |bench| batched(bench, |queue, source, target, i| queue.write(source.slice(i..i + 1), target.slice(i..i + 1))),
-        94.0,
+        83.0,
     ),
 ];
 

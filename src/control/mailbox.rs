@@ -8,9 +8,7 @@ use super::message::{Message, PartId, RingSpec, Role, Scope};
 use super::{Inbound, Session};
 use crate::error::Result;
 use crate::sys::lock;
-
-/// Tags from here up belong to jobs, groups, tables and services.
-const RESERVED_TAGS: u64 = 1 << 63;
+use crate::tags::FIRST_RESERVED;
 
 /// A tag, and the part of a job that uses it.
 type Address = (u64, Option<PartId>);
@@ -173,7 +171,7 @@ impl Mailboxes {
     pub fn discard_rings(&self, unwanted: impl Fn(Scope, bool) -> bool) {
         let mut discarded = Vec::new();
         let is_unwanted = |ring: &Inbound, scope: Option<Scope>| {
-            scope.is_some_and(|scope| unwanted(scope, ring.spec.tag >= RESERVED_TAGS))
+            scope.is_some_and(|scope| unwanted(scope, ring.spec.tag >= FIRST_RESERVED))
         };
         lock(&self.table).by_address.retain(|_, mailbox| {
             mailbox.discard(is_unwanted, &mut discarded);
@@ -203,7 +201,7 @@ impl Mailboxes {
     fn let_go(&self, discarded: Vec<Arc<Inbound>>) {
         for ring in &discarded {
             self.tell_reader_gone(ring);
-            if ring.spec.tag < RESERVED_TAGS && ring.has_had_messages() {
+            if ring.spec.tag < FIRST_RESERVED && ring.has_had_messages() {
                 let (peer, tag) = (self.session.name(), ring.spec.tag);
                 tracing::warn!(peer, "dropped the unread messages of channel {tag}, whose job has ended");
             }

@@ -67,7 +67,7 @@ impl QueueHandle {
     }
 
     /// Runs `body` on the queue's state. It must not block.
-    #[inline]
+    #[inline(always)]
     pub fn enter<R>(&mut self, body: impl FnOnce(&mut QueueState) -> R) -> R {
         self.queue.state.enter(body)
     }

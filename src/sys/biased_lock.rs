@@ -90,7 +90,7 @@ impl<T> BiasedLock<T> {
     }
 
     /// Runs `body`, which must not block.
-    #[inline]
+    #[inline(always)]
     pub fn enter<R>(&mut self, body: impl FnOnce(&mut T) -> R) -> R {
         let inner = &*self.0;
         let _inside = inner.enter_uncontended().ok_or_else(|| inner.wait_for_visitor());

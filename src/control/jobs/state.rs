@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 
 use super::parts::{Part, Parts};
+use crate::address::split_node_id;
 use crate::control::PeerState;
 use crate::control::message::{Label, Loss, Message, News, Note, PartId, Role, Scope};
 use crate::error::Error;
@@ -97,7 +98,8 @@ fn digest(words: &[u64], text: &str) -> u64 {
 }
 
 fn split_id(address: &str) -> (&str, Option<u64>) {
-    address.split_once('#').map_or((address, None), |(list, id)| (list, u64::from_str_radix(id.trim(), 16).ok()))
+    let (endpoints, id) = split_node_id(address);
+    (endpoints, id.and_then(|id| u64::from_str_radix(id, 16).ok()))
 }
 
 impl JobState {

@@ -240,6 +240,7 @@ impl SendQueue {
         }
     }
 
+    #[inline]
     pub fn hold(&mut self, holding: bool) {
         if !holding {
             self.submit();
