@@ -44,7 +44,8 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    /// `host:port` or `[IPv6 address]:port`, with or without `tcp://`. The port may be 0, or absent if there is a default.
+    /// `host:port` or `[IPv6 address]:port`, with or without `tcp://`. The port may be 0, or absent if there is a
+    /// default.
     fn parse_any(text: &str, default_port: Option<u16>) -> Result<Self, String> {
         let text = after_scheme(text, "tcp://").map_or(text.trim(), |rest| rest.trim_end_matches('/'));
         if let (Ok(host), Some(port)) = (parse_host(text), default_port) {

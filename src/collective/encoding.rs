@@ -88,7 +88,8 @@ impl Rests {
         self.values[..self.used].fill(0.0);
     }
 
-    /// Adds `vector`, sends what passes `threshold`, and returns the message's bytes. After an error nothing has changed.
+    /// Adds `vector`, sends what passes `threshold`, and returns the message's bytes. After an error nothing has
+    /// changed.
     pub fn write(&mut self, tx: &mut Sender<u32>, vector: &[f32], threshold: Threshold) -> Result<usize> {
         let (len, capacity) = (vector.len(), self.values.len());
         let rests = self.values.get_mut(..len).ok_or(Error::MessageTooLarge { len, capacity })?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::mailbox::Turn;
+use super::mailbox::Position;
 use super::message::{RingSpec, Scope};
 use super::{Core, Inbound, PeerState};
 use crate::error::Result;
@@ -12,18 +12,18 @@ use crate::error::Result;
 pub(crate) struct Claim {
     core: Arc<Core>,
     peer: Arc<PeerState>,
-    turn: Turn,
+    position: Position,
     ring: Option<Arc<Inbound>>,
 }
 
 impl Claim {
     pub fn new(core: &Arc<Core>, peer: &Arc<PeerState>, tag: u64, scope: Option<Scope>) -> Self {
-        Self { core: core.clone(), peer: peer.clone(), turn: peer.mailboxes.join(tag, scope), ring: None }
+        Self { core: core.clone(), peer: peer.clone(), position: peer.mailboxes.join(tag, scope), ring: None }
     }
 
     /// Takes this receiver's ring if it exists and passes `check`. One that fails stays for a later receiver.
     pub fn take(&mut self, check: impl FnOnce(&RingSpec) -> Result<()>) -> Result<Option<Arc<Inbound>>> {
-        self.ring = self.peer.mailboxes.take(self.turn, check)?;
+        self.ring = self.peer.mailboxes.take(self.position, check)?;
         Ok(self.ring.clone())
     }
 
@@ -38,9 +38,9 @@ impl Drop for Claim {
         if !self.core.context.reactor.epoch.is_current() {
             return;
         }
-        self.peer.mailboxes.leave(self.turn, self.ring.as_deref());
+        self.peer.mailboxes.leave(self.position, self.ring.as_deref());
         if self.ring.is_none() {
-            self.core.jobs.discard_unwanted(&self.peer, self.turn.tag, self.turn.scope);
+            self.core.jobs.discard_unwanted(&self.peer, self.position.tag, self.position.scope);
         }
         self.core.context.news.wake();
     }

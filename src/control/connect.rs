@@ -113,10 +113,10 @@ impl Connector<'_> {
         drop(peers);
         let Some(peer) = found.filter(|peer| even_ended || peer.session.is_open()) else { return Ok(None) };
         let session = &peer.session;
-        let settled = || Ok((session.route().is_some() || session.has_ended()).then_some(()));
+        let settled = || Ok((session.is_settled() || session.has_ended()).then_some(()));
         let what = || format!("{} to choose a transport", session.name());
         self.dialler.deadline.enter(|| session.context.wait(what, settled))?;
-        Ok(session.route().is_some().then_some(peer))
+        Ok(session.is_settled().then_some(peer))
     }
 
     fn attempt(&mut self) -> Attempt {
@@ -217,7 +217,7 @@ impl Connector<'_> {
 }
 
 fn wait_for_route(session: &Session) -> Result<()> {
-    let settled = || session.unless_ended(|| session.route().map(drop));
+    let settled = || session.unless_ended(|| session.is_settled().then_some(()));
     let wait = || session.context.wait(|| format!("{} to answer", session.name()), settled);
     let Err(error) = wait() else { return Ok(()) };
     // The peer already uses the session. Its answer is on its way, and a caller that gave up now would never find the

@@ -45,8 +45,8 @@ impl Endpoints {
     }
 
     /// Makes the far end of one of a queue's paths.
-    pub fn open_queue(&self, queue: u64, offer: &Proposal, socket: Option<Socket>) -> Result<Answer> {
-        let Acceptance { endpoint, answer } = self.accept(queue, offer, socket, false)?;
+    pub fn open_queue(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>) -> Result<Answer> {
+        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, false)?;
         let mut table = lock(&self.table);
         if table.closed {
             return Err(closed());
@@ -55,8 +55,8 @@ impl Endpoints {
             return Err(closed());
         };
         // A poster asks for a path again only if the last try failed, and then that path has carried nothing.
-        endpoints.retain(|(transport, _)| *transport != offer.transport);
-        endpoints.extend(endpoint.map(|endpoint| (offer.transport, endpoint)));
+        endpoints.retain(|(transport, _)| *transport != proposal.transport);
+        endpoints.extend(endpoint.map(|endpoint| (proposal.transport, endpoint)));
         Ok((Reply::Opened { answer, ring: None }, None))
     }
 
@@ -64,13 +64,13 @@ impl Endpoints {
     pub fn open_channel(
         &self,
         queue: u64,
-        offer: &Proposal,
+        proposal: &Proposal,
         socket: Option<Socket>,
         spec: RingSpec,
         mailboxes: &Mailboxes,
     ) -> Result<Answer> {
         let session = &self.session;
-        let Acceptance { endpoint, answer } = self.accept(queue, offer, socket, true)?;
+        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, true)?;
         let (ring, file) = Inbound::new(&session.context, &self.ring_usage, queue, spec)?;
         let mut description = describe(session, &ring.entry, session.domain()?.as_deref())?;
         let file = file.filter(|_| session.is_local);
@@ -88,13 +88,13 @@ impl Endpoints {
         Ok((Reply::Opened { answer, ring: Some(description) }, file))
     }
 
-    fn accept(&self, queue: u64, offer: &Proposal, socket: Option<Socket>, is_channel: bool) -> Result<Acceptance> {
+    fn accept(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>, is_channel: bool) -> Result<Acceptance> {
         let table = lock(&self.table);
         if table.queues.len() >= MAX_QUEUES && !table.queues.contains_key(&queue) {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
         drop(table);
-        self.session.context.transports.accept(offer, socket, is_channel, self.session.tick_period())
+        self.session.context.transports.accept(proposal, socket, is_channel, self.session.tick_period())
     }
 
     /// Lets land what has arrived on a queue or channel, and nothing after it.

@@ -14,13 +14,13 @@ use crate::transport::Route;
 pub(super) fn new_peer(core: &Arc<Core>, identity: Identity, connection: Connection) -> Arc<PeerState> {
     Arc::new_cyclic(|peer: &Weak<PeerState>| {
         let (weak_core, peer) = (Arc::downgrade(core), peer.clone());
-        // The table holds the peer until its last duty is done, and a node does all that are left before it goes.
-        let owner = move |duty| {
+        // The table holds the peer until it is cut off or the node has closed. After either there is nothing to do.
+        let on_duty = move |duty| {
             if let (Some(core), Some(peer)) = (weak_core.upgrade(), peer.upgrade()) {
                 perform(&core, peer, duty);
             }
         };
-        PeerState::new(Session::new(&core.context, identity, connection, Box::new(owner)))
+        PeerState::new(Session::new(&core.context, identity, connection, Box::new(on_duty)))
     })
 }
 

@@ -34,18 +34,18 @@ pub(super) struct Mailboxes {
 struct Table {
     by_address: HashMap<Address, Mailbox>,
     /// The receiver that holds each ring, by the ring's queue.
-    holders: HashMap<u64, Turn>,
+    holders: HashMap<u64, Position>,
 }
 
 /// A receiver's place in line. An older receiver has a smaller number.
 #[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct Position {
     pub tag: u64,
     number: u64,
     pub scope: Option<Scope>,
 }
 
-impl Turn {
+impl Position {
     fn address(self) -> Address {
         address(self.tag, self.scope)
     }
@@ -55,7 +55,7 @@ impl Turn {
 #[derive(Default)]
 struct Mailbox {
     rings: VecDeque<(Arc<Inbound>, Option<Scope>)>,
-    receivers: VecDeque<Turn>,
+    receivers: VecDeque<Position>,
 }
 
 impl Mailbox {
@@ -92,14 +92,14 @@ impl Mailbox {
 }
 
 impl Table {
-    fn join_line(&mut self, turn: Turn) {
-        self.edit(turn.address(), |Mailbox { receivers, .. }| {
-            receivers.insert(receivers.partition_point(|other| other.number < turn.number), turn);
+    fn join_line(&mut self, position: Position) {
+        self.edit(position.address(), |Mailbox { receivers, .. }| {
+            receivers.insert(receivers.partition_point(|other| other.number < position.number), position);
         });
     }
 
-    fn leave_line(&mut self, turn: Turn) {
-        self.edit(turn.address(), |mailbox| mailbox.receivers.retain(|other| other.number != turn.number));
+    fn leave_line(&mut self, position: Position) {
+        self.edit(position.address(), |mailbox| mailbox.receivers.retain(|other| other.number != position.number));
     }
 
     fn edit(&mut self, address: Address, edit: impl FnOnce(&mut Mailbox)) {
@@ -125,7 +125,7 @@ impl Mailboxes {
     pub fn withdraw(&self, ring: &Inbound) {
         let mut table = lock(&self.table);
         match table.holders.remove(&ring.queue) {
-            Some(turn) => table.join_line(turn),
+            Some(position) => table.join_line(position),
             None => table.edit(address(ring.spec.tag, ring.spec.scope), |mailbox| {
                 mailbox.rings.retain(|(other, _)| other.queue != ring.queue);
             }),
@@ -137,29 +137,33 @@ impl Mailboxes {
     }
 
     /// Puts a new receiver in line.
-    pub fn join(&self, tag: u64, scope: Option<Scope>) -> Turn {
+    pub fn join(&self, tag: u64, scope: Option<Scope>) -> Position {
         let mut table = lock(&self.table);
-        let turn = Turn { tag, number: self.session.next_id(), scope };
-        table.join_line(turn);
-        turn
+        let position = Position { tag, number: self.session.next_id(), scope };
+        table.join_line(position);
+        position
     }
 
     /// Takes a receiver's ring if it exists and passes `check`. One that fails stays for a later receiver.
-    pub fn take(&self, turn: Turn, check: impl FnOnce(&RingSpec) -> Result<()>) -> Result<Option<Arc<Inbound>>> {
+    pub fn take(
+        &self,
+        position: Position,
+        check: impl FnOnce(&RingSpec) -> Result<()>,
+    ) -> Result<Option<Arc<Inbound>>> {
         let mut table = lock(&self.table);
-        let Some(mailbox) = table.by_address.get_mut(&turn.address()) else { return Ok(None) };
-        let Some((_, place)) = mailbox.pairs().find(|&(number, _)| number == turn.number) else { return Ok(None) };
+        let Some(mailbox) = table.by_address.get_mut(&position.address()) else { return Ok(None) };
+        let Some((_, place)) = mailbox.pairs().find(|&(number, _)| number == position.number) else { return Ok(None) };
         check(&mailbox.rings[place].0.spec)?;
         let (ring, _) = mailbox.rings.remove(place).expect("the ring was just found");
-        table.holders.insert(ring.queue, turn);
-        table.leave_line(turn);
+        table.holders.insert(ring.queue, position);
+        table.leave_line(position);
         Ok(Some(ring))
     }
 
     /// Forgets a receiver, and tells the sender of the `ring` that it held.
-    pub fn leave(&self, turn: Turn, ring: Option<&Inbound>) {
+    pub fn leave(&self, position: Position, ring: Option<&Inbound>) {
         let mut table = lock(&self.table);
-        table.leave_line(turn);
+        table.leave_line(position);
         if let Some(ring) = ring {
             table.holders.remove(&ring.queue);
             drop(table);

@@ -54,6 +54,8 @@ mod progress;
 mod receive;
 mod requests;
 mod start;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use claim::Claim;
 pub(crate) use connect::{Callee, connect};

@@ -24,8 +24,7 @@ pub(super) fn choose(peer: &PeerState) -> Result<()> {
     let agree = |_: &mut ()| {
         let route = session.context.transports.choose(session.identity.transport, peer)?;
         let proposal = route.proposal();
-        settle(session, route);
-        session.send(&Message::Ready(proposal));
+        settle(session, route, Some(proposal));
         Ok(())
     };
     finally(&mut (), agree, |(), agreed: Result<()>| {
@@ -42,14 +41,14 @@ pub(super) fn adopt(session: &Session, proposal: &Proposal, descriptor: Option<O
         return false;
     }
     match session.context.transports.adopt(proposal, descriptor, session.is_local) {
-        Ok(Some(route)) => settle(session, route),
+        Ok(Some(route)) => settle(session, route, None),
         Ok(None) => _ = session.violated("it chose a transport that was not offered"),
         Err(error) => session.abandon(error.clone(), &error.to_string()),
     }
     session.route().is_some()
 }
 
-fn settle(session: &Session, route: Box<dyn Route>) {
+fn settle(session: &Session, route: Box<dyn Route>, proposal: Option<Proposal>) {
     let peer = session.name();
     if let Some(reason) = route.fallback_reason() {
         // One warning says it. The same for each of a thousand peers would bury it.
@@ -60,7 +59,7 @@ fn settle(session: &Session, route: Box<dyn Route>) {
         }
     }
     tracing::info!(peer, transport = route.transport().name(), "connected");
-    session.settle(route);
+    session.settle(route, proposal);
 }
 
 /// Opens a path on `route` and flushes it. A path's first flush makes a round trip.

@@ -45,7 +45,7 @@ impl Opening {
                 (Some(near), Some(far), descriptor)
             }
         };
-        let request = Request::Open { queue, offer: offer.proposal.clone(), socket: far, ring };
+        let request = Request::Open { queue, proposal: offer.proposal.clone(), socket: far, ring };
         let call = peer.session.start_call(request, descriptor)?;
         Ok(Self { offer, socket: near, call: Some(call) })
     }

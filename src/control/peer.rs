@@ -12,6 +12,7 @@ use super::mailbox::Mailboxes;
 use super::queues::Queues;
 use super::session::Event;
 use super::socket::ControlSocket;
+use crate::sys::on_unwind;
 
 /// One peer: its session, and the parts that use that session. Each part has its own lock.
 ///
@@ -50,11 +51,23 @@ impl PeerState {
     /// Stops our own queues, and shuts our half of the socket to say so. It blocks while a poster is in the middle of a
     /// copy. Doing it twice does no harm.
     pub(super) fn fence(&self) {
-        self.queues.stop_all();
+        let is_cut_short = self.queues.stop_all();
         self.imports.detach_mappings();
         self.session.with_socket(ControlSocket::finish_sending);
         self.session.context.reactor.completions.wake();
-        self.session.apply(Event::Fenced);
+        // Neither `close` returns this, and the queue's poster may never look.
+        let warn = |_: &mut ()| {
+            if is_cut_short {
+                tracing::warn!(
+                    peer = self.session.name(),
+                    "closed a connection before all that was posted had arrived"
+                );
+            }
+        };
+        let report = |_: &mut ()| self.session.apply(Event::Fenced);
+        // The cut-off must follow even if a log subscriber panics.
+        on_unwind(&mut (), warn, report);
+        report(&mut ());
     }
 
     /// Lets go of everything, once the node's threads have stopped.

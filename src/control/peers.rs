@@ -12,7 +12,7 @@ use crate::reactor::Token;
 pub(super) struct Peers {
     /// Every peer that may still touch our memory.
     pub all: HashMap<Token, Arc<PeerState>>,
-    /// By node, until its session ends.
+    /// The peers whose sessions have not ended, by their nodes' ids.
     pub live: HashMap<u64, Arc<PeerState>>,
     /// Nodes to which some thread has said, or is about to say, hello.
     pub dialling: HashSet<u64>,

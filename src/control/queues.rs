@@ -217,16 +217,13 @@ impl Queues {
         }
     }
 
-    /// It blocks while a poster is in the middle of a copy.
-    pub(super) fn stop_all(&self) {
+    /// Stops every queue, and says whether this node's own close has cut one short. It blocks while a poster is in the
+    /// middle of a copy.
+    pub(super) fn stop_all(&self) -> bool {
         let error = self.session.error();
         let mut is_cut_short = false;
         for state in self.states() {
             is_cut_short |= state.visit(|state| state.stop(error.clone()) && !state.is_flushed());
-        }
-        // Neither `close` returns this, and the queue's owner may never look.
-        if is_cut_short && matches!(error, Error::Closed(_)) {
-            tracing::warn!(peer = self.session.name(), "closed a connection before all that was posted had arrived");
         }
         let mut table = lock(&self.table);
         let _spare = std::mem::take(&mut table.spare);
@@ -235,6 +232,7 @@ impl Queues {
         let _waiting = if has_node_stopped { std::mem::take(&mut table.after_drain) } else { Vec::new() };
         // Dropping them may run a user's destructor, so the lock goes first.
         drop(table);
+        is_cut_short && matches!(error, Error::Closed(_))
     }
 }
 

@@ -54,10 +54,10 @@ fn answer(core: &Core, peer: &PeerState, request: Request, descriptor: Option<Ow
             peer.data_sockets.dial_back(socket)?;
             Reply::Done
         }
-        Request::Open { queue, offer, socket, ring } => {
+        Request::Open { queue, proposal, socket, ring } => {
             let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;
-            let Some(spec) = ring else { return peer.endpoints.open_queue(queue, &offer, socket) };
-            let opened = peer.endpoints.open_channel(queue, &offer, socket, spec, &peer.mailboxes)?;
+            let Some(spec) = ring else { return peer.endpoints.open_queue(queue, &proposal, socket) };
+            let opened = peer.endpoints.open_channel(queue, &proposal, socket, spec, &peer.mailboxes)?;
             core.jobs.discard_unwanted(peer, spec.tag, spec.scope);
             context.event_of(spec.role).wake();
             context.news.wake();

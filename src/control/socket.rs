@@ -91,10 +91,7 @@ impl ControlSocket {
                 Err(Errno::INTR) => {}
                 // The descriptors that a user has in flight count against their limit, until peers have read them.
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => break,
-                Err(cause) => {
-                    tracing::debug!(%cause, "cannot send to a peer");
-                    self.finish_sending();
-                }
+                Err(_) => self.finish_sending(),
             }
         }
         if self.waits_to_send == self.unsent.is_empty() {

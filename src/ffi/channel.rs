@@ -112,7 +112,8 @@ pub extern "C" fn fw_sender_close(sender: fw_handle, timeout: f64) -> fw_status 
     closing(sender, timeout, || get::<Tx>(sender)?.end.with(Sender::close))
 }
 
-/// Waits for the next message, copies it to the start of `buffer`, and gives its length in `count`, unless that is NULL.
+/// Waits for the next message, copies it to the start of `buffer`, and gives its length in `count`, unless that is
+/// NULL.
 ///
 /// If `buffer` is too short, that is an error and the message stays. After the last message it gives `FW_CLOSED`.
 #[unsafe(no_mangle)]

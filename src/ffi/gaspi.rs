@@ -195,7 +195,8 @@ impl<E> Exchanger<E> {
         })
     }
 
-    /// Uses an end. If the other side has replaced its own meanwhile, this follows it, even if that rank has left since.
+    /// Uses an end. If the other side has replaced its own meanwhile, this follows it, even if that rank has left
+    /// since.
     pub fn exchange<T, R>(
         &self,
         end: &Exclusive<Connected<T>>,

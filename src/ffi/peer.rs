@@ -41,8 +41,8 @@ pub extern "C" fn fw_peer_get_state(peer: fw_handle, state: Option<&mut fw_peer_
     })
 }
 
-/// Gives a blob that lists at least seven strings: the transport, the peer's address, its host, what errors call it, the
-/// RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
+/// Gives a blob that lists at least seven strings: the transport, the peer's address, its host, what errors call it,
+/// the RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_peer_describe(peer: fw_handle, blob: Option<&mut fw_handle>) -> fw_status {
     call(|| {

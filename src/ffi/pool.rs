@@ -82,9 +82,9 @@ impl Drop for Keeper {
 
 /// Publishes the caller's memory under `name`, without copying it.
 ///
-/// The memory must stay valid until `let_go(context)`, which is called exactly once, even if this fails: when the name's
-/// release is over, or the node is gone, and the segment's last handle is freed. `let_go` may be NULL.
-/// If the name already holds this memory, it is called at once, and the first registration's still applies.
+/// The memory must stay valid until `let_go(context)`, which is called exactly once, even if this fails: when the
+/// name's release is over, or the node is gone, and the segment's last handle is freed. `let_go` may be NULL. If the
+/// name already holds this memory, it is called at once, and the first registration's still applies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_pool_register(
     pool: fw_handle,

@@ -264,7 +264,8 @@ pub unsafe extern "C" fn fw_table_add_async(
     })
 }
 
-/// Waits for a call that was started, and gives its result each time. A get fills `values`, and for an add it may be NULL.
+/// Waits for a call that was started, and gives its result each time. A get fills `values`, and for an add it may be
+/// NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_table_wait(pending: fw_handle, values: Option<&fw_buffer>, timeout: f64) -> fw_status {
     let wait = |pending: &mut Call| match pending {

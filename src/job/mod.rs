@@ -264,9 +264,9 @@ impl Job {
 
     /// Ends the job at this rank, for every clone, and keeps its node with its pool and its connections.
     ///
-    /// Adds to tables that are in flight are finished first. The job's barrier, groups and tables then fail here, and at
-    /// the ranks that need this one. Channels that are connected stay so, and messages that no receiver was opened for
-    /// are dropped. It does not wait for the others to finish.
+    /// Adds to tables that are in flight are finished first. The job's barrier, groups and tables then fail here, and
+    /// at the ranks that need this one. Channels that are connected stay so, and messages that no receiver was opened
+    /// for are dropped. It does not wait for the others to finish.
     pub fn leave(&self) {
         if self.is_open() {
             self.0.report_departed();

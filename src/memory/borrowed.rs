@@ -67,12 +67,13 @@ impl Drop for Borrow<'_> {
     }
 }
 
-pub(crate) enum Held {
+/// Local memory that an operation keeps for later steps.
+pub(crate) enum Kept {
     Owned(Extent),
     Borrowed(BorrowedBuffer),
 }
 
-impl Held {
+impl Kept {
     /// Runs `body` on the bytes, unless they were borrowed and have lapsed.
     pub fn read<R>(&self, body: impl FnOnce(Span<'_>) -> R) -> Option<R> {
         match self {
@@ -103,15 +104,15 @@ mod tests {
     #[test]
     fn a_buffer_lapses_with_its_call_and_never_shows_a_later_one() {
         let lender = Lender::default();
-        let len = |held: &Held| held.read(|span| span.len());
+        let len = |kept: &Kept| kept.read(|span| span.len());
         let first = Borrow::scope(Span::new(&[1]), None, |borrow| {
-            let held = Held::Borrowed(borrow.lend(&lender));
-            assert_eq!((len(&held), held.write(|_| ())), (Some(1), None));
-            held
+            let kept = Kept::Borrowed(borrow.lend(&lender));
+            assert_eq!((len(&kept), kept.write(|_| ())), (Some(1), None));
+            kept
         });
         assert_eq!(len(&first), None);
         Borrow::scope(Span::new(&[1, 2]), None, |borrow| {
-            let second = Held::Borrowed(borrow.lend(&lender));
+            let second = Kept::Borrowed(borrow.lend(&lender));
             assert_eq!((len(&first), len(&second)), (None, Some(2)));
         });
     }

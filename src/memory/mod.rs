@@ -17,7 +17,7 @@ mod socket_io;
 mod span;
 
 pub(crate) use arena::Arenas;
-pub(crate) use borrowed::{Borrow, Held, Lender};
+pub(crate) use borrowed::{Borrow, Kept, Lender};
 pub use copy::Kernel;
 pub(crate) use handover::Handover;
 pub(crate) use mapping::Mapping;

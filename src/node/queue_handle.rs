@@ -151,7 +151,8 @@ impl QueueHandle {
         Ok(Local::Segment { extent: &entry.extent, key })
     }
 
-    /// After a time-out the next call goes on with the same offer, so even posts that never wait get their path.
+    /// After a time-out the next call waits for the answer to the same offer, so even posts that never wait get their
+    /// path. Between hosts, where only atomics need one, making the socket comes first and starts anew each time.
     #[cold]
     fn open_fallback(&mut self) -> Result<()> {
         let opening = match &self.opening {

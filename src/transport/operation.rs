@@ -1,4 +1,4 @@
-//! What is given to a [`Path`](super::Path), and what it gives back. All of it is plain data.
+//! What is given to a [`Path`](super::Path), and what it gives back.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::memory::{Borrow, Extent, Held, Lender, Span, SpanMut};
+use crate::memory::{Borrow, Extent, Kept, Lender, Span, SpanMut};
 use crate::reactor::Token;
 use crate::registry::{Atomic, Meta};
 
@@ -69,8 +69,8 @@ pub(crate) struct Target {
     /// Our own mapping of it, if we have one.
     pub mapping: Option<Extent>,
     revoked: AtomicBool,
-    /// `session` while the segment may be written, and zero if it is revoked or read-only. So one comparison makes
-    /// three of a write's checks.
+    /// `session` while the segment may be written, and otherwise zero. A write compares it with its queue's session.
+    /// That shows at once that the target is this peer's, is not revoked and is not read-only.
     writer: AtomicU64,
     me: Weak<Self>,
 }
@@ -177,10 +177,10 @@ impl Operation<'_> {
     }
 
     /// The local memory, for use after this step. Borrowed memory is lent through `lender`.
-    pub fn hold(&self, lender: &Lender) -> Option<Held> {
+    pub fn keep(&self, lender: &Lender) -> Option<Kept> {
         match self.local {
-            Local::Segment { extent, .. } => extent.narrow(self.action.local()).map(Held::Owned),
-            Local::Borrowed(borrow) => Some(Held::Borrowed(borrow.lend(lender))),
+            Local::Segment { extent, .. } => extent.narrow(self.action.local()).map(Kept::Owned),
+            Local::Borrowed(borrow) => Some(Kept::Borrowed(borrow.lend(lender))),
             Local::Transient => None,
         }
     }

@@ -125,16 +125,16 @@ impl Transports {
     /// Makes the far end of a path that a peer has offered. It gives a sign of life every `interval`.
     pub fn accept(
         &self,
-        offer: &Proposal,
+        proposal: &Proposal,
         socket: Option<Socket>,
         is_channel: bool,
         interval: Duration,
     ) -> Result<Acceptance> {
-        match (offer.transport, socket) {
+        match (proposal.transport, socket) {
             (Transport::Shm, None) => Ok(Acceptance::default()),
             (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, interval),
             (Transport::Verbs, None) if self.settings.transport.allows(Transport::Verbs) => {
-                verbs::accept(&self.nics, &offer.details, is_channel)
+                verbs::accept(&self.nics, &proposal.details, is_channel)
             }
             (other, _) => Err(Error::Unavailable(format!("{other} was not offered"))),
         }

@@ -124,7 +124,7 @@ impl RawPeer {
         let queues: Vec<_> = (0..count).map(|_| self.next_id()).collect();
         let open = |&queue| Message::Call {
             id: 0,
-            request: Request::Open { queue, offer: Proposal::plain(Transport::Shm), socket: None, ring },
+            request: Request::Open { queue, proposal: Proposal::plain(Transport::Shm), socket: None, ring },
         };
         let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered };
         self.send_all(queues.iter().map(open))?;
@@ -145,7 +145,7 @@ impl RawPeer {
         let (stream, socket) = self.attach()?;
         self.call(Request::Open {
             queue: socket,
-            offer: Proposal::plain(Transport::Tcp),
+            proposal: Proposal::plain(Transport::Tcp),
             socket: Some(DataSocket::Parked(socket)),
             ring: None,
         })?;

@@ -142,7 +142,7 @@ pub(crate) enum Request {
     },
     Open {
         queue: u64,
-        offer: Proposal,
+        proposal: Proposal,
         socket: Option<DataSocket>,
         ring: Option<RingSpec>,
     },

@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 use crate::reactor::{Token, new_token};
 use crate::registry::{Table, User};
 use crate::sys::{Socket, lock, on_unwind};
-use crate::transport::{Domain, Heartbeat, Outage, Route};
+use crate::transport::{Domain, Heartbeat, Outage, Proposal, Route};
 
 /// A control connection that has been through its handshake.
 pub(super) struct Connection {
@@ -46,11 +46,11 @@ pub(super) struct Connection {
 /// [`PeerState`](super::PeerState) that owns it does, and gets a [`Duty`] whenever the session's [`State`] needs work
 /// done. The parts of that peer and its queues' handles share the session, and it holds none of them.
 ///
-/// A session never opens again: a peer that comes back gets a new one. No lock of a session is held while other code
-/// runs, so any thread may call any method with its own locks held, except those that end the session.
+/// A session never opens again: a peer that comes back gets a new one. Nothing is logged and no duty is done under its
+/// locks. So a thread may call a method with its own locks held, unless that method can end the session.
 pub(crate) struct Session {
     pub context: Arc<Context>,
-    /// The peer's.
+    /// What the peer said of itself in the handshake.
     pub identity: Identity,
     pub token: Token,
     /// The mark that this session's queues leave on the segments whose memory they use.
@@ -65,7 +65,8 @@ pub(crate) struct Session {
     state: Mutex<State>,
     /// A copy of the state's phase, for checks that take no lock.
     phase: AtomicU8,
-    owner: Box<dyn Fn(Duty) + Send + Sync>,
+    /// Does a duty, or hands it to the worker.
+    on_duty: Box<dyn Fn(Duty) + Send + Sync>,
     /// `None` once the peer is cut off.
     socket: Mutex<Option<ControlSocket>>,
     outage: Arc<OnceLock<Outage>>,
@@ -79,7 +80,7 @@ impl Session {
         context: &Arc<Context>,
         identity: Identity,
         connection: Connection,
-        owner: Box<dyn Fn(Duty) + Send + Sync>,
+        on_duty: Box<dyn Fn(Duty) + Send + Sync>,
     ) -> Arc<Self> {
         let Connection { socket, far_end, key, dialled, is_local } = connection;
         let token = new_token();
@@ -96,7 +97,7 @@ impl Session {
             route: OnceLock::new(),
             state: Mutex::new(State::new(limits, is_local)),
             phase: AtomicU8::new(Phase::Negotiating as u8),
-            owner,
+            on_duty,
             socket: Mutex::new(Some(ControlSocket::new(socket, far_end, context.reactor.clone(), token))),
             outage: Arc::default(),
             calls: Calls::default(),
@@ -111,7 +112,7 @@ impl Session {
         self.carry_out(self.transition(event));
     }
 
-    /// The first half of [`apply`](Self::apply), which changes the phase and runs no code of the owner's.
+    /// The first half of [`apply`](Self::apply), which changes the phase and does no duty.
     pub(super) fn transition(&self, event: Event) -> Effects {
         let mut state = lock(&self.state);
         let mut effects = state.handle(event);
@@ -138,7 +139,7 @@ impl Session {
         };
         let perform = |_: &mut ()| {
             if let Some(duty) = effects.duty {
-                (self.owner)(duty);
+                (self.on_duty)(duty);
             }
         };
         // A duty is given only once, so a log subscriber that panics must not lose it.
@@ -251,10 +252,22 @@ impl Session {
         Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage: self.outage.clone() }
     }
 
-    pub(super) fn settle(&self, route: Box<dyn Route>) {
+    /// Adopts a route. The side that chose it gives the `proposal` to send.
+    ///
+    /// The keys in an answer depend on the route. So we have ours before the peer can ask us anything, and the peer is
+    /// told before any thread here may ask it.
+    pub(super) fn settle(&self, route: Box<dyn Route>, proposal: Option<Proposal>) {
         let _ = self.route.set(route);
+        if let Some(proposal) = proposal {
+            self.send(&Message::Ready(proposal));
+        }
         self.apply(Event::Settled);
         self.context.news.wake();
+    }
+
+    /// Whether it has been given a route that calls may use. It may have ended since.
+    pub(super) fn is_settled(&self) -> bool {
+        self.has_reached(Phase::Open) && self.route.get().is_some()
     }
 
     /// The route, once the two sides have settled on one.
@@ -285,7 +298,7 @@ impl Session {
         self.with_socket(|socket| socket.send(message, descriptor));
     }
 
-    /// Runs `body`, unless the peer has been cut off.
+    /// Runs `body` under the socket's lock, unless the peer has been cut off.
     pub(super) fn with_socket<R>(&self, body: impl FnOnce(&mut ControlSocket) -> R) -> Option<R> {
         lock(&self.socket).as_mut().map(body)
     }

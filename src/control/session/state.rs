@@ -26,7 +26,7 @@ pub(super) enum Phase {
     Draining,
     /// We have said goodbye, and wait for the peer's.
     Lingering,
-    /// We are stopping to serve.
+    /// The far ends of the peer's queues are being closed.
     Ending,
     /// All that will ever arrive has arrived, and our queues are being stopped.
     Fencing,
@@ -92,18 +92,18 @@ pub(super) enum Signal {
     Abandon(String),
 }
 
-/// Work that a session needs from whoever owns it. Each but the first is answered with the event that it names.
+/// Work that a session needs from its node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::control) enum Duty {
     /// Poll the paths that report a failure only when they are polled.
     ProbePaths,
     /// Seal and flush the queues, until [`Event::Drained`]. Report [`Event::Waited`] until the session has ended.
     Drain,
-    /// [`Event::StoppedServing`].
+    /// Close the far ends of the peer's queues and forget its segments, and report [`Event::StoppedServing`].
     StopServing,
-    /// [`Event::Fenced`].
+    /// Stop our queues and shut our half of the socket, and report [`Event::Fenced`].
     Fence,
-    /// [`Event::CutOff`].
+    /// Close the socket and end the quarantines that wait for the peer, and report [`Event::CutOff`].
     CutOff,
 }
 

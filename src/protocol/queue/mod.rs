@@ -48,8 +48,10 @@ impl Completion {
     }
 }
 
-/// The session that a fast post compares its target's with. While that kind of post must take the slow way, it is
-/// [`NO_SESSION`]. So checking the target checks the queue too, at no cost.
+/// Lets a fast post check the queue and its target in one comparison.
+///
+/// A fast post needs the target's session to equal one of these. Each is the queue's own session while that kind of
+/// post may go the fast way, and [`NO_SESSION`] while it may not.
 struct FastPosts {
     /// For a write with no notification.
     unordered: Token,
@@ -68,8 +70,8 @@ enum Current {
 /// One queue to one peer: its paths, the order between them, and how much of what it posted is known to have landed.
 ///
 /// It sits behind a [`BiasedLock`](crate::sys::BiasedLock). The thread that posts owns that lock. The node's worker
-/// visits it to drain or stop the queue without the poster's help, so every method may come between any two others.
-/// None blocks.
+/// visits it to drain or stop the queue without the poster's help, so the state may change between any two calls of the
+/// poster's. No method blocks.
 ///
 /// An operation that its path cannot take in one step becomes the queue's own, and whoever holds the lock next takes it
 /// further. There is at most one such, and nothing else is accepted until its path has all of it.
@@ -88,7 +90,8 @@ pub(crate) struct QueueState<P = AnyPath> {
     session: Token,
     /// The mark that the session leaves on the segments whose memory its queues use.
     user: User,
-    /// The sequence number, less what the primary path counts.
+    /// The sequence number is this plus the primary path's own count. This counts the posts on the fallback path and
+    /// the stores of a mapped channel, and takes over the primary path's count when the queue stops.
     posted_elsewhere: u64,
     /// The sequence number of the last operation that the fallback path may still be carrying.
     last_on_fallback: u64,
@@ -143,7 +146,7 @@ impl<P: Path> QueueState<P> {
         self.kept.push(entry);
     }
 
-    /// Those of the primary path, until the queue has stopped.
+    /// The capabilities of the primary path. There are none once the queue has stopped.
     #[inline(always)]
     pub fn capabilities(&self) -> Option<Capabilities> {
         self.primary.as_ref().map(P::capabilities)
@@ -205,8 +208,8 @@ impl<P: Path> QueueState<P> {
     /// Gives up the operation in hand and seals the queue. Earlier operations go on, and a flush says when they have
     /// landed.
     ///
-    /// `posted` is the completion of that operation, if its poster has been given one. If it turns out to be finished,
-    /// nothing is given up, and this returns its result.
+    /// `posted` is the completion of that operation, if its poster has been given one. If the queue already has its
+    /// result, or it is a write that has left, nothing is given up and this returns that result.
     pub fn abandon(&mut self, reason: Error, posted: Option<Completion>) -> Option<Completion> {
         let unsent = match self.current.take() {
             Some(Current::Awaited(result @ (Completion::Done | Completion::Value(_)))) => return Some(result),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::Error;
-use crate::memory::{Held, Lender};
+use crate::memory::{Kept, Lender};
 use crate::protocol::order::Which;
 use crate::registry::Atomic;
 use crate::transport::{Action, Local, Operation, Path, Posted, Progress, Step, Target};
@@ -22,17 +22,17 @@ pub(super) struct OwnedOperation {
 }
 
 enum Kind {
-    Write { from: Held, notify: Option<u32> },
-    Read { into: Held },
+    Write { from: Kept, notify: Option<u32> },
+    Read { into: Kept },
     Atomic(Atomic),
 }
 
 impl OwnedOperation {
     pub fn new(operation: &Operation<'_>, path: Which, progress: Progress, lender: &Lender) -> Self {
-        let hold = || operation.hold(lender).expect("an operation's memory is a segment's or borrowed");
+        let keep = || operation.keep(lender).expect("an operation's memory is a segment's or borrowed");
         let kind = match operation.action {
-            Action::Write { notify, .. } => Kind::Write { from: hold(), notify },
-            Action::Read { .. } => Kind::Read { into: hold() },
+            Action::Write { notify, .. } => Kind::Write { from: keep(), notify },
+            Action::Read { .. } => Kind::Read { into: keep() },
             Action::Atomic(atomic) => Kind::Atomic(atomic),
         };
         let key = operation.local_key();
@@ -47,7 +47,7 @@ impl OwnedOperation {
 
     pub fn resume(&mut self, path: &mut impl Path) -> Step<Posted> {
         let local = match (&self.kind, self.key) {
-            (Kind::Write { from: Held::Owned(extent), .. } | Kind::Read { into: Held::Owned(extent) }, Some(key)) => {
+            (Kind::Write { from: Kept::Owned(extent), .. } | Kind::Read { into: Kept::Owned(extent) }, Some(key)) => {
                 Local::Segment { extent, key }
             }
             _ => Local::Transient,

@@ -60,7 +60,8 @@ type Item<T> = Result<Option<T>>;
 /// Reads sample files on background threads, and gives their samples in order, in batches.
 ///
 /// A batch may span files, but not epochs. An error in a file comes after every sample before its chunk, and then
-/// the feeder has ended, as it has after running out of memory. After a time-out or an interruption it can be asked again.
+/// the feeder has ended, as it has after running out of memory. After a time-out or an interruption it can be asked
+/// again.
 ///
 /// ```
 /// use farwrite::DType;

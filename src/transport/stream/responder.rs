@@ -8,7 +8,7 @@ use super::frame::{Command, Reply};
 use super::heartbeat::Timer;
 use super::wire::{SMALL, Wire};
 use crate::error::Result;
-use crate::memory::{Held, Span};
+use crate::memory::{Kept, Span};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
 use crate::sys::{Socket, lock};
@@ -183,7 +183,7 @@ impl State {
                 let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;
                 let header = Reply::Data(len).encode();
                 match (span.len() > SMALL).then(|| entry.extent.narrow(span)).flatten() {
-                    Some(extent) => self.wire.push_large(&header, Held::Owned(extent), span.len()),
+                    Some(extent) => self.wire.push_large(&header, Kept::Owned(extent), span.len()),
                     None => self.wire.push(&header, span),
                 }
             }

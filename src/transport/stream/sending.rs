@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::frame::{COMMAND, Command, Reply};
 use super::heartbeat::{Silence, Timer};
 use super::wire::{SMALL, Wire};
-use crate::memory::{Held, Lender, Span};
+use crate::memory::{Kept, Lender, Span};
 use crate::registry::Entry;
 use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Target};
 
@@ -34,7 +34,7 @@ enum Cut {
 }
 
 enum Expected {
-    Data { into: Held, len: usize },
+    Data { into: Kept, len: usize },
     Value,
     Flush,
 }
@@ -105,7 +105,7 @@ impl State {
         let segment = operation.target.id;
         let offset = operation.offset as u64;
         let len = operation.action.len();
-        let hold = |lender| operation.hold(lender).expect("a payload's memory can be held");
+        let keep = |lender| operation.keep(lender).expect("a payload's memory can be kept");
         match operation.action {
             Action::Write { from, notify } if len <= SMALL => {
                 self.write_small(from, operation.target, operation.offset, notify)?;
@@ -114,7 +114,7 @@ impl State {
             Action::Write { notify, .. } => {
                 let header = Command::Write { segment, offset, len: len as u64, notify }.encode();
                 self.needs_flush = true;
-                self.wire.push_large(&header, hold(&self.lender), len);
+                self.wire.push_large(&header, keep(&self.lender), len);
                 self.send_now()?;
                 // What follows is probably its notification, which must not be taken for a burst and wait.
                 self.last_send -= BURST;
@@ -122,8 +122,8 @@ impl State {
             }
             Action::Read { .. } if len == 0 => Ok(Posted::Done),
             Action::Read { .. } => {
-                let into = hold(&self.lender);
-                let is_awaited = matches!(into, Held::Borrowed(_));
+                let into = keep(&self.lender);
+                let is_awaited = matches!(into, Kept::Borrowed(_));
                 self.needs_flush = true;
                 let reply = self.ask(Command::Read { segment, offset, len: len as u64 }, Expected::Data { into, len });
                 if is_awaited {
@@ -259,7 +259,7 @@ impl State {
     /// Whether the stream's end would now be the responder's answer to a cut. If not, the responder has died.
     #[cold]
     pub fn is_drained(&self) -> bool {
-        let is_awaited = |expected: &Expected| matches!(expected, Expected::Data { into: Held::Owned(..), .. });
+        let is_awaited = |expected: &Expected| matches!(expected, Expected::Data { into: Kept::Owned(..), .. });
         self.cut == Cut::Sent && !self.expected.iter().any(is_awaited)
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
-use crate::memory::{Held, Span, SpanMut};
+use crate::memory::{Kept, Span, SpanMut};
 use crate::reactor::{Reactor, Stream, Token, new_token};
 use crate::sys::Socket;
 
@@ -24,7 +24,7 @@ const TURN: usize = 4 << 20;
 /// A large payload that follows the output buffer's bytes up to `after`.
 struct Piece {
     after: usize,
-    memory: Held,
+    memory: Kept,
     len: usize,
     sent: usize,
 }
@@ -141,7 +141,7 @@ impl Wire {
         self.queued += (header.len() + payload.len()) as u64;
     }
 
-    pub fn push_large(&mut self, header: &[u8], memory: Held, len: usize) {
+    pub fn push_large(&mut self, header: &[u8], memory: Kept, len: usize) {
         self.push(header, Span::EMPTY);
         self.pieces.push_back(Piece { after: self.output.len(), memory, len, sent: 0 });
         self.queued += len as u64;

@@ -372,7 +372,8 @@ impl Path for Poster {
         if notify.is_none() && self.join_batch(from, target, offset) {
             return Some(Posted::Done);
         }
-        // A write that rings the doorbell makes a call anyway, so the one that joins a batch gets the registers.
+        // This hint has the compiler keep a batch's loop in registers. The write below calls the device, and would
+        // spill them anyway.
         std::hint::cold_path();
         self.write_now(from, entry, target, offset, notify)
     }

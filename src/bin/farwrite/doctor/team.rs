@@ -189,7 +189,8 @@ fn each(channels: &mut [Result<DoctorChannel>], mut step: impl FnMut(usize, &mut
     }
 }
 
-/// Each rank visits its like on the next host, so that a bad host shows on two links. On one host it visits the next rank.
+/// Each rank visits its like on the next host, so that a bad host shows on two links. On one host it visits the next
+/// rank.
 fn plans(doors: &[Door]) -> HashMap<usize, Plan> {
     let mut hosts: Vec<Vec<&Door>> = Vec::new();
     for door in doors {

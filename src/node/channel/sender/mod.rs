@@ -51,7 +51,7 @@ pub struct Sender<T> {
 
 /// A sender, whatever its element type.
 struct End {
-    /// The queue that the channel's life goes by. Only the written form posts on it.
+    /// Closing this queue closes the channel. Only the written form posts on it.
     handle: ClosesOnDrop,
     terms: Terms,
     window: SendWindow,

@@ -12,7 +12,8 @@ use crate::train::dataset::sample::read_header;
 use crate::{Error, Result};
 
 const MAX_TASKS: usize = 4_000_000;
-/// A later chunk is read to see whether it is a sample file's header only if it is this small, or as small as the first.
+/// A later chunk is read to see whether it is a sample file's header only if it is this small, or as small as the
+/// first.
 const LARGEST_HEADER: u64 = 4096;
 /// Of all paths together. With the tasks, they fit in one chunk of the stored state.
 pub(super) const MAX_PATH_BYTES: usize = 64 << 20;
