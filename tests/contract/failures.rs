@@ -16,6 +16,7 @@ crate::contracts![
     memory_mapped_again_at_one_address_is_new_memory,
     @processes a_read_that_timed_out_leaves_its_reused_buffer_alone(patient),
     @processes a_time_out_before_an_operation_is_accepted_has_no_effect(patient),
+    @processes a_post_with_no_time_goes_on_opening_its_path(patient),
     @processes a_release_waits_for_no_unrelated_peer_among_many(patient),
     @processes a_stopped_peer_keeps_a_quarantine_open(patient),
     @processes a_killed_peer_ends_every_wait_that_depends_on_it(patient),
@@ -181,6 +182,27 @@ fn a_time_out_before_an_operation_is_accepted_has_no_effect(r: &mut Rank) -> Out
         assert_eq!((ours.get(0)?, r.peer.connect_rx::<u8>(0, 8)?.peek()?[0]), (1, 7));
     }
     Ok(())
+}
+
+fn a_post_with_no_time_goes_on_opening_its_path(r: &mut Rank) -> Outcome {
+    let (ours, theirs) = r.both_adopted::<u8>("w", 8)?;
+    if r.rank == 1 {
+        return ours.wait_from(&r.peer, 0, 1).map(drop);
+    }
+    let mut queue = r.peer.queue()?;
+    ours.pin()?;
+    // Over shm the first write to adopted memory asks its owner for a path.
+    if r.peer.transport() == Transport::Shm {
+        signal(r, Signal::STOP);
+        failure(within(Duration::ZERO, || queue.write_notify(&ours, &theirs, 0)), &["timed out"]);
+        signal(r, Signal::CONT);
+        // This is answered after that.
+        r.peer.connect_tx::<u8>(0, 1)?;
+    }
+    signal(r, Signal::STOP);
+    let posted = within(Duration::ZERO, || queue.write_notify(&ours, &theirs, 0));
+    signal(r, Signal::CONT);
+    posted.and_then(|_| queue.flush())
 }
 
 fn a_stopped_peer_keeps_a_quarantine_open(r: &mut Rank) -> Outcome {
