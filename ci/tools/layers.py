@@ -16,8 +16,6 @@ LAYERS = [
 ]
 """From the bottom up. Each may use those before it."""
 
-TRANSPORTS = {"shm", "stream", "verbs"}
-
 
 def code_of(file: Path) -> str:
     """The file without its comments and its unit tests, which may use any layer."""
@@ -79,13 +77,15 @@ class Crate:
 
 
 def faults(crate: Crate) -> Iterator[str]:
+    # Each directory in transport/ is a transport.
+    transports = {file.parent.name for file in crate.files.values() if file.parent.parent.name == "transport"}
     among_siblings: dict[Name, set[Name]] = {}
     for module, uses in crate.uses.items():
         file = crate.files[module]
         if len(module) == 1 and module[0] not in LAYERS:
             yield f"{file} is in no layer; add it to LAYERS in {Path(__file__).name}"
         for _, path in uses:
-            if path[:1] == ("transport",) != module[:1] and TRANSPORTS.intersection(path[1:2]):
+            if path[:1] == ("transport",) != module[:1] and transports.intersection(path[1:2]):
                 yield f"{file} names the transport {path[1]}; go through the seam in src/transport/mod.rs"
             home = crate.home_of(path)
             # Where the two part. A module and its own children count as one.

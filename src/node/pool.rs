@@ -178,7 +178,8 @@ impl fmt::Debug for Pool {
 /// A release in progress. It goes on if this is dropped.
 ///
 /// It is done when every peer that looked the name up has acknowledged or is cut off, and this node's own operations
-/// on the memory have completed. A shm peer that is stopped is cut off only when it resumes or dies.
+/// on the memory have completed. For that it flushes the queues to every peer that the memory was used with. A shm
+/// peer that is stopped is cut off only when it resumes or dies.
 pub struct Release {
     context: Arc<Context>,
     name: String,

@@ -30,7 +30,7 @@ pub struct Ticket {
 /// - What is posted makes progress with no further call. A full queue waits for room.
 /// - A bad argument moves no byte and leaves the queue usable, as does a time-out before an operation was accepted.
 /// - A write from a segment, or a read into one, belongs to the queue once it is accepted. Its post returns then, and
-///   the queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that does not block.
+///   the queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that waits for nobody.
 /// - A time-out in the middle of an atomic, or of an operation on plain memory, fails the queue for good. What was
 ///   posted before still lands.
 /// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out.
@@ -268,6 +268,8 @@ impl Queue {
     }
 
     /// Starts a [`flush`](Self::flush), or goes on with one, and says whether it is complete.
+    ///
+    /// True covers all that was posted before this very call, so a caller that posts between tries may never see it.
     pub fn try_flush(&mut self) -> Result<bool> {
         self.handle.check_whole()?;
         let step = self.handle.flush_step();
