@@ -307,7 +307,8 @@ fw_status fw_sender_write_in_place(fw_handle sender, size_t count, fw_fill fill,
 // Waits until every message has reached the receiving node, and ends the channel. After a time-out, call it again.
 fw_status fw_sender_close(fw_handle sender, double timeout);
 
-// Waits for the next message, copies it to the start of `buffer`, and gives its length in `count`, unless that is NULL.
+// Waits for the next message, copies it to the start of `buffer`, and gives its length in `count`, unless that is
+// NULL.
 //
 // If `buffer` is too short, that is an error and the message stays. After the last message it gives `FW_CLOSED`.
 fw_status fw_receiver_read_remote(fw_handle receiver, const struct fw_buffer *buffer, double timeout, size_t *count);
@@ -609,8 +610,8 @@ fw_status fw_node_close(fw_handle node);
 // Gives a peer's state and counters. `size` is `sizeof *state`, since later releases may add fields.
 fw_status fw_peer_get_state(fw_handle peer, struct fw_peer_state *state, size_t size);
 
-// Gives a blob that lists at least seven strings: the transport, the peer's address, its host, what errors call it, the
-// RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
+// Gives a blob that lists at least seven strings: the transport, the peer's address, its host, what errors call it,
+// the RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
 fw_status fw_peer_describe(fw_handle peer, fw_handle *blob);
 
 // Gives the peer a name for errors and logs.
@@ -633,9 +634,9 @@ fw_status fw_pool_alloc(fw_handle pool, fw_string name, const struct fw_layout *
 
 // Publishes the caller's memory under `name`, without copying it.
 //
-// The memory must stay valid until `let_go(context)`, which is called exactly once, even if this fails: when the name's
-// release is over, or the node is gone, and the segment's last handle is freed. `let_go` may be NULL.
-// If the name already holds this memory, it is called at once, and the first registration's still applies.
+// The memory must stay valid until `let_go(context)`, which is called exactly once, even if this fails: when the
+// name's release is over, or the node is gone, and the segment's last handle is freed. `let_go` may be NULL. If the
+// name already holds this memory, it is called at once, and the first registration's still applies.
 fw_status fw_pool_register(fw_handle pool,
                            fw_string name,
                            void *data,
@@ -866,10 +867,9 @@ fw_status fw_table_add_async(fw_handle table,
                              double timeout,
                              fw_handle *pending);
 
-// Waits for a call that was started, and gives its result each time. A get fills `values`, and for an add it may be NULL.
-fw_status fw_table_wait(fw_handle pending,
-                        const struct fw_buffer *values,
-                        double timeout);
+// Waits for a call that was started, and gives its result each time. A get fills `values`, and for an add it may be
+// NULL.
+fw_status fw_table_wait(fw_handle pending, const struct fw_buffer *values, double timeout);
 
 // Gives the number of rows that a key-value table holds.
 fw_status fw_table_rows(fw_handle table, double timeout, size_t *rows);

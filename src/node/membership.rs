@@ -56,7 +56,7 @@ impl Membership {
     fn peer(&self, rank: usize, state: Arc<PeerState>) -> Peer {
         let job = self.state().clone();
         let seat = self.life.core.jobs.contact(&job, rank, &state).map(|scope| Seat { job, rank, scope });
-        Peer(PeerHandle { state, life: self.life.clone(), seat, role: Role::Plain })
+        Peer { handle: PeerHandle { state, life: self.life.clone(), seat, role: Role::Plain } }
     }
 
     /// The ranks that have been in touch and are `wanted`, as peers.
@@ -160,7 +160,7 @@ impl Part {
     /// A member as a peer whose channels belong to this part. From now on that member tells us when it leaves.
     pub fn peer(&self, peer: &Peer) -> Result<Peer> {
         let mut peer = peer.clone();
-        let seat = peer.0.seat.as_mut().ok_or_else(job_closed)?;
+        let seat = peer.handle.seat.as_mut().ok_or_else(job_closed)?;
         seat.scope.part = Some(self.id);
         self.job.watch_part(self.id, seat.rank);
         Ok(peer)

@@ -96,7 +96,7 @@ impl Node {
     }
 
     fn peer(&self, state: Arc<PeerState>) -> Peer {
-        Peer(PeerHandle { state, life: self.pool.life.clone(), seat: None, role: Role::Plain })
+        Peer { handle: PeerHandle { state, life: self.pool.life.clone(), seat: None, role: Role::Plain } }
     }
 
     /// What others give to [`connect`](Self::connect): each usable `host:port`, with commas between them.

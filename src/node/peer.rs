@@ -16,7 +16,9 @@ use crate::transport::Route;
 /// It displays as errors name it: its label, process, host and address. Peers compare and hash by their
 /// [`id`](Self::id).
 #[derive(Clone)]
-pub struct Peer(pub(super) PeerHandle);
+pub struct Peer {
+    pub(super) handle: PeerHandle,
+}
 
 impl Peer {
     /// That node's [`id`](crate::Node::id).
@@ -63,34 +65,34 @@ impl Peer {
 
     /// What this node has done towards it. Counting costs a post two additions; reading takes microseconds.
     pub fn stats(&self) -> Result<Stats> {
-        self.session().context.reactor.epoch.check().map(|()| self.0.state.queues.stats())
+        self.session().context.reactor.epoch.check().map(|()| self.handle.state.queues.stats())
     }
 
     /// Its segment of this name. Waits until the name is published.
     pub fn segment<T: Element>(&self, name: &str) -> Result<RemoteSegment<T>> {
-        RemoteSegment::new(self.0.state.imports.wait_for_name(name)?)
+        RemoteSegment::new(self.handle.state.imports.wait_for_name(name)?)
     }
 
     /// Its segment of this name, if it has one now.
     #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
-        self.0.state.imports.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
+        self.handle.state.imports.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
     }
 
     /// As [`find`](Self::find) for each name, with one round trip for every 2,048 that were not looked up before.
     pub fn find_all<T: Element>(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<RemoteSegment<T>>>> {
-        let targets = self.0.state.imports.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        let targets = self.handle.state.imports.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
         targets.into_iter().map(|target| target.map(RemoteSegment::new).transpose()).collect()
     }
 
     /// The names that it has published, oldest first.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.0.state.imports.names()
+        self.handle.state.imports.names()
     }
 
     /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket.
     pub fn queue(&self) -> Result<Queue> {
-        Queue::new(&self.0)
+        Queue::new(&self.handle)
     }
 
     /// Writes tensors to its segments of the same names, notifies `(name, counter)` after all of them, and flushes.
@@ -114,13 +116,13 @@ impl Peer {
         notify: Option<(&str, u32)>,
     ) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::push(&self.0.state, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
+        named::push(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
     }
 
     /// Fills tensors, made with [`Tensor::new_mut`], from its segments of the same names. Checks as `push` does.
     pub fn pull<'a, N: AsRef<str>>(&self, tensors: impl IntoIterator<Item = (N, Tensor<'a>)>) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::pull(&self.0.state, names.iter().map(AsRef::as_ref).collect(), tensors)
+        named::pull(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors)
     }
 
     /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
@@ -128,7 +130,7 @@ impl Peer {
     /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
     #[doc(alias("GaspiEx::connectTx", "connectTx"))]
     pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
-        Sender::connect(&self.0, T::DTYPE, tag, capacity)
+        Sender::connect(&self.handle, T::DTYPE, tag, capacity)
     }
 
     /// Opens the receiving end of channel `tag`, and takes the oldest sender's messages that no receiver has taken.
@@ -137,7 +139,7 @@ impl Peer {
     /// here or from the first read, and the messages stay for a receiver that agrees.
     #[doc(alias("GaspiEx::connectRx", "connectRx"))]
     pub fn connect_rx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Receiver<T>> {
-        Receiver::connect(&self.0, T::DTYPE, tag, capacity)
+        Receiver::connect(&self.handle, T::DTYPE, tag, capacity)
     }
 
     /// Receives from `source` and sends to `destination` on channel `tag`.
@@ -148,12 +150,12 @@ impl Peer {
 
     /// As [`connect_tx`](Self::connect_tx) for `capacity` elements of a type known at run time, written as bytes.
     pub fn connect_tx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Sender<Byte>> {
-        Sender::connect(&self.0, dtype, tag, capacity)
+        Sender::connect(&self.handle, dtype, tag, capacity)
     }
 
     /// As [`connect_rx`](Self::connect_rx) for `capacity` elements of a type known at run time, read as bytes.
     pub fn connect_rx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Receiver<Byte>> {
-        Receiver::connect(&self.0, dtype, tag, capacity)
+        Receiver::connect(&self.handle, dtype, tag, capacity)
     }
 
     /// Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
@@ -166,13 +168,13 @@ impl Peer {
 
 impl Peer {
     pub(super) fn session(&self) -> &Session {
-        &self.0.state.session
+        &self.handle.state.session
     }
 
     /// The same peer, whose channels have `role`.
     #[cfg(feature = "train")]
     pub(crate) fn for_role(&self, role: crate::control::message::Role) -> Self {
-        Self(PeerHandle { role, ..self.0.clone() })
+        Self { handle: PeerHandle { role, ..self.handle.clone() } }
     }
 
     /// The error that says that it is lost.

@@ -232,10 +232,10 @@ mod tests {
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
     fn fail_to_connect(peer: &Peer, receiver: &mut Receiver<u8>) -> Result<()> {
         let terms @ Terms { tag, dtype, capacity } = receiver.end.terms;
-        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.0.role };
-        let (mut queue, _ring) = open_channel(&peer.0.state, spec, terms.layout()?.bytes())?;
+        let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.handle.role };
+        let (mut queue, _ring) = open_channel(&peer.handle.state, spec, terms.layout()?.bytes())?;
         assert!(receiver.try_peek()?.is_none() && receiver.end.ring.is_some());
-        peer.0.state.queues.stop(&mut queue, queue_closed(), Closing::Unused);
+        peer.handle.state.queues.stop(&mut queue, queue_closed(), Closing::Unused);
         Ok(())
     }
 
