@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::message::{Identity, Message};
 use super::session::{Connection, Duty, Event};
 use super::{Core, PeerState, Session};
-use crate::error::{Error, Result};
-use crate::sys::{finally, lock};
+use crate::error::Result;
+use crate::sys::{always_followed_by, lock};
 use crate::transport::Route;
 
 /// A peer that is not in the node's table yet. The caller puts it there, and then calls [`start`].
@@ -98,7 +98,7 @@ fn stop_serving(core: &Core, peer: &Arc<PeerState>) {
     let effects = session.transition(Event::StoppedServing);
     let evicted = peers.retire(session, context.settings.backlog);
     drop(peers);
-    let announce = |_: &mut ()| {
+    let announce = || {
         if let Some(evicted) = evicted.filter(|evicted| evicted.mailboxes.has_rings()) {
             let peer = evicted.session.name();
             tracing::warn!(peer, "dropped the unread messages of a peer that was never accepted");
@@ -110,23 +110,19 @@ fn stop_serving(core: &Core, peer: &Arc<PeerState>) {
         context.reactor.completions.wake();
         context.news.wake();
         tracing::info!(peer = session.name(), "disconnected");
-        Ok::<_, Error>(())
     };
     // The fence must follow even if a log subscriber panics.
-    finally(&mut (), announce, |(), _| session.carry_out(effects));
+    always_followed_by(announce, || session.carry_out(effects));
 }
 
 fn cut_off(core: &Core, peer: &PeerState) {
     let session = &peer.session;
     session.close_socket();
     lock(&core.peers).all.remove(&session.token);
-    // This may run a user's destructor. If that panics, the peer is cut off all the same.
-    let clear = |_: &mut ()| {
-        peer.exports.clear();
-        Ok::<_, Error>(())
-    };
-    finally(&mut (), clear, |(), _| {
+    let report = || {
         session.apply(Event::CutOff);
         core.context.news.wake();
-    });
+    };
+    // Clearing may run a user's destructor. If that panics, the peer is cut off all the same.
+    always_followed_by(|| peer.exports.clear(), report);
 }

@@ -12,7 +12,7 @@ use super::mailbox::Mailboxes;
 use super::queues::Queues;
 use super::session::Event;
 use super::socket::ControlSocket;
-use crate::sys::on_unwind;
+use crate::sys::always_followed_by;
 
 /// One peer: its session, and the parts that use that session. Each part has its own lock.
 ///
@@ -56,7 +56,7 @@ impl PeerState {
         self.session.with_socket(ControlSocket::finish_sending);
         self.session.context.reactor.completions.wake();
         // Neither `close` returns this, and the queue's poster may never look.
-        let warn = |_: &mut ()| {
+        let warn = || {
             if is_cut_short {
                 tracing::warn!(
                     peer = self.session.name(),
@@ -64,10 +64,8 @@ impl PeerState {
                 );
             }
         };
-        let report = |_: &mut ()| self.session.apply(Event::Fenced);
         // The cut-off must follow even if a log subscriber panics.
-        on_unwind(&mut (), warn, report);
-        report(&mut ());
+        always_followed_by(warn, || self.session.apply(Event::Fenced));
     }
 
     /// Lets go of everything, once the node's threads have stopped.

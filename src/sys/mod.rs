@@ -17,7 +17,7 @@ pub(crate) use deadline::detached;
 pub use deadline::{Deadline, interruptible, within};
 pub(crate) use event_count::EventCount;
 pub(crate) use socket::Socket;
-pub(crate) use unwind::{finally, on_unwind};
+pub(crate) use unwind::{always_followed_by, finally, on_unwind};
 
 /// Locks without minding poison, because `Drop` and the C interface must not panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -32,3 +32,12 @@ pub(crate) fn on_unwind<S, R>(state: &mut S, body: impl FnOnce(&mut S) -> R, cle
         resume_unwind(panic)
     })
 }
+
+/// Runs `body` and then `next`, even if `body` unwinds.
+pub(crate) fn always_followed_by(body: impl FnOnce(), next: impl FnOnce()) {
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    next();
+    if let Err(panic) = outcome {
+        resume_unwind(panic);
+    }
+}

@@ -27,7 +27,7 @@ use super::socket::ControlSocket;
 use crate::error::{Error, Result};
 use crate::reactor::{Token, new_token};
 use crate::registry::{Table, User};
-use crate::sys::{Socket, lock, on_unwind};
+use crate::sys::{Socket, always_followed_by, lock};
 use crate::transport::{Domain, Heartbeat, Outage, Proposal, Route};
 
 /// A control connection that has been through its handshake.
@@ -130,21 +130,20 @@ impl Session {
     }
 
     pub(super) fn carry_out(&self, effects: Effects) {
-        let warn = |_: &mut ()| match &effects.warning {
+        let warn = || match &effects.warning {
             Some(Warning::Lost(reason)) => tracing::warn!(peer = self.name(), reason, "lost a peer"),
             Some(Warning::Abandoned(reason)) if self.context.check_running().is_ok() => {
                 tracing::warn!(peer = self.name(), reason, "gave up a connection");
             }
             _ => {}
         };
-        let perform = |_: &mut ()| {
+        let perform = || {
             if let Some(duty) = effects.duty {
                 (self.on_duty)(duty);
             }
         };
         // A duty is given only once, so a log subscriber that panics must not lose it.
-        on_unwind(&mut (), warn, perform);
-        perform(&mut ());
+        always_followed_by(warn, perform);
     }
 
     #[inline]
