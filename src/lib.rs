@@ -5,6 +5,9 @@
 //! [`Receiver`]. A [`Job`] finds the other ranks under a launcher, and a [`Group`] of them has the collectives.
 //!
 //! Every wait has a deadline: the node's time-out, or that of the enclosing [`within`].
+//!
+//! Each call of the core that waits has a twin that ends in `_async`. Its future is `Send` and needs no runtime: the
+//! node's own thread wakes it. Dropping one loses nothing and fails nothing, so `select!` and time-outs are safe.
 
 mod address;
 mod collective;
@@ -33,8 +36,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use job::{Job, Launcher};
 pub use node::{
-    Destination, Duplex, Node, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected, Release,
-    RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
+    BlockIndex, Destination, Duplex, Node, Notice, Options, Peer, Pool, Queue, RawSlice, ReadGuard, Receiver, Rejected,
+    Release, RemoteSegment, RemoteSlice, Segment, Sender, Slice, Source, Tensor, Ticket, WriteGuard,
 };
 pub use protocol::Stats;
 pub use registry::{

@@ -1,27 +1,36 @@
 //! Resolving addresses, and choosing those that a node gives to others.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use crate::address::{Address, Endpoint, MAX_ENDPOINTS};
 use crate::config::{Filter, Settings, bad_setting};
 use crate::error::{Error, Result};
+use crate::reactor::{Reactor, Wait};
+use crate::registry::NodeEvent;
 use crate::sys::{Deadline, thread};
 
 /// The resolver takes no deadline, so a name is looked up on a thread that may be left behind.
-pub(super) fn resolve(endpoint: &Endpoint, deadline: &Deadline) -> Result<Result<Vec<SocketAddr>, String>> {
+pub(super) async fn resolve(
+    endpoint: &Endpoint,
+    reactor: &Arc<Reactor>,
+    deadline: Deadline,
+) -> Result<Result<Vec<SocketAddr>, String>> {
     if let Some(ip) = endpoint.ip() {
         return Ok(Ok(vec![SocketAddr::new(ip, endpoint.port)]));
     }
     let name = (endpoint.host.clone(), endpoint.port);
     let (reply, answer) = mpsc::channel();
-    thread::spawn("farwrite-dns", move || reply.send(name.to_socket_addrs().map(Iterator::collect::<Vec<_>>)))?;
-    loop {
-        match answer.recv_timeout(deadline.slice()) {
-            Ok(found) => return Ok(found.map_err(|cause| format!("{} does not resolve: {cause}", endpoint.host))),
-            Err(_) => deadline.check(|| format!("the address of {}", endpoint.host))?,
-        }
-    }
+    let shared = reactor.clone();
+    thread::spawn("farwrite-dns", move || {
+        let _ = reply.send(name.to_socket_addrs().map(Iterator::collect::<Vec<_>>));
+        shared.event(NodeEvent::News).wake();
+    })?;
+    let what = || format!("the address of {}", endpoint.host);
+    let answered =
+        reactor.until(Wait::Sleep, reactor.event(NodeEvent::News), what, move |_| Ok(answer.try_recv().ok()));
+    let found = deadline.apply_to(answered).await?;
+    Ok(found.map_err(|cause| format!("{} does not resolve: {cause}", endpoint.host)))
 }
 
 /// Where a process on this host reaches a listener.

@@ -42,6 +42,6 @@ impl Drop for Claim {
         if self.ring.is_none() {
             self.core.jobs.discard_unwanted(&self.peer, self.position.tag, self.position.scope);
         }
-        self.core.context.news.wake();
+        self.core.context.news().wake();
     }
 }

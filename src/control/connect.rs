@@ -1,4 +1,4 @@
-//! Getting a session with the node at an address. All of it runs on the caller's thread.
+//! Getting a session with the node at an address. Its caller drives all of it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,7 +11,8 @@ use super::session::{Connection, Event};
 use super::{Core, PeerState, Session, address, lifecycle, negotiate};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Socket, detached, lock, on_unwind, random};
+use crate::sys::task::OnDrop;
+use crate::sys::{Deadline, Socket, detached, lock, random};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// How long past its deadline a dial waits for the last step of a connection that is made.
@@ -39,21 +40,21 @@ struct Connector<'a> {
     node: Option<u64>,
 }
 
-pub(crate) fn connect(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
-    dial(core, text, callee).inspect_err(|error| tracing::info!(%error, "could not connect"))
+pub(crate) async fn connect(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
+    dial(core, text, callee).await.inspect_err(|error| tracing::info!(%error, "could not connect"))
 }
 
-fn dial(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
+async fn dial(core: &Arc<Core>, text: &str, callee: Callee) -> Result<Arc<PeerState>> {
     let address = Address::parse(text)?;
     if address.endpoints.iter().any(|endpoint| endpoint.port == 0) {
         return Err(Error::InvalidArgument(format!("cannot connect to {text:?}: port 0 is for listening")));
     }
     let dialler = Dialler::new(&core.context, address.to_string());
-    Connector { core, dialler, address: &address, node: address.node }.run(callee)
+    Connector { core, dialler, address: &address, node: address.node }.run(callee).await
 }
 
 impl Connector<'_> {
-    fn run(mut self, callee: Callee) -> Result<Arc<PeerState>> {
+    async fn run(mut self, callee: Callee) -> Result<Arc<PeerState>> {
         let context = &self.core.context;
         let is_known = callee == Callee::Known;
         let deadline = self.dialler.deadline;
@@ -62,11 +63,11 @@ impl Connector<'_> {
         let mut problem = "no answer".to_owned();
         loop {
             context.check_running()?;
-            if let Some(peer) = self.existing(is_known)? {
+            if let Some(peer) = self.existing(is_known).await? {
                 return Ok(peer);
             }
             self.dialler.started = Instant::now();
-            let is_gone = match deadline.enter(|| self.attempt()) {
+            let is_gone = match deadline.apply_to(self.attempt()).await {
                 Ok(Some(peer)) => return Ok(peer),
                 Ok(None) => false,
                 Err(Miss::Fatal(error)) => return Err(error),
@@ -81,7 +82,7 @@ impl Connector<'_> {
             };
             // Its own call may have won over ours, and it may even have left since.
             let has_come_and_gone = callee == Callee::Awaited && is_gone && self.node.is_some();
-            if let Some(peer) = self.existing(is_known || has_come_and_gone)? {
+            if let Some(peer) = self.existing(is_known || has_come_and_gone).await? {
                 return Ok(peer);
             }
             let text = &self.dialler.text;
@@ -91,13 +92,23 @@ impl Connector<'_> {
             }
             // Ranks that start together should not retry together.
             let jitter = pause.mul_f32(f32::from(random::<1>()?[0]) / 255.0);
-            deadline.pause((pause + jitter) / 2, || format!("a connection to {text} ({problem})"))?;
+            let what = || format!("a connection to {text} ({problem})");
+            context.reactor.pause(deadline, (pause + jitter) / 2, what).await?;
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
     /// The peer that this node already has there, once its route is settled. One that has left counts if `even_ended`.
-    fn existing(&self, even_ended: bool) -> Result<Option<Arc<PeerState>>> {
+    async fn existing(&self, even_ended: bool) -> Result<Option<Arc<PeerState>>> {
+        let Some(peer) = self.find(even_ended) else { return Ok(None) };
+        let session = &peer.session;
+        let settled = || Ok((session.is_settled() || session.has_ended()).then_some(()));
+        let what = || format!("{} to choose a transport", session.name());
+        self.dialler.deadline.apply_to(session.context.until(what, settled)).await?;
+        Ok(session.is_settled().then_some(peer))
+    }
+
+    fn find(&self, even_ended: bool) -> Option<Arc<PeerState>> {
         let matches = |session: &Session| match self.node {
             Some(id) => session.identity.id == id,
             None => even_ended && session.identity.address == self.dialler.text,
@@ -111,25 +122,20 @@ impl Connector<'_> {
             found = peers.departed(matches);
         }
         drop(peers);
-        let Some(peer) = found.filter(|peer| even_ended || peer.session.is_open()) else { return Ok(None) };
-        let session = &peer.session;
-        let settled = || Ok((session.is_settled() || session.has_ended()).then_some(()));
-        let what = || format!("{} to choose a transport", session.name());
-        self.dialler.deadline.enter(|| session.context.wait(what, settled))?;
-        Ok(session.is_settled().then_some(peer))
+        found.filter(|peer| even_ended || peer.session.is_open())
     }
 
-    fn attempt(&mut self) -> Attempt {
+    async fn attempt(&mut self) -> Attempt {
         let own = &self.core.context.identity;
         let address = self.address;
         let dialler = &self.dialler;
         if address.node.map_or(dialler.text == own.address, |id| id == own.id) {
             self.node = Some(own.id);
-            return self.introduce_to_self();
+            return self.introduce_to_self().await;
         }
         let (mut places, mut unresolved) = (Vec::new(), None);
         for endpoint in &address.endpoints {
-            match address::resolve(endpoint, &dialler.deadline)? {
+            match address::resolve(endpoint, &self.core.context.reactor, dialler.deadline).await? {
                 Ok(found) => places.extend(found),
                 Err(reason) => unresolved = Some(reason),
             }
@@ -143,84 +149,108 @@ impl Connector<'_> {
             Some(id) => (id == challenge.node).then_some(true),
             None => Some(address.endpoints.len() == 1 || challenge.fingerprint == advertised),
         };
-        let remote = dialler.race(&places.iter().map(|&place| place.into()).collect::<Vec<_>>(), judge, None)?;
+        let candidates: Vec<_> = places.iter().map(|&place| place.into()).collect();
+        let remote = dialler.race(&candidates, judge, None).await?;
         let id = remote.challenge.node;
         let dialled = Some(places[remote.index]);
         self.node = Some(id);
         if id == own.id {
-            return self.introduce_to_self();
+            return self.introduce_to_self().await;
         }
-        let (key, socket, is_local) = match self.reach_locally(id)? {
+        let (key, socket, is_local) = match self.reach_locally(id).await? {
             Some((key, socket)) => (key, socket, true),
-            None => (dialler.authenticate(&remote.socket, &remote.challenge)?, remote.socket, false),
+            None => (dialler.authenticate(&remote.socket, &remote.challenge).await?, remote.socket, false),
         };
-        self.as_only_dialler(id, || match dialler.introduce(&socket, &Message::Hello(own.clone()))? {
-            Message::Welcome(mut identity) if identity.id == id => {
-                identity.age.at = dialler.started;
-                let connection = Connection { socket, far_end: None, key, dialled, is_local };
-                Ok(lifecycle::new_peer(self.core, identity, connection))
+        let introduce = async {
+            match dialler.introduce(&socket, &Message::Hello(own.clone())).await? {
+                Message::Welcome(mut identity) if identity.id == id => {
+                    identity.age.at = dialler.started;
+                    let connection = Connection { socket, far_end: None, key, dialled, is_local };
+                    Ok(lifecycle::new_peer(self.core, identity, connection))
+                }
+                _ => Err(Miss::Retry("it is still busy with another connection to this node".into())),
             }
-            _ => Err(Miss::Retry("it is still busy with another connection to this node".into())),
-        })
+        };
+        self.as_only_dialler(id, introduce).await
     }
 
     /// A connection to node `id` on its Unix socket, if it is on this host and both sides offer that.
-    fn reach_locally(&self, id: u64) -> Result<Option<(Key, Socket)>, Miss> {
+    async fn reach_locally(&self, id: u64) -> Result<Option<(Key, Socket)>, Miss> {
         let (true, Ok(name)) = (self.core.context.offers_shm, local_name(id)) else {
             return Ok(None);
         };
         let is_own = |challenge: &Challenge| challenge.node == id && challenge.fingerprint == handshake::LOCAL;
-        match self.dialler.race(&[name], |challenge| is_own(challenge).then_some(true), None) {
-            Ok(local) => Ok(Some((self.dialler.authenticate(&local.socket, &local.challenge)?, local.socket))),
+        match self.dialler.race(&[name], |challenge| is_own(challenge).then_some(true), None).await {
+            Ok(local) => Ok(Some((self.dialler.authenticate(&local.socket, &local.challenge).await?, local.socket))),
             Err(Miss::Absent(_)) => Ok(None),
             Err(miss) => Err(miss),
         }
     }
 
-    fn introduce_to_self(&self) -> Attempt {
+    async fn introduce_to_self(&self) -> Attempt {
         let context = &self.core.context;
-        self.as_only_dialler(context.identity.id, || {
+        let introduce = async {
             let (socket, far_end) =
                 Socket::pair().map_err(|cause| Error::os("connect a node to itself", "socketpair", cause))?;
             let dialled = Some(address::from_here(context.bound));
             let is_local = context.offers_shm;
             let connection = Connection { socket, far_end: Some(far_end), key: random()?, dialled, is_local };
             Ok(lifecycle::new_peer(self.core, context.identity.clone(), connection))
-        })
+        };
+        self.as_only_dialler(context.identity.id, introduce).await
     }
 
     /// Makes a peer with `make` and settles its route, unless there is or will be another for node `id`.
-    fn as_only_dialler(&self, id: u64, make: impl FnOnce() -> Result<Arc<PeerState>, Miss>) -> Attempt {
-        let mut peers = lock(&self.core.peers);
-        if peers.live.contains_key(&id) || !peers.dialling.insert(id) {
+    async fn as_only_dialler(&self, id: u64, make: impl Future<Output = Result<Arc<PeerState>, Miss>>) -> Attempt {
+        if !self.begin_dialling(id) {
             return Ok(None);
         }
-        drop(peers);
-        let made = on_unwind(&mut (), |()| make(), |()| _ = lock(&self.core.peers).dialling.remove(&id));
-        let mut peers = lock(&self.core.peers);
-        peers.dialling.remove(&id);
-        let peer = made?;
-        // Under the lock, so that a close either finds this peer or has refused it.
-        self.core.context.check_running()?;
-        let replaced = peers.insert(&peer);
-        drop(peers);
-        if let Some(replaced) = replaced {
-            replaced.session.apply(Event::PeerGone("it has connected again".into()));
-        }
+        let dialling = OnDrop::new(|| {
+            if self.core.context.reactor.epoch.is_current() {
+                lock(&self.core.peers).dialling.remove(&id);
+            }
+        });
+        let peer = make.await?;
+        dialling.dismiss();
+        self.end_dialling(&peer)?;
         lifecycle::start(&peer);
-        match negotiate::choose(&peer).and_then(|()| wait_for_route(&peer.session)) {
+        let settled = async {
+            negotiate::choose(&peer).await?;
+            wait_for_route(&peer.session).await
+        };
+        match settled.await {
             Ok(()) => Ok(Some(peer)),
             Err(error) if error.kind() == ErrorKind::PeerLost => Err(Miss::Retry(error.to_string())),
             Err(error) => Err(Miss::Fatal(error)),
         }
     }
+
+    fn begin_dialling(&self, id: u64) -> bool {
+        let mut peers = lock(&self.core.peers);
+        !peers.live.contains_key(&id) && peers.dialling.insert(id)
+    }
+
+    /// Puts the peer that was made in the node's table.
+    fn end_dialling(&self, peer: &Arc<PeerState>) -> Result<()> {
+        let mut peers = lock(&self.core.peers);
+        peers.dialling.remove(&peer.session.identity.id);
+        // Under the lock, so that a close either finds this peer or has refused it.
+        self.core.context.check_running()?;
+        let replaced = peers.insert(peer);
+        drop(peers);
+        if let Some(replaced) = replaced {
+            replaced.session.apply(Event::PeerGone("it has connected again".into()));
+        }
+        Ok(())
+    }
 }
 
-fn wait_for_route(session: &Session) -> Result<()> {
+async fn wait_for_route(session: &Session) -> Result<()> {
     let settled = || session.unless_ended(|| session.is_settled().then_some(()));
-    let wait = || session.context.wait(|| format!("{} to answer", session.name()), settled);
-    let Err(error) = wait() else { return Ok(()) };
+    let wait = || session.context.until(|| format!("{} to answer", session.name()), settled);
+    let Err(error) = wait().await else { return Ok(()) };
     // The peer already uses the session. Its answer is on its way, and a caller that gave up now would never find the
     // messages of a peer that then leaves.
-    if detached(LAST_STEP, wait).is_ok() && error != Error::Interrupted { Ok(()) } else { Err(error) }
+    let last_step = detached(LAST_STEP, || Deadline::after(LAST_STEP));
+    if error != Error::Interrupted && last_step.apply_to(wait()).await.is_ok() { Ok(()) } else { Err(error) }
 }

@@ -10,8 +10,7 @@ use super::worker::Worker;
 use crate::config::Settings;
 use crate::error::Result;
 use crate::reactor::{Reactor, Wait};
-use crate::registry::Registry;
-use crate::sys::EventCount;
+use crate::registry::{Event, NodeEvent, Registry};
 use crate::transport::Transports;
 
 /// A node's settings and services, without its peers.
@@ -24,8 +23,6 @@ pub(crate) struct Context {
     pub registry: Arc<Registry>,
     pub reactor: Arc<Reactor>,
     pub transports: Transports,
-    /// Woken whenever the control plane has got further.
-    pub news: EventCount,
     pub(super) worker: Worker,
     pub(super) secret: Vec<u8>,
     pub(super) bound: SocketAddr,
@@ -36,9 +33,19 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    /// Woken whenever the control plane has got further.
+    pub fn news(&self) -> Event<'_> {
+        self.reactor.event(NodeEvent::News)
+    }
+
+    /// [`wait`](Self::wait) as a future.
+    pub async fn until<T>(&self, what: impl Fn() -> String, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        self.reactor.until(Wait::Sleep, self.news(), what, move |_| poll()).await
+    }
+
     /// Waits for the control plane.
     pub fn wait<T>(&self, what: impl Fn() -> String, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        self.reactor.wait(Wait::Sleep, &self.news, what, |_| poll())
+        self.reactor.wait(Wait::Sleep, self.news(), what, |_| poll())
     }
 
     /// Fails unless the node takes new work.
@@ -52,10 +59,10 @@ impl Context {
     }
 
     /// What a thread sleeps on while it waits for any channel of `role`.
-    pub fn event_of(&self, role: Role) -> &EventCount {
+    pub fn event_of(&self, role: Role) -> Event<'_> {
         match role.readers_event() {
             Some(number) => self.registry.table().numbered_event(number),
-            None => &self.news,
+            None => self.news(),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use super::jobs::Jobs;
+use super::notices::Notices;
 use super::obligations::ObligationSets;
 use super::peers::Peers;
 use super::quarantine::Quarantine;
@@ -21,6 +22,7 @@ use crate::sys::{detached, lock, thread};
 pub(crate) struct Core {
     pub context: Arc<Context>,
     pub jobs: Jobs,
+    pub notices: Arc<Notices>,
     pub obligations: ObligationSets,
     pub(super) peers: Mutex<Peers>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -31,6 +33,7 @@ impl Core {
         Arc::new(Self {
             context: Arc::new(context),
             jobs: Jobs::default(),
+            notices: Arc::default(),
             obligations: ObligationSets::default(),
             peers: Mutex::default(),
             threads: Mutex::default(),
@@ -70,11 +73,10 @@ impl Core {
         entry.counters.event().wake();
         let peers = self.peers();
         let has_used: Vec<_> = peers.iter().map(|peer| entry.users.include(peer.session.user)).collect();
-        let segment = entry.id;
         // The quarantine takes our last reference to the entry, since its end says that the memory is free.
         let (quarantine, is_over) = Quarantine::new(&self.context, entry);
         for (peer, has_used) in peers.iter().zip(has_used) {
-            peer.exports.revoke(segment, &quarantine);
+            peer.exports.revoke(&quarantine);
             if has_used {
                 let quarantine = quarantine.clone();
                 peer.queues.after_drain(Box::new(move || drop(quarantine)));
@@ -117,6 +119,7 @@ impl Core {
         for peer in peers.all.values() {
             peer.discard();
         }
+        self.notices.clear();
         context.registry.close();
         context.transports.close();
     }
@@ -124,7 +127,7 @@ impl Core {
     fn leave_all(&self) {
         let context = &self.context;
         self.jobs.end_all();
-        context.news.wake();
+        context.news().wake();
         let peers = self.peers();
         for peer in &peers {
             peer.session.leave(Error::node_closed());
@@ -153,6 +156,6 @@ impl Core {
             peer.session.abandon(error.clone(), reason);
             peer.fence();
         }
-        self.context.news.wake();
+        self.context.news().wake();
     }
 }

@@ -1,6 +1,7 @@
 //! The sockets that streams run on. The side that dialled a peer dials these too, since it may not be reachable itself.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use super::handshake::{self, Challenge};
 use super::message::{DataSocket, Message, Request};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
+use crate::sys::task::block_on;
 use crate::sys::{Socket, lock, within};
 
 const MAX_PARKED: usize = 256;
@@ -30,7 +32,7 @@ struct Parked {
 }
 
 /// Our end of a new data connection, and how the peer gets its own.
-pub(super) struct NewSocket {
+pub(crate) struct NewSocket {
     pub near: Socket,
     pub far: DataSocket,
     pub descriptor: Option<OwnedFd>,
@@ -42,7 +44,7 @@ impl DataSockets {
     }
 
     /// On one host this does not wait.
-    pub fn connect(&self) -> Result<NewSocket> {
+    pub async fn connect(&self) -> Result<NewSocket> {
         let session = &self.session;
         if session.is_local {
             let pair = Socket::pair().and_then(|(near, far)| Ok((near, far.try_clone()?.into())));
@@ -51,9 +53,9 @@ impl DataSockets {
         }
         let id = session.next_id();
         let near = if session.dialled.is_some() {
-            self.dial(id)?
+            self.dial(id).await?
         } else {
-            session.call(&|| "a data connection".into(), Request::DialBack { socket: id })?;
+            session.call(|| "a data connection".into(), Request::DialBack { socket: id }).await?;
             self.unpark(id).ok_or_else(|| session.violated("it made no data connection"))?
         };
         Ok(NewSocket { near, far: DataSocket::Parked(id), descriptor: None })
@@ -72,37 +74,39 @@ impl DataSockets {
 
     /// Dials for a peer that cannot.
     pub fn dial_back(&self, id: u64) -> Result<()> {
-        let socket = within(DIAL_BACK_LIMIT, || self.dial(id))?;
+        let socket = within(DIAL_BACK_LIMIT, || block_on(self.dial(id)))?;
         self.park(id, socket);
         Ok(())
     }
 
     /// A connection whose far end the peer has parked under `id`.
-    fn dial(&self, id: u64) -> Result<Socket> {
+    async fn dial(&self, id: u64) -> Result<Socket> {
         let session = &*self.session;
         let place = session.dialled.ok_or_else(|| Error::Protocol("this side did not dial".into()))?;
         let mut dialler = Dialler::new(&session.context, session.name());
-        let attempt = |dialler: &Dialler<'_>| {
-            let is_peer = |challenge: &Challenge| (challenge.node == session.identity.id).then_some(true);
-            let Answered { socket, challenge, .. } = dialler.race(&[place.into()], is_peer, Some(session))?;
-            let binding = handshake::binding(&session.key, &dialler.authenticate(&socket, &challenge)?);
-            let attach = Message::Attach { node: session.context.identity.id, socket: id, binding };
-            match dialler.introduce(&socket, &attach)? {
-                Message::Attached => Ok(socket),
-                _ => Err(Miss::Retry("it did not take the connection".into())),
-            }
-        };
         loop {
             dialler.started = Instant::now();
-            let problem = match attempt(&dialler) {
+            let problem = match self.attempt(&dialler, place, id).await {
                 Ok(socket) => return Ok(socket),
                 Err(Miss::Fatal(error)) => return Err(error),
                 Err(Miss::Absent(problem) | Miss::Retry(problem)) => problem,
             };
             // If the peer has gone, its control connection says so soon, and with a better reason.
             let what = || format!("a data connection to {} ({problem})", dialler.text);
-            dialler.deadline.pause(Duration::from_millis(10), what)?;
+            session.context.reactor.pause(dialler.deadline, Duration::from_millis(10), what).await?;
             session.check()?;
+        }
+    }
+
+    async fn attempt(&self, dialler: &Dialler<'_>, place: SocketAddr, id: u64) -> Result<Socket, Miss> {
+        let session = &*self.session;
+        let is_peer = |challenge: &Challenge| (challenge.node == session.identity.id).then_some(true);
+        let Answered { socket, challenge, .. } = dialler.race(&[place.into()], is_peer, Some(session)).await?;
+        let binding = handshake::binding(&session.key, &dialler.authenticate(&socket, &challenge).await?);
+        let attach = Message::Attach { node: session.context.identity.id, socket: id, binding };
+        match dialler.introduce(&socket, &attach).await? {
+            Message::Attached => Ok(socket),
+            _ => Err(Miss::Retry("it did not take the connection".into())),
         }
     }
 

@@ -1,6 +1,7 @@
-//! The dialler's side of a handshake, for control and data connections alike. It runs on the caller's thread.
+//! The dialler's side of a handshake, for control and data connections alike. Its caller drives it.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -11,6 +12,7 @@ use super::message::{self, Key, Message};
 use super::{Context, Session};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
+use crate::sys::task::is_blocking;
 use crate::sys::{Deadline, Socket, random};
 
 /// An address that says nothing for this long is dialled afresh.
@@ -56,7 +58,7 @@ impl<'a> Dialler<'a> {
 
     /// Dials all `places` at once. `judge` says of each challenge that it is the one (`true`), that it will do if no
     /// better comes (`false`), or that it is from another node. The race ends early if `session` does.
-    pub fn race(
+    pub async fn race(
         &self,
         places: &[SockAddr],
         judge: impl Fn(&Challenge) -> Option<bool>,
@@ -76,7 +78,8 @@ impl<'a> Dialler<'a> {
             }
         }
         while !racing.is_empty() {
-            if let Err(late) = self.wait_for_input(racing.iter().map(|(_, socket, ..)| socket)) {
+            let sockets: Vec<_> = racing.iter().map(|(_, socket, ..)| socket.as_fd()).collect();
+            if let Err(late) = self.wait_for_input(&sockets).await {
                 note(late);
                 break;
             }
@@ -104,21 +107,21 @@ impl<'a> Dialler<'a> {
         second_best.ok_or(miss)
     }
 
-    pub fn authenticate(&self, socket: &Socket, challenge: &Challenge) -> Result<Key, Miss> {
+    pub async fn authenticate(&self, socket: &Socket, challenge: &Challenge) -> Result<Key, Miss> {
         let nonce = random()?;
         let mut verdict = [0; handshake::VERDICT];
         self.send(socket, &challenge.answer(&self.context.secret, &nonce))?;
-        self.receive(socket, &mut verdict)?;
+        self.receive(socket, &mut verdict).await?;
         challenge.conclude(&self.context.secret, &nonce, &verdict).map_err(|why| self.refused(why))
     }
 
     /// Reads no more than the answer, since what follows is the session's.
-    pub fn introduce(&self, socket: &Socket, introduction: &Message) -> Result<Message, Miss> {
+    pub async fn introduce(&self, socket: &Socket, introduction: &Message) -> Result<Message, Miss> {
         self.send(socket, &message::encode(introduction, false))?;
         let mut header = [0; message::HEADER];
-        self.receive(socket, &mut header)?;
+        self.receive(socket, &mut header).await?;
         let mut body = vec![0; message::parse_header(header).0.min(MAX_INTRODUCTION)];
-        self.receive(socket, &mut body)?;
+        self.receive(socket, &mut body).await?;
         message::decode(&body).ok_or_else(|| self.refused(Refusal::Malformed))
     }
 
@@ -126,9 +129,9 @@ impl<'a> Dialler<'a> {
         socket.send_whole(bytes).map_err(|cause| self.failed(cause))
     }
 
-    fn receive(&self, socket: &Socket, mut into: &mut [u8]) -> Result<(), Miss> {
+    async fn receive(&self, socket: &Socket, mut into: &mut [u8]) -> Result<(), Miss> {
         while !into.is_empty() {
-            self.wait_for_input([socket].into_iter())?;
+            self.wait_for_input(&[socket.as_fd()]).await?;
             let count = socket.receive_span(SpanMut::new(into)).map_err(|cause| self.failed(cause))?;
             into = &mut into[count..];
         }
@@ -136,11 +139,14 @@ impl<'a> Dialler<'a> {
     }
 
     /// Returns when some socket is ready, or a slice of time has passed.
-    fn wait_for_input<'s>(&self, sockets: impl Iterator<Item = &'s Socket>) -> Result<(), Miss> {
-        let mut sockets: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        if rustix::event::poll(&mut sockets, Timespec::try_from(self.deadline.slice()).ok().as_ref())
-            .is_ok_and(|n| n > 0)
-        {
+    async fn wait_for_input(&self, sockets: &[BorrowedFd<'_>]) -> Result<(), Miss> {
+        let is_ready = if is_blocking().await {
+            is_ready_within(sockets, self.deadline.slice())
+        } else {
+            self.context.reactor.sleep_on(sockets, self.deadline.slice()).await?;
+            is_ready_within(sockets, Duration::ZERO)
+        };
+        if is_ready {
             return Ok(());
         }
         self.context.check_running()?;
@@ -167,6 +173,11 @@ impl<'a> Dialler<'a> {
         let message = format!("cannot connect to {}: {why}", self.text);
         Miss::Fatal(if why == Refusal::WrongSecret { Error::AccessDenied(message) } else { Error::Protocol(message) })
     }
+}
+
+fn is_ready_within(sockets: &[BorrowedFd<'_>], limit: Duration) -> bool {
+    let mut sockets: Vec<_> = sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    rustix::event::poll(&mut sockets, Timespec::try_from(limit).ok().as_ref()).is_ok_and(|ready| ready > 0)
 }
 
 fn start_connecting(socket: Socket, place: &SockAddr) -> io::Result<Socket> {

@@ -12,10 +12,16 @@ use super::session::Answer;
 use crate::config::Transport;
 use crate::error::{Error, Result};
 use crate::sys::{Socket, lock};
-use crate::transport::{Acceptance, Endpoint, Proposal};
+use crate::transport::{Acceptance, Endpoint, NoticeSink, Proposal, Purpose};
 
 /// How many queues and channels one peer may have open here.
 const MAX_QUEUES: usize = 4096;
+
+/// Where the notices of one queue go.
+pub(super) trait QueueInbox: NoticeSink {
+    /// The queue has stopped, after it accepted notices of this cost.
+    fn close(&self, cost: u64);
+}
 
 /// What this node holds for the queues and channels of one peer. Whatever that peer posts lands through these, unless
 /// it maps our memory.
@@ -35,7 +41,7 @@ struct Table {
 
 enum FarEnd {
     /// At most one for each transport.
-    Queue(Vec<(Transport, Box<dyn Endpoint>)>),
+    Queue(Vec<(Transport, Box<dyn Endpoint>)>, Arc<dyn QueueInbox>),
     Channel(Arc<Inbound>),
 }
 
@@ -44,14 +50,25 @@ impl Endpoints {
         Self { session: session.clone(), table: Mutex::default(), ring_usage: Arc::default() }
     }
 
-    /// Makes the far end of one of a queue's paths.
-    pub fn open_queue(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>) -> Result<Answer> {
-        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, false)?;
+    /// Makes the far end of one of a queue's paths. Its notices go to `notices`, unless it has an earlier path.
+    pub fn open_queue(
+        &self,
+        queue: u64,
+        proposal: &Proposal,
+        socket: Option<Socket>,
+        notices: Arc<dyn QueueInbox>,
+    ) -> Result<Answer> {
+        let notices = match lock(&self.table).queues.get(&queue) {
+            Some(FarEnd::Queue(_, earlier)) => earlier.clone(),
+            _ => notices,
+        };
+        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, Purpose::Queue(notices.clone()))?;
         let mut table = lock(&self.table);
         if table.closed {
             return Err(closed());
         }
-        let FarEnd::Queue(endpoints) = table.queues.entry(queue).or_insert(FarEnd::Queue(Vec::new())) else {
+        let FarEnd::Queue(endpoints, _) = table.queues.entry(queue).or_insert(FarEnd::Queue(Vec::new(), notices))
+        else {
             return Err(closed());
         };
         // A poster asks for a path again only if the last try failed, and then that path has carried nothing.
@@ -70,7 +87,7 @@ impl Endpoints {
         mailboxes: &Mailboxes,
     ) -> Result<Answer> {
         let session = &self.session;
-        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, true)?;
+        let Acceptance { endpoint, answer } = self.accept(queue, proposal, socket, Purpose::Channel)?;
         let (ring, file) = Inbound::new(&session.context, &self.ring_usage, queue, spec)?;
         let mut description = describe(session, &ring.entry, session.domain()?.as_deref())?;
         let file = file.filter(|_| session.is_local);
@@ -88,20 +105,27 @@ impl Endpoints {
         Ok((Reply::Opened { answer, ring: Some(description) }, file))
     }
 
-    fn accept(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>, is_channel: bool) -> Result<Acceptance> {
+    fn accept(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>, purpose: Purpose) -> Result<Acceptance> {
         let table = lock(&self.table);
         if table.queues.len() >= MAX_QUEUES && !table.queues.contains_key(&queue) {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
         drop(table);
-        self.session.context.transports.accept(proposal, socket, is_channel, self.session.tick_period())
+        self.session.context.transports.accept(proposal, socket, purpose, self.session.tick_period())
     }
 
     /// Lets land what has arrived on a queue or channel, and nothing after it.
-    pub fn close(&self, queue: u64, how: Closing, mailboxes: &Mailboxes) {
+    pub fn close(&self, queue: u64, how: Closing, notice_cost: u64, mailboxes: &Mailboxes) {
         // The lock is held throughout, so that nobody takes the session for ended while this is still landing data.
         let mut table = lock(&self.table);
-        let Some(FarEnd::Channel(ring)) = table.queues.remove(&queue) else { return };
+        let ring = match table.queues.remove(&queue) {
+            None => return,
+            Some(FarEnd::Channel(ring)) => ring,
+            Some(FarEnd::Queue(endpoints, notices)) => {
+                drop(endpoints);
+                return notices.close(notice_cost);
+            }
+        };
         // No receiver should get the remains of a connect that failed.
         if how == Closing::Unused {
             mailboxes.withdraw(&ring);
@@ -114,18 +138,15 @@ impl Endpoints {
         }
     }
 
-    /// As [`close`](Self::close) for all, and takes no new ones. It returns the rings, whose readers must be woken.
-    pub fn close_all(&self) -> Vec<Arc<Inbound>> {
+    /// As [`close`](Self::close) for all, and takes no new ones. It wakes no reader.
+    pub fn close_all(&self) {
         let mut table = lock(&self.table);
         table.closed = true;
-        let mut rings = Vec::new();
         for end in std::mem::take(&mut table.queues).into_values() {
             if let FarEnd::Channel(ring) = end {
                 self.stop_ring(&ring);
-                rings.push(ring);
             }
         }
-        rings
     }
 
     fn stop_ring(&self, ring: &Inbound) {

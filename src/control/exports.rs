@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Session;
 use super::message::{Description, Message, Placement};
 use super::quarantine::Quarantine;
 use crate::error::{Error, Result};
-use crate::memory::Access;
+use crate::memory::{Access, Region};
 use crate::registry::Entry;
 use crate::sys::lock;
 use crate::transport::{Domain, Keys};
@@ -22,13 +22,20 @@ pub(super) struct Exports {
     session: Arc<Session>,
     /// By id, each with its quarantine once it is released.
     segments: Mutex<HashMap<u64, Option<Arc<Quarantine>>>>,
+    /// The regions that the peer has been told to keep mapped, by id.
+    kept_regions: Mutex<HashMap<u64, Weak<Region>>>,
     /// The peer waits for a name, and wants to hear of the next publication.
     is_watching: AtomicBool,
 }
 
 impl Exports {
     pub fn new(session: &Arc<Session>) -> Self {
-        Self { session: session.clone(), segments: Mutex::default(), is_watching: AtomicBool::new(false) }
+        Self {
+            session: session.clone(),
+            segments: Mutex::default(),
+            kept_regions: Mutex::default(),
+            is_watching: AtomicBool::new(false),
+        }
     }
 
     pub fn look_up(&self, names: &[String], watch: bool) -> Result<Vec<Option<Description>>> {
@@ -68,10 +75,23 @@ impl Exports {
     }
 
     /// If the peer has looked this segment up, holds its quarantine until the peer has let go.
-    pub fn revoke(&self, segment: u64, quarantine: &Arc<Quarantine>) {
-        if let Some(held) = lock(&self.segments).get_mut(&segment) {
-            *held = Some(quarantine.clone());
-            self.session.send(&Message::Revoke { segment });
+    pub fn revoke(&self, quarantine: &Arc<Quarantine>) {
+        let entry = quarantine.entry();
+        let mut segments = lock(&self.segments);
+        let Some(held) = segments.get_mut(&entry.id) else { return };
+        *held = Some(quarantine.clone());
+        let region = &entry.extent.region;
+        let is_kept = entry.is_alias && self.session.is_local && region.mapping.is_some();
+        if is_kept {
+            lock(&self.kept_regions).insert(region.id, Arc::downgrade(region));
+        }
+        self.session.send(&Message::Revoke { segment: entry.id, keep_mapped: is_kept.then_some(region.id) });
+    }
+
+    /// Tells the peer of the regions that it keeps mapped and that are gone here.
+    pub fn unmap_dead_regions(&self) {
+        for (region, _) in lock(&self.kept_regions).extract_if(|_, region| region.strong_count() == 0) {
+            self.session.send(&Message::Unmap { region });
         }
     }
 

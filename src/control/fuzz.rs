@@ -15,6 +15,7 @@ use super::{Core, PeerState, lifecycle, negotiate, receive};
 use crate::address::Address;
 use crate::config::{Config, Transport};
 use crate::registry::fuzz::{Guarded, pair, settings_and_rest, trickle};
+use crate::sys::task::block_on;
 use crate::sys::{Socket, lock, within};
 use crate::transport::Proposal;
 
@@ -131,7 +132,7 @@ fn deliver(core: &Arc<Core>, peer: &Arc<PeerState>, far: &Socket, body: &[u8], w
     // No call of ours is open, so the handler drops what a look-up would go on to use.
     if let Some(Message::Reply { reply: Ok(Reply::Found(found)), .. }) = message::decode(body) {
         for description in found.into_iter().flatten() {
-            if let Ok(Some(target)) = within(Duration::ZERO, || peer.imports.install("name", description)) {
+            if let Ok(Some(target)) = within(Duration::ZERO, || block_on(peer.imports.install("name", description))) {
                 assert!(target.meta.is_consistent());
             }
         }

@@ -9,7 +9,8 @@ use super::message::{Description, MAX_NAMES, Placement, Reply, Request};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, Mapping, Region};
 use crate::registry::{MAX_COUNTERS, check_name};
-use crate::sys::{Deadline, finally, lock};
+use crate::sys::task::OnDrop;
+use crate::sys::{Deadline, lock};
 use crate::transport::{Keys, Target};
 
 /// The segments of one peer that this node has looked up, and our mappings of its memory.
@@ -24,8 +25,10 @@ pub(crate) struct Imports {
 struct Known {
     by_name: HashMap<Arc<str>, Arc<Target>>,
     by_id: HashMap<u64, Arc<Target>>,
-    /// A mapping lasts as long as some target lies in it.
+    /// A mapping lasts as long as some target lies in it, or it is kept.
     regions: HashMap<u64, Weak<Region>>,
+    /// The regions that have had an alias revoked. The next alias will want the same mapping, with its pages in place.
+    kept: HashMap<u64, Arc<Region>>,
     /// The look-ups that are under way, and the revocations that have come during them. A revocation can be handled
     /// before the thread that looked the name up has its answer.
     lookups: usize,
@@ -41,77 +44,86 @@ impl Imports {
     }
 
     /// Asks the peer for `name`, and waits until it is published.
-    pub fn wait_for_name(&self, name: &str) -> Result<Arc<Target>> {
+    pub async fn wait_for_name(&self, name: &str) -> Result<Arc<Target>> {
         let session = &self.session;
         session.check()?;
-        Deadline::after(session.context.settings.timeout).enter(|| {
+        let search = async {
             loop {
                 let seen = lock(&self.known).publications;
-                if let Some(target) = self.look_up(&[name], true)?.pop().flatten() {
+                if let Some(target) = self.look_up(&[name], true).await?.pop().flatten() {
                     return Ok(target);
                 }
                 let news = || session.unless_ended(|| (lock(&self.known).publications != seen).then_some(()));
-                session.context.wait(|| format!("{} to publish {name:?}", session.name()), news)?;
+                session.context.until(|| format!("{} to publish {name:?}", session.name()), news).await?;
             }
-        })
+        };
+        Deadline::after(session.context.settings.timeout).apply_to(search).await
     }
 
     /// The targets of `names`. Only those not known yet are sent, but one round trip is always made: its answer
     /// follows every revocation that the peer sent before this call.
-    pub fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
-        self.look_up(&[], false)?;
-        let known = lock(&self.known);
-        let mut targets: Vec<_> = names.iter().map(|&name| known.by_name.get(name).cloned()).collect();
-        drop(known);
+    pub async fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
+        self.look_up(&[], false).await?;
+        let mut targets = self.known_targets(names);
         let unknown: Vec<_> = (0..names.len()).filter(|&index| targets[index].is_none()).collect();
         for page in unknown.chunks(MAX_NAMES) {
             let page_names: Vec<_> = page.iter().map(|&index| names[index]).collect();
-            for (&index, target) in page.iter().zip(self.look_up(&page_names, false)?) {
+            for (&index, target) in page.iter().zip(self.look_up(&page_names, false).await?) {
                 targets[index] = target;
             }
         }
         Ok(targets)
     }
 
+    fn known_targets(&self, names: &[&str]) -> Vec<Option<Arc<Target>>> {
+        let known = lock(&self.known);
+        names.iter().map(|&name| known.by_name.get(name).cloned()).collect()
+    }
+
     /// One round trip. If it is to `watch`, the peer tells us of its next publication.
-    pub fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
+    pub async fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         names.iter().try_for_each(|name| check_name(name))?;
         self.session.check()?;
         lock(&self.known).lookups += 1;
-        let finish = |_: &mut (), targets| {
+        let _under_way = OnDrop::new(|| self.end_look_up());
+        let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
+        let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
+        let found = match self.session.call(what, request).await? {
+            (Reply::Found(found), _) if found.len() == names.len() => found,
+            _ => return Err(self.session.violated("it answered a look-up with something else")),
+        };
+        let mut targets = Vec::with_capacity(names.len());
+        for (name, found) in names.iter().zip(found) {
+            targets.push(match found {
+                Some(description) => self.install(name, description).await?,
+                None => None,
+            });
+        }
+        Ok(targets)
+    }
+
+    fn end_look_up(&self) {
+        if self.session.context.reactor.epoch.is_current() {
             let mut known = lock(&self.known);
             known.lookups -= 1;
             if known.lookups == 0 {
                 known.revoked_meanwhile = HashSet::new();
             }
-            targets
-        };
-        finally(&mut (), |()| self.ask_for(names, watch), finish)
-    }
-
-    fn ask_for(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
-        let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
-        let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
-        let found = match self.session.call(&what, request)? {
-            (Reply::Found(found), _) if found.len() == names.len() => found,
-            _ => return Err(self.session.violated("it answered a look-up with something else")),
-        };
-        let install = |(name, found): (&&str, _)| match found {
-            Some(description) => self.install(name, description),
-            None => Ok(None),
-        };
-        names.iter().zip(found).map(install).collect()
+        }
     }
 
     /// Lists a segment that the peer has described. It gives `None` if that has been revoked since.
-    pub(super) fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
+    pub(super) async fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
         let id = description.id;
         if let Some(target) = lock(&self.known).by_id.get(&id) {
             return Ok(Some(target.clone()));
         }
         // A segment that has been revoked may fail to map, which is no error. So this is looked at last.
-        let mapping = description.placement.map(|placement| self.map(id, placement, description.meta.bytes));
-        let target = mapping.transpose().and_then(|mapping| self.target(name, description, mapping));
+        let mapping = match description.placement {
+            Some(placement) => self.map(id, placement, description.meta.bytes).await.map(Some),
+            None => Ok(None),
+        };
+        let target = mapping.and_then(|mapping| self.target(name, description, mapping));
         let mut known = lock(&self.known);
         if known.revoked_meanwhile.contains(&id) {
             return Ok(None);
@@ -144,12 +156,12 @@ impl Imports {
         }
     }
 
-    fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
+    async fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
         let mapped = lock(&self.known).regions.get(&placement.region).and_then(Weak::upgrade);
         if let Some(region) = mapped {
             return self.place(&region, placement, len);
         }
-        let (_, file) = self.session.call(&|| "shared memory".into(), Request::Map { segment })?;
+        let (_, file) = self.session.call(|| "shared memory".into(), Request::Map { segment }).await?;
         let extent = self.map_file(file, placement, len)?;
         let mut known = lock(&self.known);
         // Another thread may have mapped it meanwhile, and only a listed mapping is let go of with the peer.
@@ -177,11 +189,12 @@ impl Imports {
     }
 
     /// All the names that the peer has published, a page at a time.
-    pub fn names(&self) -> Result<Vec<String>> {
+    pub async fn names(&self) -> Result<Vec<String>> {
         let mut names = Vec::new();
         let mut after = 0;
         loop {
-            let (Reply::Names(page), _) = self.session.call(&|| "its names".into(), Request::Names { after })? else {
+            let (Reply::Names(page), _) = self.session.call(|| "its names".into(), Request::Names { after }).await?
+            else {
                 return Err(self.session.violated("it answered a listing with something else"));
             };
             let is_full = page.len() == MAX_NAMES;
@@ -210,6 +223,19 @@ impl Imports {
             known.by_name.remove(&target.name);
         }
         Some(target)
+    }
+
+    /// Keeps our mapping of a region, if we have one, until the peer says to [unmap](Self::unmap) it.
+    pub(super) fn keep_mapped(&self, region: u64) {
+        let mut known = lock(&self.known);
+        if let Some(mapped) = known.regions.get(&region).and_then(Weak::upgrade).filter(|_| !known.closed) {
+            known.kept.insert(region, mapped);
+        }
+    }
+
+    pub(super) fn unmap(&self, region: u64) {
+        let mapped = lock(&self.known).kept.remove(&region);
+        self.session.context.worker.run(move || drop(mapped));
     }
 
     pub(super) fn revoke_all(&self) {

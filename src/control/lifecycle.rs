@@ -12,7 +12,7 @@ use crate::transport::Route;
 
 /// A peer that is not in the node's table yet. The caller puts it there, and then calls [`start`].
 pub(super) fn new_peer(core: &Arc<Core>, identity: Identity, connection: Connection) -> Arc<PeerState> {
-    Arc::new_cyclic(|peer: &Weak<PeerState>| {
+    let peer = Arc::new_cyclic(|peer: &Weak<PeerState>| {
         let (weak_core, peer) = (Arc::downgrade(core), peer.clone());
         // The table holds the peer until it is cut off or the node has closed. After either there is nothing to do.
         let on_duty = move |duty| {
@@ -21,7 +21,9 @@ pub(super) fn new_peer(core: &Arc<Core>, identity: Identity, connection: Connect
             }
         };
         PeerState::new(Session::new(&core.context, identity, connection, Box::new(on_duty)))
-    })
+    });
+    core.notices.add_peer(&peer);
+    peer
 }
 
 /// Has the progress thread serve a peer that is in the table.
@@ -61,7 +63,10 @@ fn perform(core: &Core, peer: Arc<PeerState>, duty: Duty) {
             worker.run(move || peer.queues.probe_paths());
         }
         Duty::ProbePaths => {}
-        Duty::Drain => worker.repeat(drain(peer)),
+        Duty::Drain => {
+            worker.repeat(drain(peer));
+            core.context.registry.table().wake_all();
+        }
         Duty::StopServing => stop_serving(core, &peer),
         Duty::Fence => worker.run(move || peer.fence()),
         Duty::CutOff => cut_off(core, &peer),
@@ -88,7 +93,7 @@ fn drain(peer: Arc<PeerState>) -> impl FnMut() -> bool {
 fn stop_serving(core: &Core, peer: &Arc<PeerState>) {
     let (session, context) = (&peer.session, &core.context);
     peer.data_sockets.close();
-    let rings = peer.endpoints.close_all();
+    peer.endpoints.close_all();
     peer.imports.revoke_all();
     if let Some(route) = session.route() {
         route.close();
@@ -98,17 +103,15 @@ fn stop_serving(core: &Core, peer: &Arc<PeerState>) {
     let effects = session.transition(Event::StoppedServing);
     let evicted = peers.retire(session, context.settings.backlog);
     drop(peers);
+    context.registry.table().wake_all();
     let announce = || {
+        core.notices.lose_peer(session);
         if let Some(evicted) = evicted.filter(|evicted| evicted.mailboxes.has_rings()) {
             let peer = evicted.session.name();
             tracing::warn!(peer, "dropped the unread messages of a peer that was never accepted");
         }
         core.jobs.lose_peer(peer);
-        for ring in rings {
-            ring.entry.counters.event().wake();
-        }
-        context.reactor.completions.wake();
-        context.news.wake();
+        context.news().wake();
         tracing::info!(peer = session.name(), "disconnected");
     };
     // The fence must follow even if a log subscriber panics.
@@ -119,9 +122,10 @@ fn cut_off(core: &Core, peer: &PeerState) {
     let session = &peer.session;
     session.close_socket();
     lock(&core.peers).all.remove(&session.token);
+    core.context.registry.remove_user(session.user);
     let report = || {
         session.apply(Event::CutOff);
-        core.context.news.wake();
+        core.context.news().wake();
     };
     // Clearing may run a user's destructor. If that panics, the peer is cut off all the same.
     always_followed_by(|| peer.exports.clear(), report);

@@ -1,13 +1,16 @@
 //! The sockets that a node listens on.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use socket2::{Domain, SockAddr};
 
 use super::address;
 use crate::address::Address;
 use crate::error::{Error, Result};
+use crate::reactor::Reactor;
 use crate::registry::Registry;
+use crate::sys::task::block_on;
 use crate::sys::{Deadline, Socket};
 
 /// The kernel lowers this to its own limit.
@@ -37,12 +40,12 @@ fn listen_on(address: &SockAddr) -> Result<Socket, (&'static str, std::io::Error
     Ok(socket)
 }
 
-pub(super) fn bind(text: &str, deadline: &Deadline) -> Result<(Socket, SocketAddr)> {
+pub(super) fn bind(text: &str, reactor: &Arc<Reactor>, deadline: &Deadline) -> Result<(Socket, SocketAddr)> {
     let Address { endpoints, node } = Address::parse(text)?;
     let ([endpoint], None) = (&endpoints[..], node) else {
         return Err(Error::InvalidArgument(format!("cannot listen on {text:?}: give one host:port")));
     };
-    let mut candidates = address::resolve(endpoint, deadline)?
+    let mut candidates = block_on(address::resolve(endpoint, reactor, *deadline))?
         .map_err(|reason| Error::InvalidArgument(format!("cannot listen: {reason}")))?;
     candidates.sort_by_key(SocketAddr::is_ipv6);
     if candidates.iter().any(|candidate| candidate.is_ipv6() && candidate.ip().is_unspecified()) {

@@ -41,6 +41,7 @@ mod peer;
 // All the peers of a node.
 mod core;
 pub(crate) mod jobs;
+mod notices;
 mod peers;
 
 // What drives a node.
@@ -60,6 +61,7 @@ mod tests;
 pub(crate) use claim::Claim;
 pub(crate) use connect::{Callee, connect};
 pub(crate) use context::Context;
+pub(crate) use data_sockets::NewSocket;
 pub(crate) use inbound::Inbound;
 pub(crate) use open::{OpenedRing, Opening, open_channel, open_queue};
 pub(crate) use peer::PeerState;

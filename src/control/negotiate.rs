@@ -1,6 +1,7 @@
 //! Settling on a route with a peer. The dialler chooses, and the other side adopts its choice.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -9,34 +10,35 @@ use super::open::{open_path, path_settings};
 use super::{PeerState, Session};
 use crate::error::{Error, ErrorKind, Result};
 use crate::reactor::Wait;
-use crate::sys::{Deadline, finally, within};
+use crate::sys::task::on_failure;
+use crate::sys::{Deadline, within};
 use crate::transport::{Negotiator, Opaque, Path, Posted, Proposal, Route};
 
 /// How long a route has to answer a read. A working one takes microseconds.
 const PROBE: Duration = Duration::from_secs(4);
 
 /// The dialler's part. On one host there is nothing to choose, and each side proposes by itself.
-pub(super) fn choose(peer: &PeerState) -> Result<()> {
+pub(super) async fn choose(peer: &PeerState) -> Result<()> {
     let session = &peer.session;
     if session.is_local {
         return Ok(());
     }
-    let agree = |_: &mut ()| {
-        let route = session.context.transports.choose(session.identity.transport, peer)?;
+    let agree = async {
+        let route = session.context.transports.choose(session.identity.transport, peer).await?;
         let proposal = route.proposal();
         settle(session, route, Some(proposal));
         Ok(())
     };
-    finally(&mut (), agree, |(), agreed: Result<()>| {
-        if let Err(error) = &agreed {
+    let give_up = |error: &Error| {
+        if session.context.reactor.epoch.is_current() {
             session.abandon(error.clone(), &error.to_string());
         }
-        agreed
-    })
+    };
+    on_failure(agree, give_up).await
 }
 
 /// Takes the route that the peer has proposed, and says whether the session has one because of that.
-pub(super) fn adopt(session: &Session, proposal: &Proposal, descriptor: Option<OwnedFd>) -> bool {
+pub(super) fn adopt(session: &Arc<Session>, proposal: &Proposal, descriptor: Option<OwnedFd>) -> bool {
     if session.route().is_some() {
         return false;
     }
@@ -48,7 +50,7 @@ pub(super) fn adopt(session: &Session, proposal: &Proposal, descriptor: Option<O
     session.route().is_some()
 }
 
-fn settle(session: &Session, route: Box<dyn Route>, proposal: Option<Proposal>) {
+fn settle(session: &Arc<Session>, route: Box<dyn Route>, proposal: Option<Proposal>) {
     let peer = session.name();
     if let Some(reason) = route.fallback_reason() {
         // One warning says it. The same for each of a thousand peers would bury it.
@@ -63,9 +65,9 @@ fn settle(session: &Session, route: Box<dyn Route>, proposal: Option<Proposal>) 
 }
 
 /// Opens a path on `route` and flushes it. A path's first flush makes a round trip.
-fn round_trip(peer: &PeerState, queue: u64, route: &dyn Route) -> Result<()> {
+async fn round_trip(peer: &PeerState, queue: u64, route: &dyn Route) -> Result<()> {
     let offer = route.offer(path_settings(&peer.session, None))?;
-    let mut path = open_path(peer, queue, offer, None)?.path;
+    let mut path = open_path(peer, queue, offer, None).await?.path;
     let mut flush = None;
     let poll = |last| {
         if last {
@@ -80,7 +82,8 @@ fn round_trip(peer: &PeerState, queue: u64, route: &dyn Route) -> Result<()> {
         }
     };
     let reactor = &peer.session.context.reactor;
-    within(PROBE, || reactor.wait(Wait::Drive, &reactor.completions, || "a read".into(), poll))
+    let deadline = within(PROBE, || Deadline::after(PROBE));
+    deadline.apply_to(reactor.until(Wait::Drive, reactor.completions(), || "a read".into(), poll)).await
 }
 
 impl Negotiator for PeerState {
@@ -92,8 +95,8 @@ impl Negotiator for PeerState {
         &self.session.context.identity.host
     }
 
-    fn peer_addresses(&self) -> Result<Result<Opaque, String>> {
-        match self.session.call(&|| "its RDMA addresses".into(), Request::Addresses) {
+    async fn peer_addresses(&self) -> Result<Result<Opaque, String>> {
+        match self.session.call(|| "its RDMA addresses".into(), Request::Addresses).await {
             Ok((Reply::Addresses(addresses), _)) => Ok(Ok(addresses)),
             Ok(_) => Err(self.session.violated("it answered a query with something else")),
             Err(Error::Unavailable(reason)) => Ok(Err(reason)),
@@ -101,10 +104,10 @@ impl Negotiator for PeerState {
         }
     }
 
-    fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>> {
+    async fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>> {
         let queue = self.session.next_id();
-        let outcome = round_trip(self, queue, route);
-        self.session.send(&Message::CloseQueue { queue, how: Closing::Unused });
+        let outcome = round_trip(self, queue, route).await;
+        self.session.send(&Message::CloseQueue { queue, how: Closing::Unused, notice_cost: 0 });
         let Err(error) = outcome else { return Ok(Ok(())) };
         if error.kind() == ErrorKind::Interrupted {
             return Err(error);

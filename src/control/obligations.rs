@@ -73,7 +73,7 @@ impl Drop for Obligation {
     fn drop(&mut self) {
         self.0.met.fetch_add(1, SeqCst);
         if let Some(context) = self.0.context.upgrade() {
-            context.news.wake();
+            context.news().wake();
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{OpenQueue, PeerState, Session};
 use crate::error::Result;
 use crate::memory::Extent;
 use crate::registry::Entry;
-use crate::sys::{Socket, finally};
+use crate::sys::Socket;
 use crate::transport::{AnyPath, Needs, Offer, Opaque, PathSettings, Target};
 
 /// A path that has been offered to the peer. A wait that times out leaves it as it is, to be waited for again.
@@ -36,32 +36,42 @@ pub(crate) struct OpenedRing {
 }
 
 impl Opening {
-    fn start(peer: &PeerState, queue: u64, offer: Offer, ring: Option<RingSpec>) -> Result<Self> {
-        let (near, far, descriptor) = match offer.needs {
-            Needs::Nothing if ring.is_none() => return Ok(Self { offer, socket: None, call: None }),
-            Needs::Nothing | Needs::Answer => (None, None, None),
-            Needs::Socket => {
-                let NewSocket { near, far, descriptor } = peer.data_sockets.connect()?;
-                (Some(near), Some(far), descriptor)
-            }
+    fn start(
+        peer: &PeerState,
+        queue: u64,
+        offer: Offer,
+        socket: Option<NewSocket>,
+        ring: Option<RingSpec>,
+    ) -> Result<Self> {
+        if offer.needs == Needs::Nothing && ring.is_none() {
+            return Ok(Self { offer, socket: None, call: None });
+        }
+        let (near, far, descriptor) = match socket {
+            Some(NewSocket { near, far, descriptor }) => (Some(near), Some(far), descriptor),
+            None => (None, None, None),
         };
         let request = Request::Open { queue, proposal: offer.proposal.clone(), socket: far, ring };
         let call = peer.session.start_call(request, descriptor)?;
         Ok(Self { offer, socket: near, call: Some(call) })
     }
 
+    /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet, and on one host it does not wait.
+    pub async fn fallback_socket(peer: &PeerState) -> Result<NewSocket> {
+        peer.data_sockets.connect().await
+    }
+
     /// Offers the path that takes all that a queue's first one cannot.
-    pub fn fallback(peer: &PeerState, queue: &OpenQueue) -> Result<Self> {
+    pub fn fallback(peer: &PeerState, queue: &OpenQueue, socket: NewSocket) -> Result<Self> {
         let offer = peer.session.context.transports.offer_fallback(path_settings(&peer.session, None));
-        Self::start(peer, queue.id, offer, None)
+        Self::start(peer, queue.id, offer, Some(socket), None)
     }
 
-    /// Waits for the peer's answer.
-    pub fn wait(&self) -> Result<()> {
-        self.call.as_ref().map_or(Ok(()), |call| call.wait(&|| "the far end of a queue".into()))
+    /// Finishes when the peer has answered, which is news of the control plane.
+    pub fn poll(&self) -> Result<Option<()>> {
+        self.call.as_ref().map_or(Ok(Some(())), Call::poll)
     }
 
-    /// Adds the path to `queue`, after a wait has succeeded.
+    /// Adds the path to `queue`, once the peer has answered.
     pub fn attach(self, session: &Session, queue: &mut OpenQueue) -> Result<()> {
         let path = self.connect(session)?.path;
         queue.state.enter(|state| state.attach(path));
@@ -82,19 +92,26 @@ pub(super) fn path_settings(session: &Session, credit: Option<Arc<Entry>>) -> Pa
     PathSettings { reactor: session.context.reactor.clone(), heartbeat: session.heartbeat(), credit }
 }
 
-pub(super) fn open_path(peer: &PeerState, queue: u64, offer: Offer, ring: Option<RingSpec>) -> Result<Opened> {
-    let opening = Opening::start(peer, queue, offer, ring)?;
-    opening.wait()?;
+pub(super) async fn open_path(peer: &PeerState, queue: u64, offer: Offer, ring: Option<RingSpec>) -> Result<Opened> {
+    let socket = if offer.needs == Needs::Socket { Some(peer.data_sockets.connect().await?) } else { None };
+    let opening = Opening::start(peer, queue, offer, socket, ring)?;
+    let what = || format!("the far end of a queue from {}", peer.session.name());
+    peer.session.context.until(what, || opening.poll()).await?;
     opening.connect(&peer.session)
 }
 
-pub(crate) fn open_queue(peer: &PeerState) -> Result<OpenQueue> {
-    let (queue, ()) = with_new_queue(peer, |queue| open_primary(peer, queue, None, None).map(drop))?;
-    Ok(queue)
+pub(crate) async fn open_queue(peer: &PeerState) -> Result<OpenQueue> {
+    let mut new = NewQueue::new(peer, None)?;
+    open_primary(peer, new.queue(), None, None).await?;
+    Ok(new.finish())
 }
 
 /// Opens the sending end of a channel, whose ring must have `bytes`.
-pub(crate) fn open_channel(peer: &PeerState, mut spec: RingSpec, bytes: usize) -> Result<(OpenQueue, OpenedRing)> {
+pub(crate) async fn open_channel(
+    peer: &PeerState,
+    mut spec: RingSpec,
+    bytes: usize,
+) -> Result<(OpenQueue, OpenedRing)> {
     let session = &peer.session;
     session.check()?;
     let name = format!("channel {}", spec.tag);
@@ -103,31 +120,49 @@ pub(crate) fn open_channel(peer: &PeerState, mut spec: RingSpec, bytes: usize) -
         credit.counters.share_event(event);
     }
     spec.credit_slot = credit.counters.first;
-    with_new_queue(peer, |queue| {
-        let (ring, file) = open_primary(peer, queue, Some(spec), Some(credit.clone()))?;
-        queue.state.enter(|state| state.keep(credit.clone()));
-        let ring = ring.filter(|ring| ring.meta.bytes == bytes && ring.placement.is_some() == session.is_local);
-        let ring = ring.ok_or_else(|| session.violated("it made a ring of another size"))?;
-        Ok(OpenedRing { target: peer.imports.ring(&name, ring, file)?, credit })
-    })
+    let mut new = NewQueue::new(peer, Some(spec.credit_slot))?;
+    let (ring, file) = open_primary(peer, new.queue(), Some(spec), Some(credit.clone())).await?;
+    new.queue().state.enter(|state| state.keep(credit.clone()));
+    let ring = ring.filter(|ring| ring.meta.bytes == bytes && ring.placement.is_some() == session.is_local);
+    let ring = ring.ok_or_else(|| session.violated("it made a ring of another size"))?;
+    let target = peer.imports.ring(&name, ring, file)?;
+    Ok((new.finish(), OpenedRing { target, credit }))
 }
 
-/// Runs `open` on a new queue. If that fails or unwinds, the peer is told to forget whatever it made.
-fn with_new_queue<R>(peer: &PeerState, open: impl FnOnce(&mut OpenQueue) -> Result<R>) -> Result<(OpenQueue, R)> {
-    peer.session.check()?;
-    let mut queue = peer.queues.add();
-    let opened = finally(&mut queue, open, |queue, opened| {
-        if opened.is_err() && peer.session.context.reactor.epoch.is_current() {
-            peer.queues.stop(queue, queue_closed(), Closing::Unused);
-            peer.queues.remove(queue);
+/// A queue that is being opened. If it is dropped before it is finished, the peer is told to forget whatever it made.
+struct NewQueue<'a> {
+    peer: &'a PeerState,
+    queue: Option<OpenQueue>,
+}
+
+impl<'a> NewQueue<'a> {
+    fn new(peer: &'a PeerState, credit_slot: Option<u32>) -> Result<Self> {
+        peer.session.check()?;
+        Ok(Self { peer, queue: Some(peer.queues.add(credit_slot)) })
+    }
+
+    fn queue(&mut self) -> &mut OpenQueue {
+        self.queue.as_mut().expect("it is not finished")
+    }
+
+    fn finish(mut self) -> OpenQueue {
+        self.queue.take().expect("it is finished once")
+    }
+}
+
+impl Drop for NewQueue<'_> {
+    fn drop(&mut self) {
+        if let Some(queue) = &mut self.queue
+            && self.peer.session.context.reactor.epoch.is_current()
+        {
+            self.peer.queues.stop(queue, queue_closed(), Closing::Unused);
+            self.peer.queues.remove(queue);
         }
-        opened
-    })?;
-    Ok((queue, opened))
+    }
 }
 
 /// Gives a queue the path of the session's route. It returns what the peer says of the ring, if one is asked for.
-fn open_primary(
+async fn open_primary(
     peer: &PeerState,
     queue: &mut OpenQueue,
     ring: Option<RingSpec>,
@@ -142,7 +177,7 @@ fn open_primary(
         Ok(offer) => offer,
         Err(error) => return session.check().and(Err(error)),
     };
-    let Opened { path, ring, file } = open_path(peer, queue.id, offer, ring)?;
+    let Opened { path, ring, file } = open_path(peer, queue.id, offer, ring).await?;
     queue.state.enter(|state| state.attach(path));
     Ok((ring, file))
 }

@@ -54,7 +54,7 @@ impl PeerState {
         let is_cut_short = self.queues.stop_all();
         self.imports.detach_mappings();
         self.session.with_socket(ControlSocket::finish_sending);
-        self.session.context.reactor.completions.wake();
+        self.session.context.reactor.completions().wake();
         // Neither `close` returns this, and the queue's poster may never look.
         let warn = || {
             if is_cut_short {
@@ -66,6 +66,7 @@ impl PeerState {
         };
         // The cut-off must follow even if a log subscriber panics.
         always_followed_by(warn, || self.session.apply(Event::Fenced));
+        self.session.context.news().wake();
     }
 
     /// Lets go of everything, once the node's threads have stopped.

@@ -56,6 +56,7 @@ impl Progress {
             tracing::error!("the progress thread panicked, so the node is aborted");
             self.core.abort();
         }
+        self.core.context.reactor.wake_all_tasks();
         // A child between its fork and its exec may hold a copy, which must not keep the port.
         self.listeners.iter().for_each(|(_, listener)| drop(listener.shutdown(std::net::Shutdown::Both)));
     }
@@ -80,6 +81,7 @@ impl Progress {
         for peer in self.core.peers() {
             peer.session.tick(elapsed, period);
             peer.data_sockets.close_stale();
+            peer.exports.unmap_dead_regions();
         }
         let mut peers = lock(&self.core.peers);
         peers.shortest_tick = peers.live.values().map(|peer| peer.session.tick_period()).min();

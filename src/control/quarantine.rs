@@ -24,6 +24,10 @@ impl Quarantine {
         let is_over = Arc::<AtomicBool>::default();
         (Arc::new(Self { context: context.clone(), entry: Some(entry), is_over: is_over.clone() }), is_over)
     }
+
+    pub fn entry(&self) -> &Entry {
+        self.entry.as_ref().expect("only the drop takes it")
+    }
 }
 
 impl Drop for Quarantine {
@@ -35,6 +39,6 @@ impl Drop for Quarantine {
         }
         // When the node stops, quarantines end with no proof that the peers have.
         self.is_over.store(self.context.reactor.check().is_ok(), SeqCst);
-        self.context.news.wake();
+        self.context.news().wake();
     }
 }

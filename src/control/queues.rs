@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::Session;
 use super::drain::Drain;
 use super::message::{Closing, Message};
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::protocol::notice::SendAccount;
 use crate::protocol::{QueueState, Stats};
 use crate::registry::Entry;
 use crate::sys::{BiasedLock, Visitor, lock};
@@ -43,12 +44,14 @@ impl OpenQueue {
 pub(crate) struct Queues {
     session: Arc<Session>,
     table: Mutex<Table>,
+    pub notice_credit: SendAccount,
 }
 
 #[derive(Default)]
 struct Table {
     listed: HashMap<u64, Listed>,
     spare: Vec<OpenQueue>,
+    draining_spares: usize,
     /// The counts of the queues that are no longer listed.
     past: Stats,
     /// What waits for the next drain of all queues.
@@ -58,6 +61,8 @@ struct Table {
 struct Listed {
     state: Visitor<QueueState>,
     reader_gone: Arc<AtomicBool>,
+    /// For a channel, the counter on whose event count its sender waits.
+    credit_slot: Option<u32>,
 }
 
 pub(crate) fn queue_closed() -> Error {
@@ -66,15 +71,17 @@ pub(crate) fn queue_closed() -> Error {
 
 impl Queues {
     pub(super) fn new(session: &Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { session: session.clone(), table: Mutex::default() })
+        Arc::new(Self { session: session.clone(), table: Mutex::default(), notice_credit: SendAccount::default() })
     }
 
     /// Lists a new queue, which has no path yet.
-    pub(super) fn add(&self) -> OpenQueue {
+    pub(super) fn add(&self, credit_slot: Option<u32>) -> OpenQueue {
         let id = self.session.next_id();
         let state = BiasedLock::new(QueueState::new(self.session.token, self.session.user));
         let reader_gone = Arc::<AtomicBool>::default();
-        lock(&self.table).listed.insert(id, Listed { state: state.visitor(), reader_gone: reader_gone.clone() });
+        lock(&self.table)
+            .listed
+            .insert(id, Listed { state: state.visitor(), reader_gone: reader_gone.clone(), credit_slot });
         OpenQueue { state, domain: None, scratch: None, id, reader_gone }
     }
 
@@ -87,7 +94,7 @@ impl Queues {
     /// it.
     fn stop_inside(&self, state: &mut QueueState, id: u64, error: Error, how: Closing) {
         if state.stop(error) {
-            self.session.send(&Message::CloseQueue { queue: id, how });
+            self.session.send(&Message::CloseQueue { queue: id, how, notice_cost: state.notice_cost() });
         }
     }
 
@@ -101,7 +108,7 @@ impl Queues {
             let is_done = drain.is_done(&queues.session);
             if is_done {
                 state.visit(|state| queues.stop_inside(state, id, queue_closed(), how));
-                queues.session.context.reactor.completions.wake();
+                queues.session.context.reactor.completions().wake();
             }
             is_done
         });
@@ -129,8 +136,31 @@ impl Queues {
         table.past.add(stats);
     }
 
-    pub fn take_spare(&self) -> Option<OpenQueue> {
-        lock(&self.table).spare.pop()
+    /// A queue that no other call is using, if there is one. It first waits for what cancelled calls have left in
+    /// flight, which would otherwise overwrite the work of this one.
+    pub async fn take_spare(&self) -> Result<Option<OpenQueue>> {
+        let session = &self.session;
+        let take = || {
+            session.check()?;
+            let mut table = lock(&self.table);
+            Ok((table.draining_spares == 0).then(|| table.spare.pop()))
+        };
+        session.context.until(|| format!("a cancelled transfer with {} to end", session.name()), take).await
+    }
+
+    /// Keeps the queue of a call that was cancelled, once all that it has posted has landed.
+    pub fn keep_spare_when_drained(self: &Arc<Self>, queue: OpenQueue) {
+        lock(&self.table).draining_spares += 1;
+        let queues = self.clone();
+        let mut drain = Drain::of(vec![queue.state.visitor()]);
+        let mut queue = Some(queue);
+        self.session.context.worker.repeat(move || {
+            let Some(queue) = queue.take_if(|_| drain.is_done(&queues.session)) else { return false };
+            queues.keep_spare(queue);
+            lock(&queues.table).draining_spares -= 1;
+            queues.session.context.news().wake();
+            true
+        });
     }
 
     /// Keeps a flushed queue for a later call, or closes it.
@@ -144,17 +174,25 @@ impl Queues {
         self.remove(&mut queue);
     }
 
-    /// Has the worker take a queue's own operation further, until all up to `sequence` has landed.
-    pub fn flush_in_background(&self, queue: &OpenQueue, sequence: u64) {
+    /// Has the worker take further what a queue's poster has left unfinished.
+    pub fn flush_in_background(&self, queue: &OpenQueue) {
         let session = self.session.clone();
-        let mut drain = Drain::up_to(queue.state.visitor(), sequence);
+        let mut drain = Drain::unattended(queue.state.visitor());
         self.session.context.worker.repeat(move || drain.is_done(&session));
     }
 
     pub(super) fn on_reader_gone(&self, id: u64) {
         if let Some(listed) = lock(&self.table).listed.get(&id) {
             listed.reader_gone.store(true, SeqCst);
+            if let Some(slot) = listed.credit_slot {
+                self.session.context.registry.table().event(slot).wake();
+            }
         }
+    }
+
+    pub(super) fn on_notice_credit(&self, cost: u64) {
+        self.notice_credit.refund(cost);
+        self.session.context.reactor.completions().wake();
     }
 
     pub fn stats(&self) -> Stats {

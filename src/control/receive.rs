@@ -23,6 +23,7 @@ pub(super) fn receive(core: &Arc<Core>, peer: &Arc<PeerState>) {
     if let Some(Ok(true)) = outcome {
         session.apply(Event::Heard);
     }
+    let is_news = matches!(outcome, Some(Err(_))) || messages.iter().any(|(message, _)| is_news(message));
     for message in messages {
         if !session.has_ended() {
             handle(core, peer, message);
@@ -33,7 +34,15 @@ pub(super) fn receive(core: &Arc<Core>, peer: &Arc<PeerState>) {
     if let Some(Err(cause)) = outcome {
         on_failure(peer, &cause);
     }
-    core.context.news.wake();
+    if is_news {
+        core.context.news().wake();
+    }
+}
+
+/// Whether a message can end a wait on the control plane. Those that come all the time must not disturb idle waits.
+fn is_news(message: &Message) -> bool {
+    use Message::{Call, Doorbell, NoticeCredit, Ping, Revoke, Revoked};
+    !matches!(message, Ping | Doorbell | NoticeCredit(_) | Call { .. } | Revoke { .. } | Revoked { .. })
 }
 
 fn on_failure(peer: &Arc<PeerState>, cause: &io::Error) {
@@ -62,7 +71,8 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
                 lock(&core.peers).arrivals.push_back(peer.clone());
             }
         }
-        Message::Ping => {}
+        // Each turn of this thread wakes the tasks that are due.
+        Message::Ping | Message::Doorbell => {}
         Message::Delivering => session.apply(Event::HeardDelivering),
         Message::Goodbye => session.apply(Event::HeardGoodbye),
         Message::Abandon(mut reason) => {
@@ -72,9 +82,11 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
         Message::Call { id, request } => requests::serve(core, peer, id, request, descriptor),
         Message::Reply { id, reply } => session.on_reply(id, reply, descriptor),
         Message::Published => peer.imports.on_published(),
-        Message::Revoke { segment } => on_revoke(peer, segment),
+        Message::Revoke { segment, keep_mapped } => on_revoke(peer, segment, keep_mapped),
+        Message::Unmap { region } => peer.imports.unmap(region),
+        Message::NoticeCredit(cost) => peer.queues.on_notice_credit(cost),
         Message::Revoked { segment } => peer.exports.on_revoked(segment),
-        Message::CloseQueue { queue, how } => on_close_queue(peer, queue, how),
+        Message::CloseQueue { queue, how, notice_cost } => on_close_queue(peer, queue, how, notice_cost),
         Message::ReaderGone { queue } => peer.queues.on_reader_gone(queue),
         Message::Job { label, news } => core.jobs.receive(peer, label, news),
         Message::Hello(_) | Message::Welcome(_) | Message::Duplicate | Message::Attach { .. } | Message::Attached => {
@@ -84,7 +96,10 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
 }
 
 /// Acknowledges once nothing of ours can touch that segment any more.
-fn on_revoke(peer: &PeerState, segment: u64) {
+fn on_revoke(peer: &PeerState, segment: u64, keep_mapped: Option<u64>) {
+    if let Some(region) = keep_mapped {
+        peer.imports.keep_mapped(region);
+    }
     let Some(target) = peer.imports.revoke(segment) else {
         return peer.session.send(&Message::Revoked { segment });
     };
@@ -95,13 +110,13 @@ fn on_revoke(peer: &PeerState, segment: u64) {
     }));
 }
 
-fn on_close_queue(peer: &Arc<PeerState>, queue: u64, how: Closing) {
+fn on_close_queue(peer: &Arc<PeerState>, queue: u64, how: Closing, notice_cost: u64) {
     // The call that opens it may still be with the worker, and may end while we close.
     let may_be_opening = Arc::strong_count(&peer.slow_calls) > 1;
     // At once, because a later acknowledgement counts on it.
-    peer.endpoints.close(queue, how, &peer.mailboxes);
+    peer.endpoints.close(queue, how, notice_cost, &peer.mailboxes);
     if may_be_opening {
         let later = peer.clone();
-        peer.session.context.worker.run(move || later.endpoints.close(queue, how, &later.mailboxes));
+        peer.session.context.worker.run(move || later.endpoints.close(queue, how, 0, &later.mailboxes));
     }
 }

@@ -56,11 +56,13 @@ fn answer(core: &Core, peer: &PeerState, request: Request, descriptor: Option<Ow
         }
         Request::Open { queue, proposal, socket, ring } => {
             let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;
-            let Some(spec) = ring else { return peer.endpoints.open_queue(queue, &proposal, socket) };
+            let Some(spec) = ring else {
+                return peer.endpoints.open_queue(queue, &proposal, socket, core.notices.for_queue(&peer.session));
+            };
             let opened = peer.endpoints.open_channel(queue, &proposal, socket, spec, &peer.mailboxes)?;
             core.jobs.discard_unwanted(peer, spec.tag, spec.scope);
             context.event_of(spec.role).wake();
-            context.news.wake();
+            context.news().wake();
             return Ok(opened);
         }
     };

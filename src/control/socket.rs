@@ -177,7 +177,8 @@ mod tests {
     fn a_peer_that_leaves_512_descriptors_unread_is_clogged() {
         let (near, _far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
-        let (socket, reactor) = (Socket::received(near.into()).unwrap(), Reactor::new(Duration::MAX).unwrap());
+        let socket = Socket::received(near.into()).unwrap();
+        let reactor = Reactor::new(Duration::MAX, crate::registry::CounterAllocator::new().unwrap()).unwrap();
         let mut wire = ControlSocket::new(socket, None, reactor.clone(), new_token());
         while wire.unsent.is_empty() {
             wire.send(&Message::Ping, None);

@@ -13,16 +13,16 @@ use crate::config::{Config, Settings, Transport};
 use crate::error::{Error, Result};
 use crate::reactor::Reactor;
 use crate::registry::Registry;
-use crate::sys::{Deadline, EventCount, random};
+use crate::sys::{Deadline, random};
 use crate::transport::Transports;
 
 pub(crate) fn start(listen: &str, config: &Config) -> Result<Arc<Core>> {
     let settings = Arc::new(Settings::new(config)?);
     let secret = secret::load(settings.config.secret.as_deref())?;
-    let reactor = Reactor::new(settings.timeout)?;
     let registry = Arc::new(Registry::new()?);
+    let reactor = Reactor::new(settings.timeout, registry.counters.clone())?;
     let transports = Transports::new(&settings, &reactor, &registry)?;
-    let (tcp_listener, bound) = listener::bind(listen, &Deadline::after(settings.timeout))?;
+    let (tcp_listener, bound) = listener::bind(listen, &reactor, &Deadline::after(settings.timeout))?;
     let identity = Identity {
         id: u64::from_ne_bytes(random()?),
         address: address::advertised(bound, &settings)?,
@@ -51,7 +51,6 @@ pub(crate) fn start(listen: &str, config: &Config) -> Result<Arc<Core>> {
         registry,
         reactor,
         transports,
-        news: EventCount::default(),
         worker,
         secret,
         bound,

@@ -11,6 +11,7 @@ use super::session::{Connection, Event};
 use super::{Core, PeerState, lifecycle, start};
 use crate::config::{Config, Transport};
 use crate::error::Error;
+use crate::sys::task::block_on;
 use crate::sys::{Socket, lock, within};
 use crate::transport::Proposal;
 
@@ -34,7 +35,7 @@ impl Fixture {
     }
 
     fn is_cut_off_soon(&self) -> bool {
-        within(Duration::from_secs(20), || self.peer.session.close()).is_ok()
+        within(Duration::from_secs(20), || block_on(self.peer.session.close())).is_ok()
     }
 }
 
@@ -88,7 +89,7 @@ fn a_session_ends_though_its_last_message_fails_and_the_log_panics() {
 fn a_peer_is_cut_off_though_the_warning_of_its_fence_panics() {
     let fixture = Fixture::new();
     let (peer, error) = (&fixture.peer, Error::Closed("a test".into()));
-    let mut queue = peer.queues.add();
+    let mut queue = peer.queues.add(None);
     queue.state.enter(|state| state.note_store(1));
     // The duties are left undone, so that this thread is the one to fence.
     for event in [Event::Abandon { error, reason: String::new() }, Event::StoppedServing] {

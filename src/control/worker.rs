@@ -1,8 +1,12 @@
 //! The thread for work that may block: registering memory, visiting queues, running users' destructors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::task::Wake;
 use std::time::Duration;
+
+use crate::reactor::{Reactor, Token, new_token};
 
 /// Work that is called again, after a pause, until it returns true.
 type Task = Box<dyn FnMut() -> bool + Send>;
@@ -12,13 +16,26 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// The handle to a node's worker thread. Its tasks may block for a while, but none may wait for a peer: such a task
 /// returns false, and is called again later.
-pub(super) struct Worker(Sender<Option<Task>>);
+pub(super) struct Worker {
+    inbox: Arc<Inbox>,
+    /// Its name among the reactor's tasks.
+    token: Token,
+}
+
+struct Inbox(Sender<Option<Task>>);
+
+impl Wake for Inbox {
+    /// Any new task has the unfinished ones called again.
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(Some(Box::new(|| true)));
+    }
+}
 
 impl Worker {
     /// The handle, and the body of the thread.
     pub fn new() -> (Self, impl FnOnce() + Send) {
         let (sender, receiver) = channel();
-        (Self(sender), move || work(&receiver))
+        (Self { inbox: Arc::new(Inbox(sender)), token: new_token() }, move || work(&receiver))
     }
 
     /// Jobs run in the order given.
@@ -34,12 +51,17 @@ impl Worker {
 
     pub fn repeat(&self, task: impl FnMut() -> bool + Send + 'static) {
         // After the thread has ended there is nothing left for the task to act on.
-        let _ = self.0.send(Some(Box::new(task)));
+        let _ = self.inbox.0.send(Some(Box::new(task)));
+    }
+
+    /// Ends the current pause as soon as some operation may have got further.
+    pub fn wake_at_next_completion(&self, reactor: &Reactor) {
+        reactor.list(self.token, &self.inbox.clone().into(), Some(reactor.completions()), None);
     }
 
     /// Ends the thread after the jobs given so far.
     pub fn stop(&self) {
-        let _ = self.0.send(None);
+        let _ = self.inbox.0.send(None);
     }
 }
 

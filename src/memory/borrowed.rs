@@ -1,7 +1,6 @@
 //! Memory that another thread may use later: either owned, or borrowed for the length of a call.
 
-use std::cell::OnceCell;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{Extent, Span, SpanMut};
 use crate::sys::lock;
@@ -30,14 +29,14 @@ pub(crate) struct BorrowedBuffer {
 pub(crate) struct Borrow<'a> {
     readable: Span<'a>,
     writable: Option<SpanMut<'a>>,
-    lent: OnceCell<BorrowedBuffer>,
+    lent: OnceLock<BorrowedBuffer>,
 }
 
 impl<'a> Borrow<'a> {
     /// `body` gets only a reference, so it cannot keep the destructor from running.
     #[inline]
     pub fn scope<R>(readable: Span<'a>, writable: Option<SpanMut<'a>>, body: impl FnOnce(&Self) -> R) -> R {
-        body(&Self { readable, writable, lent: OnceCell::new() })
+        body(&Self { readable, writable, lent: OnceLock::new() })
     }
 
     pub fn lend(&self, lender: &Lender) -> BorrowedBuffer {

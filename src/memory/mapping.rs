@@ -12,8 +12,8 @@ use rustix::process::{Resource, getrlimit};
 use super::available::refuse_more_than_is_free;
 use super::pages::{HUGE_PAGE, Pages};
 use crate::error::{Error, Result, bytes};
-use crate::sys::EventCount;
 use crate::sys::fork::Epoch;
+use crate::sys::{Doorbell, EventCount};
 
 /// `MADV_COLLAPSE`, which the `libc` crate has for glibc alone.
 const COLLAPSE: i32 = 25;
@@ -193,6 +193,12 @@ impl Mapping {
     #[inline]
     pub fn event(&self, index: usize) -> &EventCount {
         // SAFETY: an `EventCount` is a transparent `AtomicU32`, which fits in the word and needs less alignment.
+        unsafe { &*std::ptr::from_ref(&self.words()[index]).cast() }
+    }
+
+    /// As [`event`](Self::event), for a doorbell.
+    pub fn doorbell(&self, index: usize) -> &Doorbell {
+        // SAFETY: a `Doorbell` is a transparent `AtomicU32` too.
         unsafe { &*std::ptr::from_ref(&self.words()[index]).cast() }
     }
 }

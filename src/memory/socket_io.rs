@@ -1,10 +1,14 @@
 //! Moving bytes straight between a socket and spans.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 
 use super::{Span, SpanMut};
 use crate::sys::Socket;
+
+/// The most spans that one system call takes.
+const MAX_SPANS: usize = libc::UIO_MAXIOV as usize;
 
 impl Socket {
     /// Sends as much of the two spans as fits now.
@@ -22,6 +26,25 @@ impl Socket {
             message.msg_iovlen = 2;
             libc::sendmsg(self.as_raw_fd(), &message, flags)
         })
+    }
+
+    /// Sends as much of the first spans as fits now. It gives the bytes that it offered, and those that went.
+    pub fn send_vectored<'a>(&self, spans: impl Iterator<Item = Span<'a>>) -> io::Result<(usize, usize)> {
+        // SAFETY: the kernel only reads the spans.
+        let (offered, result) = with_message(spans, |message| unsafe {
+            libc::sendmsg(self.as_raw_fd(), message, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT)
+        });
+        Ok((offered, counted(result)?))
+    }
+
+    /// Receives what has arrived into the first spans, which are not empty. It gives their bytes, and those that came.
+    pub fn receive_vectored<'a>(&self, spans: impl Iterator<Item = SpanMut<'a>>) -> io::Result<(usize, usize)> {
+        // SAFETY: the spans are writable.
+        let receive = |message: &mut _| unsafe { libc::recvmsg(self.as_raw_fd(), message, libc::MSG_DONTWAIT) };
+        match with_message(spans.map(SpanMut::as_span), receive) {
+            (_, 0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            (offered, result) => Ok((offered, counted(result)?)),
+        }
     }
 
     /// Sends a step of a handshake, for which a new socket always has room.
@@ -47,6 +70,25 @@ impl Socket {
             result => counted(result),
         }
     }
+}
+
+/// Makes `call` with a message of as many of `spans` as one takes. It gives their bytes, and the call's result.
+fn with_message<'a>(
+    spans: impl Iterator<Item = Span<'a>>,
+    call: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> (usize, isize) {
+    let mut parts = [const { MaybeUninit::<libc::iovec>::uninit() }; MAX_SPANS];
+    let (mut count, mut bytes) = (0usize, 0);
+    for (part, span) in parts.iter_mut().zip(spans) {
+        part.write(libc::iovec { iov_base: span.ptr() as *mut _, iov_len: span.len() });
+        count += 1;
+        bytes += span.len();
+    }
+    // SAFETY: an all-zero `msghdr` is valid.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = parts.as_mut_ptr().cast();
+    message.msg_iovlen = count as _;
+    (bytes, call(&mut message))
 }
 
 /// The bytes that a call moved, which are none if it would have blocked.

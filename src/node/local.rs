@@ -13,6 +13,8 @@ use crate::registry::{Element, Entry};
 pub(super) struct Range {
     pub start: usize,
     pub end: usize,
+    /// The length of the slice that it was cut from, if it does not lie inside that. Otherwise there is no limit.
+    pub limit: usize,
 }
 
 impl Range {
@@ -28,7 +30,30 @@ impl Range {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => len,
         };
-        Self { start, end }
+        Self::of(start, end)
+    }
+
+    #[inline(always)]
+    pub fn of(start: usize, end: usize) -> Self {
+        Self { start, end, limit: usize::MAX }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.end.saturating_sub(self.start)
+    }
+
+    /// A part of this range, of a segment of `bytes`. If either is out of bounds, so is the result.
+    #[inline]
+    pub fn slice<T>(self, bounds: impl RangeBounds<usize>, bytes: usize) -> Self {
+        let part = Self::new(bounds, self.len());
+        if self.within::<T>(bytes).is_none() {
+            self
+        } else if part.start <= part.end && part.end <= self.len() {
+            Self::of(self.start + part.start, self.start + part.end)
+        } else {
+            Self { limit: self.len(), ..part }
+        }
     }
 
     /// The offset and the length in bytes, if the range lies within `bytes`.
@@ -39,13 +64,13 @@ impl Range {
 
     #[inline(always)]
     pub fn within<T>(self, bytes: usize) -> Option<(usize, usize)> {
-        let is_inside = self.start <= self.end && self.end <= bytes / size_of::<T>();
+        let is_inside = self.start <= self.end && self.end <= self.limit.min(bytes / size_of::<T>());
         is_inside.then(|| (self.start * size_of::<T>(), (self.end - self.start) * size_of::<T>()))
     }
 
     #[cold]
     fn out_of_bounds(self, name: &str, len: usize) -> Error {
-        Error::OutOfBounds { name: name.into(), start: self.start, end: self.end, len }
+        Error::OutOfBounds { name: name.into(), start: self.start, end: self.end, len: len.min(self.limit) }
     }
 }
 
@@ -61,12 +86,18 @@ impl<'a, T: Element> Slice<'a, T> {
     /// The number of elements in its range.
     #[inline]
     pub fn len(&self) -> usize {
-        self.range.end.saturating_sub(self.range.start)
+        self.range.len()
     }
 
     /// Whether its range is empty.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// A part of this part, counted from its start.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        Self { range: self.range.slice::<T>(range, self.entry.extent.len()), ..*self }
     }
 
     /// Where it starts, if its range is in bounds.
@@ -96,7 +127,7 @@ impl<'a, T: Element> Slice<'a, T> {
     #[inline(always)]
     fn inner(&self, offset: usize, bytes: usize) -> Result<(usize, usize)> {
         self.entry.epoch.check()?;
-        let range = Range { start: offset, end: offset.saturating_add(bytes / size_of::<T>()) };
+        let range = Range::of(offset, offset.saturating_add(bytes / size_of::<T>()));
         range.in_bytes::<T>(&self.entry.name, self.span()?.len())
     }
 
@@ -165,7 +196,7 @@ pub(super) mod sealed {
         pub(crate) entry: Option<&'a Entry>,
     }
 
-    pub trait Source<'a, T>: Copy {
+    pub trait Source<'a, T>: Copy + Send + Sync {
         fn readable(self) -> Result<Local<'a, Span<'a>>>;
 
         /// As `readable`. An error on the way would keep the span in memory, and hide a constant length.
@@ -180,7 +211,7 @@ pub(super) mod sealed {
         }
     }
 
-    pub trait Destination<'a, T> {
+    pub trait Destination<'a, T>: Send {
         fn writable(self) -> Result<Local<'a, SpanMut<'a>>>;
     }
 }
@@ -216,14 +247,15 @@ impl<'a, T: Element> sealed::Source<'a, T> for Slice<'a, T> {
 
     #[inline(always)]
     fn readable_now(self) -> Option<Local<'a, Span<'a>>> {
-        let Range { start, end } = self.range;
-        Some(Local { span: self.entry.extent.span().elements::<T>(start, end)?, entry: Some(self.entry) })
+        let Range { start, end, limit } = self.range;
+        let span = self.entry.extent.span().elements::<T>(start, end).filter(|_| end <= limit)?;
+        Some(Local { span, entry: Some(self.entry) })
     }
 
     #[inline(always)]
     fn rebuilt(self) -> Self {
-        let Self { entry, range: Range { start, end }, element } = self;
-        Self { entry, range: Range { start, end }, element }
+        let Self { entry, range: Range { start, end, limit }, element } = self;
+        Self { entry, range: Range { start, end, limit }, element }
     }
 }
 

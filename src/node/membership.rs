@@ -14,6 +14,7 @@ use crate::control::message::PartId;
 pub(crate) use crate::control::message::{Loss, Role};
 use crate::control::{self, Callee, Core, PeerState};
 use crate::error::{Error, Result};
+use crate::sys::task::block_on;
 use crate::sys::{Deadline, detached, lock, thread};
 
 /// How long a job that ends may take to tell the ranks that may never have made it, and how many it tells at once.
@@ -94,12 +95,12 @@ fn reach(core: &Arc<Core>, job: &JobState, rank: usize) -> Result<Arc<PeerState>
     core.context.check_running()?;
     let connected = match job.peer(rank) {
         Some(state) if !state.session.is_open() => return Ok(state),
-        _ => control::connect(core, &job.addresses[rank], Callee::Known),
+        _ => block_on(control::connect(core, &job.addresses[rank], Callee::Known)),
     };
     match (connected, job.peer(rank)) {
         (Ok(_) | Err(Error::PeerLost { .. }), Some(state)) if !state.session.is_open() => Ok(state),
         (Ok(ended), None) if !ended.session.is_open() => {
-            match control::connect(core, &job.addresses[rank], Callee::Present) {
+            match block_on(control::connect(core, &job.addresses[rank], Callee::Present)) {
                 // Its messages can still be read.
                 Err(Error::PeerLost { .. }) => Ok(ended),
                 anew => anew,
@@ -125,8 +126,9 @@ pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
         });
     }
     let unheard = core.jobs.end(job, ending);
+    core.context.news().wake();
     if may_be_missed {
-        in_parallel(unheard, deadline, |state| state.imports.look_up(&[], false).map(drop));
+        in_parallel(unheard, deadline, |state| block_on(state.imports.look_up(&[], false)).map(drop));
     }
 }
 

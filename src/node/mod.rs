@@ -6,14 +6,15 @@ pub(crate) mod membership;
 #[cfg(doctest)]
 mod misuse;
 mod named;
+mod notice;
 mod options;
 mod peer;
 mod peer_handle;
 mod pool;
 mod queue;
-mod queue_handle;
 mod remote;
 mod segment;
+pub(crate) mod steps;
 mod tensor;
 
 use std::fmt;
@@ -21,11 +22,12 @@ use std::sync::Arc;
 
 pub use channel::{Duplex, ReadGuard, Receiver, Sender, WriteGuard};
 pub use local::{Destination, RawSlice, Slice, Source};
+pub use notice::Notice;
 pub use options::Options;
 pub use peer::Peer;
 use peer_handle::PeerHandle;
 pub use pool::{Pool, Rejected, Release};
-pub use queue::{Queue, Ticket};
+pub use queue::{BlockIndex, Queue, Ticket};
 pub use remote::{RemoteSegment, RemoteSlice};
 pub use segment::Segment;
 pub use tensor::Tensor;
@@ -36,6 +38,7 @@ use crate::control::message::Role;
 use crate::control::{self, Callee, Core, PeerState};
 use crate::error::Result;
 use crate::sys::Deadline;
+use crate::sys::task::{Background, block_on};
 
 /// Keeps a node open, or a job on it. The node's own threads hold the core but not this, so the last user's handle
 /// ends it.
@@ -133,7 +136,12 @@ impl Node {
     ///
     /// Two nodes share one connection, whichever of them dials and however often.
     pub fn connect(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, Callee::Awaited).map(|state| self.peer(state))
+        block_on(self.connect_async(address))
+    }
+
+    /// [`connect`](Self::connect) as a future.
+    pub async fn connect_async(&self, address: &str) -> Result<Peer> {
+        control::connect(self.core(), address, Callee::Awaited).await.map(|state| self.peer(state))
     }
 
     /// Connects to a node that is known to have been up, so a refusal is [`PeerLost`](crate::Error::PeerLost) at once.
@@ -141,12 +149,22 @@ impl Node {
     /// If that node dialled this one and has left since, it is returned all the same, so that its messages can be
     /// read. `address` is its [`address`](Self::address), and may end in `#` and its [`id`](Self::id) in hexadecimal.
     pub fn connect_known(&self, address: &str) -> Result<Peer> {
-        control::connect(self.core(), address, Callee::Known).map(|state| self.peer(state))
+        block_on(self.connect_known_async(address))
+    }
+
+    /// [`connect_known`](Self::connect_known) as a future.
+    pub async fn connect_known_async(&self, address: &str) -> Result<Peer> {
+        control::connect(self.core(), address, Callee::Known).await.map(|state| self.peer(state))
     }
 
     /// Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.
     pub fn accept(&self) -> Result<Peer> {
-        self.core().context.wait(|| format!("a peer to connect to {}", self.address()), || self.try_accept())
+        block_on(self.accept_async())
+    }
+
+    /// [`accept`](Self::accept) as a future.
+    pub async fn accept_async(&self) -> Result<Peer> {
+        self.core().context.until(|| format!("a peer to connect to {}", self.address()), || self.try_accept()).await
     }
 
     /// As [`accept`](Self::accept), without waiting.
@@ -182,6 +200,19 @@ impl Node {
         self.core().settle();
         self.core().close();
     }
+
+    /// [`close`](Self::close) as a future, on a thread of its own. From its first poll on, the node closes whether or
+    /// not it is dropped. Await it before a task drops the node's last handle, which would close it and block.
+    pub async fn close_async(&self) {
+        if !self.core().context.reactor.epoch.is_current() {
+            return;
+        }
+        let node = self.clone();
+        match Background::start("farwrite-close", move || node.close()) {
+            Ok(closed) => closed.await,
+            Err(_) => self.close(),
+        }
+    }
 }
 
 #[cfg(feature = "train")]
@@ -209,6 +240,11 @@ impl Node {
             })?;
         }
         Ok(value.expect("the wait ended on a value"))
+    }
+
+    /// Its services, for a call whose result comes from another thread. They do not keep the node open.
+    pub(crate) fn context(&self) -> &Arc<control::Context> {
+        &self.core().context
     }
 
     pub(crate) fn wake(&self, role: Role) {

@@ -9,6 +9,7 @@ use crate::control::Session;
 use crate::error::Result;
 use crate::protocol::Stats;
 use crate::registry::{Byte, DType, Element};
+use crate::sys::task::block_on;
 use crate::transport::Route;
 
 /// The connection to another node, or to this one. Clones share it, and it stays open when they are dropped.
@@ -70,29 +71,62 @@ impl Peer {
 
     /// Its segment of this name. Waits until the name is published.
     pub fn segment<T: Element>(&self, name: &str) -> Result<RemoteSegment<T>> {
-        RemoteSegment::new(self.handle.state.imports.wait_for_name(name)?)
+        block_on(self.segment_async(name))
+    }
+
+    /// [`segment`](Self::segment) as a future.
+    pub async fn segment_async<T: Element>(&self, name: &str) -> Result<RemoteSegment<T>> {
+        RemoteSegment::new(self.handle.state.imports.wait_for_name(name).await?)
     }
 
     /// Its segment of this name, if it has one now.
     #[doc(alias = "RdmaMemPool::Find")]
     pub fn find<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
-        self.handle.state.imports.look_up(&[name], false)?.pop().flatten().map(RemoteSegment::new).transpose()
+        block_on(self.find_async(name))
+    }
+
+    /// [`find`](Self::find) as a future.
+    pub async fn find_async<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
+        self.handle.state.imports.look_up(&[name], false).await?.pop().flatten().map(RemoteSegment::new).transpose()
     }
 
     /// As [`find`](Self::find) for each name, with one round trip for every 2,048 that were not looked up before.
     pub fn find_all<T: Element>(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<RemoteSegment<T>>>> {
-        let targets = self.handle.state.imports.resolve(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
-        targets.into_iter().map(|target| target.map(RemoteSegment::new).transpose()).collect()
+        block_on(self.find_all_async(names))
+    }
+
+    /// [`find_all`](Self::find_all) as a future.
+    pub fn find_all_async<T: Element>(
+        &self,
+        names: &[impl AsRef<str>],
+    ) -> impl Future<Output = Result<Vec<Option<RemoteSegment<T>>>>> + Send {
+        let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
+        async move {
+            let targets = self.handle.state.imports.resolve(&names).await?;
+            targets.into_iter().map(|target| target.map(RemoteSegment::new).transpose()).collect()
+        }
     }
 
     /// The names that it has published, oldest first.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.handle.state.imports.names()
+        block_on(self.names_async())
+    }
+
+    /// [`names`](Self::names) as a future.
+    pub async fn names_async(&self) -> Result<Vec<String>> {
+        self.handle.state.imports.names().await
     }
 
     /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket.
     pub fn queue(&self) -> Result<Queue> {
-        Queue::new(&self.handle)
+        block_on(Queue::new(&self.handle))
+    }
+
+    /// [`queue`](Self::queue) as a future.
+    pub async fn queue_async(&self) -> Result<Queue> {
+        let mut queue = Queue::new(&self.handle).await?;
+        queue.in_task();
+        Ok(queue)
     }
 
     /// Writes tensors to its segments of the same names, notifies `(name, counter)` after all of them, and flushes.
@@ -116,13 +150,35 @@ impl Peer {
         notify: Option<(&str, u32)>,
     ) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::push(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors, notify)
+        block_on(named::push(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors, notify))
+    }
+
+    /// [`push`](Self::push) as a future.
+    ///
+    /// If it is dropped, what it has posted goes on, and lands before anything of a later push or pull. It notifies only
+    /// if it had posted every tensor.
+    pub fn push_async<'a, N: AsRef<str>>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, Tensor<'a>)>,
+        notify: Option<(&str, u32)>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let (names, tensors) = with_own_names(tensors);
+        async move { named::push(&self.handle.state, names.iter().map(String::as_str).collect(), tensors, notify).await }
     }
 
     /// Fills tensors, made with [`Tensor::new_mut`], from its segments of the same names. Checks as `push` does.
     pub fn pull<'a, N: AsRef<str>>(&self, tensors: impl IntoIterator<Item = (N, Tensor<'a>)>) -> Result<()> {
         let (names, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        named::pull(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors)
+        block_on(named::pull(&self.handle.state, names.iter().map(AsRef::as_ref).collect(), tensors))
+    }
+
+    /// [`pull`](Self::pull) as a future. If it is dropped, reads into segments go on, and plain memory is left alone.
+    pub fn pull_async<'a, N: AsRef<str>>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, Tensor<'a>)>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let (names, tensors) = with_own_names(tensors);
+        async move { named::pull(&self.handle.state, names.iter().map(String::as_str).collect(), tensors).await }
     }
 
     /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements.
@@ -130,7 +186,12 @@ impl Peer {
     /// It does not wait for the peer's `connect_rx`. Tags from 2⁶³ up are used by jobs, groups and tables.
     #[doc(alias("GaspiEx::connectTx", "connectTx"))]
     pub fn connect_tx<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
-        Sender::connect(&self.handle, T::DTYPE, tag, capacity)
+        block_on(Sender::connect(&self.handle, T::DTYPE, tag, capacity))
+    }
+
+    /// [`connect_tx`](Self::connect_tx) as a future.
+    pub async fn connect_tx_async<T: Element>(&self, tag: u64, capacity: usize) -> Result<Sender<T>> {
+        Sender::connect_in_task(&self.handle, T::DTYPE, tag, capacity).await
     }
 
     /// Opens the receiving end of channel `tag`, and takes the oldest sender's messages that no receiver has taken.
@@ -148,9 +209,26 @@ impl Peer {
         Ok(Duplex { tx: destination.connect_tx(tag, capacity)?, rx })
     }
 
+    /// [`connect_to`](Self::connect_to) as a future.
+    pub async fn connect_to_async<T: Element>(
+        source: &Self,
+        destination: &Self,
+        tag: u64,
+        capacity: usize,
+    ) -> Result<Duplex<T>> {
+        // The receiver comes last, since dropping one would discard its messages.
+        let tx = destination.connect_tx_async(tag, capacity).await?;
+        Ok(Duplex { tx, rx: source.connect_rx(tag, capacity)? })
+    }
+
     /// As [`connect_tx`](Self::connect_tx) for `capacity` elements of a type known at run time, written as bytes.
     pub fn connect_tx_bytes(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Sender<Byte>> {
-        Sender::connect(&self.handle, dtype, tag, capacity)
+        block_on(Sender::connect(&self.handle, dtype, tag, capacity))
+    }
+
+    /// [`connect_tx_bytes`](Self::connect_tx_bytes) as a future.
+    pub async fn connect_tx_bytes_async(&self, tag: u64, capacity: usize, dtype: DType) -> Result<Sender<Byte>> {
+        Sender::connect_in_task(&self.handle, dtype, tag, capacity).await
     }
 
     /// As [`connect_rx`](Self::connect_rx) for `capacity` elements of a type known at run time, read as bytes.
@@ -162,7 +240,20 @@ impl Peer {
     ///
     /// It succeeds with a peer that has died too. To learn whether all has arrived, flush first.
     pub fn close(&self) -> Result<()> {
-        self.session().close()
+        block_on(self.close_async())
+    }
+
+    /// [`close`](Self::close) as a future. From its first poll on, the connection closes whether or not it is dropped.
+    pub async fn close_async(&self) -> Result<()> {
+        self.session().close().await
+    }
+
+    /// Ends the connection at once, and every wait on it with [`Closed`](crate::Error::Closed). Nothing is delivered
+    /// first, the other peers are unaffected, and that node may be connected to again.
+    ///
+    /// This is no fence. A shm peer that is stopped may still write when it resumes, and holds up releases until then.
+    pub fn abort(&self) {
+        self.session().abort();
     }
 }
 
@@ -182,6 +273,12 @@ impl Peer {
     pub(crate) fn loss(&self, reason: &str) -> crate::Error {
         self.session().loss(reason)
     }
+}
+
+fn with_own_names<'a>(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, Tensor<'a>)>,
+) -> (Vec<String>, Vec<Tensor<'a>>) {
+    tensors.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor)).unzip()
 }
 
 impl PartialEq for Peer {

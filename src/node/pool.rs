@@ -9,7 +9,8 @@ use super::{Life, Options, Segment, Slice};
 use crate::control::{Context, Core};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Extent, RegionIndex};
-use crate::registry::{Element, Publication, check_name};
+use crate::registry::{Element, Entry, Publication, check_name};
+use crate::sys::task::block_on;
 
 /// A node's registered memory, keyed by variable name. Peers reach whatever is in it.
 ///
@@ -35,7 +36,7 @@ impl Pool {
     /// As [`alloc`](Self::alloc), with options.
     pub fn alloc_with<T: Element>(&self, name: &str, len: usize, options: Options) -> Result<Segment<T>> {
         let memory = |_: &RegionIndex| self.core().context.registry.alloc(len * size_of::<T>(), options.read_only);
-        self.publish(name, len, None, &options, options.wants_nic_atomics(), memory).map_err(|error| match error {
+        self.publish(name, len, None, &options, None, memory).map_err(|error| match error {
             Error::Exhausted(reason) => Error::Exhausted(format!("cannot publish {name:?}: {reason}")),
             error => error,
         })
@@ -61,12 +62,14 @@ impl Pool {
         let (len, address) = (values.len(), values.as_ptr().addr());
         let access = if options.read_only { Access::Owner } else { Access::Everyone };
         let memory = |_: &RegionIndex| Ok(Extent::adopt(std::mem::take(&mut values), access));
-        self.publish(name, len, Some(address), &options, options.wants_nic_atomics(), memory)
-            .map_err(|error| Rejected { error, values })
+        self.publish(name, len, Some(address), &options, None, memory).map_err(|error| Rejected { error, values })
     }
 
     /// Publishes a part of a segment under a name of its own, with its own counters: a tied weight, or one tensor of
     /// a flat buffer. Releasing either name leaves the other valid.
+    ///
+    /// An alias registers nothing, so it also serves as a fence for one request: give the request's writer its name,
+    /// and [release](Self::release) that to take the memory back.
     pub fn alias<T: Element>(&self, name: &str, part: Slice<'_, T>, options: Options) -> Result<Segment<T>> {
         let (parent, span) = (part.entry, part.span()?);
         if parent.meta.read_only && !options.read_only {
@@ -76,10 +79,8 @@ impl Pool {
             return Err(Error::InvalidArgument(format!("{:?} is in another node's pool", parent.name)));
         }
         let extent = parent.extent.narrow(span).expect("a slice lies in its segment");
-        // One word must not be reached by two mechanisms.
         let len = span.len() / size_of::<T>();
-        let nic_atomics = parent.atomic_unit.is_some();
-        self.publish(name, len, Some(extent.address()), &options, nic_atomics, |_| Ok(extent.clone()))
+        self.publish(name, len, Some(extent.address()), &options, Some(parent), |_| Ok(extent.clone()))
     }
 
     /// Publishes `len` elements at `address`, without copying them, and holds `keeper` for as long as it needs them.
@@ -110,7 +111,7 @@ impl Pool {
         let access = if options.read_only { Access::Nobody } else { Access::Everyone };
         // Shared here, so that an unused keeper is dropped after the registry's lock is.
         let keeper = Arc::new(keeper);
-        self.publish(name, len, Some(address.addr()), &options, options.wants_nic_atomics(), |regions| {
+        self.publish(name, len, Some(address.addr()), &options, None, |regions| {
             let within = regions.holding(address.addr(), bytes).filter(|region| region.access >= access && bytes > 0);
             let address = if bytes == 0 { std::ptr::dangling_mut::<u64>().cast() } else { address.cast() };
             // SAFETY: the caller vouches for the memory while the keeper lives.
@@ -124,7 +125,7 @@ impl Pool {
         len: usize,
         address: Option<usize>,
         options: &Options,
-        nic_atomics: bool,
+        parent: Option<&Entry>,
         memory: impl FnOnce(&RegionIndex) -> Result<Extent>,
     ) -> Result<Segment<T>> {
         let core = self.core();
@@ -135,8 +136,11 @@ impl Pool {
         if meta.bytes > 0 && address.is_some_and(|address| !address.is_multiple_of(alignment)) {
             return Err(Error::Misaligned { name: name.into(), offset: 0, alignment });
         }
+        // One word must not be reached by two mechanisms.
+        let nic_atomics = parent.map_or(options.wants_nic_atomics(), |parent| parent.atomic_unit.is_some());
         let atomic_unit = if nic_atomics { core.context.transports.atomic_unit()? } else { None };
-        let request = Publication { name, meta, any_shape: options.shape.is_none(), address, atomic_unit };
+        let any_shape = options.shape.is_none();
+        let request = Publication { name, meta, any_shape, address, atomic_unit, is_alias: parent.is_some() };
         let entry = core.context.registry.publish(request, memory)?;
         core.announce();
         Ok(Segment::new(entry, &core.context))
@@ -194,7 +198,12 @@ impl Release {
 
     /// Waits until it [is done](Self::is_done).
     pub fn wait(&self) -> Result<()> {
-        self.context.wait(|| format!("peers to let go of {:?}", self.name), || Ok(self.is_done().then_some(())))
+        block_on(self.wait_async())
+    }
+
+    /// [`wait`](Self::wait) as a future.
+    pub async fn wait_async(&self) -> Result<()> {
+        self.context.until(|| format!("peers to let go of {:?}", self.name), || Ok(self.is_done().then_some(()))).await
     }
 }
 

@@ -112,6 +112,25 @@ impl<'a, T> RemoteSlice<'a, T> {
     }
 }
 
+impl<T: Element> RemoteSlice<'_, T> {
+    /// The number of elements in its range.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether its range is empty.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A part of this part, counted from its start.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        Self::new(self.target, self.range.slice::<T>(range, self.target.meta.bytes))
+    }
+}
+
 #[cold]
 fn length_mismatch(target: &Target, from: usize, to: usize) -> Error {
     Error::LengthMismatch { name: target.name.to_string(), from, to }

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Span, SpanMut, heap};
 use crate::reactor::Wait;
 use crate::registry::{Atomic, DType, Element, Entry};
+use crate::sys::task::block_on;
 
 /// One named, typed, shaped entry of a [`Pool`](crate::Pool), with its notification counters.
 ///
@@ -144,18 +145,54 @@ impl<T: Element> Segment<T> {
     #[inline]
     fn wait_for_count(&self, peer: Option<&Peer>, id: u32, count: u64) -> Result<u64> {
         self.check_counter(id)?;
-        let counters = &self.entry.counters;
-        let what = || {
-            let from = peer.map(|peer| format!(" from {peer}")).unwrap_or_default();
-            format!("counter {id} of {:?} to reach {count}{from}; it is at {}", self.name(), counters.get(id))
+        let what = || self.describe_count(peer, id, count);
+        let poll = |last| self.poll(peer, last, || self.reached(id, count));
+        self.context.reactor.wait(Wait::Drive, self.entry.counters.event(), what, poll)
+    }
+
+    /// [`wait`](Self::wait) as a future.
+    pub async fn wait_async(&self, id: u32, count: u64) -> Result<u64> {
+        self.await_count(None, id, count).await
+    }
+
+    /// [`wait_from`](Self::wait_from) as a future.
+    pub async fn wait_from_async(&self, peer: &Peer, id: u32, count: u64) -> Result<u64> {
+        self.await_count(Some(peer), id, count).await
+    }
+
+    async fn await_count(&self, peer: Option<&Peer>, id: u32, count: u64) -> Result<u64> {
+        self.check_counter(id)?;
+        let what = || self.describe_count(peer, id, count);
+        let event = self.entry.counters.event();
+        let poll = |last| {
+            // The loss of another node's peer wakes none of this node's tasks.
+            if last && peer.is_some_and(|peer| !Arc::ptr_eq(&peer.session().context, &self.context)) {
+                self.context.reactor.retry_soon(event);
+            }
+            self.poll(peer, last, || self.reached(id, count))
         };
-        self.wait_until(peer, what, || Some(counters.get(id)).filter(|&value| value >= count))
+        self.context.reactor.until(Wait::Drive, event, what, poll).await
+    }
+
+    #[inline]
+    fn reached(&self, id: u32, count: u64) -> Option<u64> {
+        Some(self.entry.counters.get(id)).filter(|&value| value >= count)
+    }
+
+    fn describe_count(&self, peer: Option<&Peer>, id: u32, count: u64) -> String {
+        let from = peer.map(|peer| format!(" from {peer}")).unwrap_or_default();
+        format!("counter {id} of {:?} to reach {count}{from}; it is at {}", self.name(), self.entry.counters.get(id))
     }
 
     /// Waits until some counter in `ids` has reached its own entry of `counts`, and returns its id.
     ///
     /// Of several it gives the one that it gave longest ago, and of those the lowest, so that none starves.
     pub fn wait_any(&self, ids: Range<u32>, counts: &[u64]) -> Result<u32> {
+        block_on(self.wait_any_async(ids, counts))
+    }
+
+    /// [`wait_any`](Self::wait_any) as a future.
+    pub async fn wait_any_async(&self, ids: Range<u32>, counts: &[u64]) -> Result<u32> {
         if ids.is_empty() || ids.len() != counts.len() {
             let reason = format!("cannot wait for counters {ids:?} of {:?} with {} counts", self.name(), counts.len());
             return Err(Error::InvalidArgument(reason));
@@ -166,24 +203,24 @@ impl<T: Element> Segment<T> {
             let ready = ids.clone().zip(counts).filter(|&(id, &count)| counters.get(id) >= count);
             counters.take_turn(ready.map(|(id, _)| id))
         };
-        self.wait_until(None, || format!("any of counters {ids:?} of {:?}", self.name()), reached)
+        let what = || format!("any of counters {ids:?} of {:?}", self.name());
+        self.context.reactor.until(Wait::Drive, counters.event(), what, |last| self.poll(None, last, reached)).await
     }
 
+    /// One poll of a wait. The `last` before a sleep also looks for failures.
     #[inline]
-    fn wait_until<R>(&self, peer: Option<&Peer>, what: impl Fn() -> String, poll: impl Fn() -> Option<R>) -> Result<R> {
-        self.context.reactor.wait(Wait::Drive, self.entry.counters.event(), what, |last| {
-            if !last {
-                return Ok(poll());
-            }
-            let found = match peer {
-                Some(peer) => peer.session().unless_ended(&poll)?,
-                None => poll(),
-            };
-            if found.is_none() {
-                self.entry.check_live()?;
-            }
-            Ok(found)
-        })
+    fn poll<R>(&self, peer: Option<&Peer>, last: bool, look: impl Fn() -> Option<R>) -> Result<Option<R>> {
+        if !last {
+            return Ok(look());
+        }
+        let found = match peer {
+            Some(peer) => peer.session().unless_ended(&look)?,
+            None => look(),
+        };
+        if found.is_none() {
+            self.entry.check_live()?;
+        }
+        Ok(found)
     }
 
     /// The owner's form of [`Queue::fetch_add`](crate::Queue::fetch_add), which is atomic against its peers'.

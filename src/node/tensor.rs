@@ -137,6 +137,7 @@ impl fmt::Debug for Tensor<'_> {
 }
 
 /// The contiguous runs of a tensor, in row order, as byte offsets.
+#[derive(Clone)]
 pub(super) struct Walk {
     /// The length of every run. Of two walks over one shape, the shorter divides the longer.
     pub run: usize,
@@ -183,6 +184,10 @@ impl Walk {
             }
         }
         (highest.checked_add(size)? <= bytes).then_some(walk)
+    }
+
+    pub fn rest_of_run(&self) -> usize {
+        self.run - self.taken
     }
 
     /// The offset and length of the next piece, which has at most `most` bytes and lies in one run.

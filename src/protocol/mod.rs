@@ -1,9 +1,10 @@
-//! What is built on paths: queues, their order, and channels.
+//! What is built on paths: queues, their order, channels, and the bound on notices.
 //!
 //! A protocol decides from a path's capabilities. It does no I/O, keeps no time and never waits, so
 //! a test can drive it over a model of a path.
 
 pub(crate) mod channel;
+pub(crate) mod notice;
 mod order;
 mod queue;
 mod stats;

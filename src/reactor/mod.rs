@@ -1,7 +1,9 @@
-//! Progress and waiting: who serves a node's sockets and devices, and how a thread waits for them.
+//! Progress and waiting: who serves a node's sockets and devices, and how threads and tasks wait for them.
 
 mod lease;
 mod poller;
+mod sleepers;
+mod tasks;
 mod wait;
 
 use std::sync::Arc;
@@ -12,10 +14,11 @@ use std::time::{Duration, Instant};
 use lease::Lease;
 pub(crate) use poller::{Device, Stream, Token, new_token};
 use poller::{Poller, Ready};
+use tasks::Tasks;
 pub(crate) use wait::Wait;
 
 use crate::error::{Error, Result};
-use crate::sys::EventCount;
+use crate::registry::{CounterAllocator, Event, NodeEvent};
 use crate::sys::fork::Epoch;
 
 /// How far a node is from its end. It only moves forward.
@@ -36,26 +39,46 @@ pub(crate) enum Status {
 pub(crate) struct Reactor {
     pub epoch: Epoch,
     pub timeout: Duration,
-    /// Woken when an operation of any queue may have got further.
-    pub completions: EventCount,
+    /// Its table has the event counts.
+    counters: Arc<CounterAllocator>,
     status: AtomicU8,
     /// The last sleep was short, so waits spin for longer before they sleep.
     spins_long: AtomicBool,
     lease: Lease,
+    tasks: Tasks,
     pub poller: Poller,
 }
 
 impl Reactor {
-    pub fn new(timeout: Duration) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
+    pub fn new(timeout: Duration, counters: Arc<CounterAllocator>) -> Result<Arc<Self>> {
+        let reactor = Arc::new(Self {
             epoch: Epoch::now(),
             timeout,
-            completions: EventCount::default(),
+            counters,
             status: AtomicU8::new(Status::Running as u8),
             spins_long: AtomicBool::new(false),
             lease: Lease::default(),
+            tasks: Tasks::new(),
             poller: Poller::new()?,
-        }))
+        });
+        let weak = Arc::downgrade(&reactor);
+        reactor.counters.table.ring_with(move || {
+            if let Some(reactor) = weak.upgrade() {
+                reactor.poller.wake();
+            }
+        });
+        Ok(reactor)
+    }
+
+    #[inline]
+    pub fn event(&self, event: NodeEvent) -> Event<'_> {
+        self.counters.table.numbered_event(event as u64)
+    }
+
+    /// Woken when an operation of any queue may have got further.
+    #[inline]
+    pub fn completions(&self) -> Event<'_> {
+        self.event(NodeEvent::Completions)
     }
 
     pub fn status(&self) -> Status {
@@ -65,7 +88,7 @@ impl Reactor {
     /// Moves the status forward, and says whether it was behind.
     pub fn advance(&self, status: Status) -> bool {
         let was_behind = self.status.fetch_max(status as u8, Release) < status as u8;
-        self.completions.wake();
+        self.counters.table.wake_all();
         self.poller.wake();
         was_behind
     }
@@ -131,10 +154,14 @@ impl Reactor {
         let tick = Duration::from_millis(if self.poller.has_streams() { 1 } else { 8 });
         let ticks = self.lease.is_held() || self.poller.has_deferred();
         let limit = if ticks { limit.min(tick) } else { limit };
+        let limit = self.wake_due_tasks(limit);
         self.poller.sleep(limit, |ready| {
+            // The next turn begins with a look at the event counts.
+            self.counters.table.doorbell().disarm();
             let moved = match ready {
                 Ready::Streams => self.poller.serve_streams(),
                 Ready::Device(device) => self.serve_device(&*device),
+                Ready::Other(token) if self.wake_task(token) => false,
                 Ready::Other(token) => return other(token),
             };
             if moved {
@@ -155,7 +182,7 @@ impl Reactor {
 
     fn serve_device(&self, device: &dyn Device) -> bool {
         device.take_events();
-        self.completions.wake();
+        self.completions().wake();
         self.lease.arm_unless_held(device);
         device.collect(true)
     }

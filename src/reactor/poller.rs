@@ -98,7 +98,12 @@ impl Poller {
 
     /// Has the progress thread hear of `token` while `socket` is readable.
     pub fn watch(&self, socket: BorrowedFd<'_>, token: Token) -> Result<()> {
-        add(&self.main_set, socket, token)
+        add(&self.main_set, socket, token, EventFlags::IN)
+    }
+
+    /// As [`watch`](Self::watch), for a socket that another thread will read.
+    pub(super) fn watch_once(&self, socket: BorrowedFd<'_>, token: Token) -> Result<()> {
+        add(&self.main_set, socket, token, EventFlags::IN | EventFlags::ONESHOT)
     }
 
     pub fn rewatch(&self, socket: BorrowedFd<'_>, token: Token, interest: EventFlags) {
@@ -132,7 +137,7 @@ impl Poller {
     pub fn add_stream(&self, socket: BorrowedFd<'_>, token: Token, stream: Weak<dyn Stream>) -> Result<()> {
         lock(&self.streams).insert(token, stream);
         self.stream_count.fetch_add(1, Relaxed);
-        add(&self.stream_set, socket, token)
+        add(&self.stream_set, socket, token, EventFlags::IN)
     }
 
     pub fn set_interest(&self, socket: BorrowedFd<'_>, token: Token, interest: EventFlags) {
@@ -252,7 +257,7 @@ impl Poller {
     }
 }
 
-fn add(set: &OwnedFd, socket: BorrowedFd<'_>, token: Token) -> Result<()> {
-    let added = epoll::add(set, socket, EventData::new_u64(token), EventFlags::IN);
+fn add(set: &OwnedFd, socket: BorrowedFd<'_>, token: Token, interest: EventFlags) -> Result<()> {
+    let added = epoll::add(set, socket, EventData::new_u64(token), interest);
     added.map_err(|cause| Error::os("watch a socket", "epoll_ctl", cause))
 }

@@ -5,16 +5,17 @@ use std::time::{Duration, Instant};
 
 use super::Reactor;
 use crate::error::Result;
-use crate::sys::{Deadline, EventCount};
+use crate::registry::Event;
+use crate::sys::Deadline;
 
 /// Polls with no pause and no clock, which is where a shm round trip ends.
 const TIGHT_POLLS: u32 = 512;
 const POLLS_PER_CLOCK: u32 = 32;
 /// A wait sleeps once it has seen no traffic for this long.
-const SPIN: Duration = Duration::from_micros(100);
+pub(super) const SPIN: Duration = Duration::from_micros(100);
 /// Where waking takes longer than that, two sides that once slept would keep each other sleeping. So while waits end
 /// soon after their sleep began, they spin for longer, up to this, and offer their core to others meanwhile.
-const LONGEST_SPIN: Duration = Duration::from_millis(1);
+pub(super) const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// How a wait spends its time before it sleeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +37,7 @@ impl Reactor {
     pub fn wait<T>(
         &self,
         how: Wait,
-        event: &EventCount,
+        event: Event<'_>,
         what: impl Fn() -> String,
         mut poll: impl FnMut(bool) -> Result<Option<T>>,
     ) -> Result<T> {
@@ -63,7 +64,7 @@ impl Reactor {
     pub fn wait_long(
         &self,
         how: Wait,
-        event: &EventCount,
+        event: Event<'_>,
         what: &dyn Fn() -> String,
         poll: &mut dyn FnMut(bool) -> Result<bool>,
     ) -> Result<()> {
@@ -80,14 +81,14 @@ impl Reactor {
             if spins && !busy && how == Wait::Drive {
                 self.lease.end(&self.poller);
             }
-            let armed = event.arm();
+            let armed = event.count().arm();
             if poll(true)? {
                 return Ok(());
             }
             self.check()?;
             deadline.check(what)?;
             if !busy {
-                event.sleep(armed, deadline.slice());
+                event.count().sleep(armed, deadline.slice());
                 if how != Wait::Sleep {
                     self.spins_long.store(began.elapsed() < LONGEST_SPIN, Relaxed);
                 }

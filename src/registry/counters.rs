@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::error::{Error, Result};
 use crate::memory::{Mapping, Ranges};
 use crate::sys::fork::Epoch;
-use crate::sys::{EventCount, lock};
+use crate::sys::{Doorbell, EventCount, lock};
 
 /// A slot's number fits in the low 24 bits of an immediate.
 pub(crate) const SLOT_BITS: u32 = 24;
@@ -16,62 +16,131 @@ const SLOTS: usize = 1 << SLOT_BITS;
 /// Counters are handed out in blocks, so that two segments never share a cache line.
 const BLOCK: usize = 16;
 const EVENTS: usize = 256;
-/// Segments take the event counts in turn, except the first ones. Those are for the channels that one thread waits on
-/// together.
-const SHARED_EVENTS: u64 = 2;
+/// Segments take the event counts in turn, except the first ones. Two of those are for the channels that one thread
+/// waits on together, and the others are the [`NodeEvent`]s.
+const SHARED_EVENTS: u64 = NodeEvent::Notices as u64 + 1;
 const WORDS_PER_LINE: usize = 8;
 
-// The table has three parts, measured here in words: the event counts, each on a cache line of its own; the number of
-// each block's event count; and the counters.
-const EVENT_NUMBERS: usize = EVENTS * WORDS_PER_LINE;
+// The table has three parts, measured here in words: the event counts and the doorbell, each on a cache line of its
+// own; the number of each block's event count; and the counters.
+const DOORBELL: usize = EVENTS * WORDS_PER_LINE;
+const EVENT_NUMBERS: usize = DOORBELL + WORDS_PER_LINE;
 const COUNTERS: usize = EVENT_NUMBERS + SLOTS / BLOCK;
 const BYTES: usize = (COUNTERS + SLOTS) * 8;
 
+/// The events that belong to a node as a whole.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum NodeEvent {
+    /// An operation of some queue may have got further.
+    Completions = 2,
+    /// The control plane has got further.
+    News,
+    /// A notice, or word of a loss, has come.
+    Notices,
+}
+
+/// One of a table's event counts, which threads and tasks can wait on.
+#[derive(Clone, Copy)]
+pub(crate) struct Event<'a> {
+    table: &'a Table,
+    pub number: usize,
+}
+
+impl<'a> Event<'a> {
+    #[inline]
+    pub fn count(self) -> &'a EventCount {
+        self.table.mapping.event(self.number * WORDS_PER_LINE)
+    }
+
+    /// Wakes whoever may have missed what this thread has just stored. It runs no waker, so any lock may be held.
+    #[inline]
+    pub fn wake(self) {
+        if self.count().wake() {
+            self.table.ring();
+        }
+    }
+}
+
 /// A node's table, ours or a shm peer's. Only the pages in use take memory.
-pub(crate) struct Table(Mapping);
+pub(crate) struct Table {
+    mapping: Mapping,
+    /// Ends the sleep of its owner's progress thread.
+    ringer: OnceLock<Box<dyn Fn() + Send + Sync>>,
+}
 
 impl Table {
+    fn new(mapping: Mapping) -> Self {
+        Self { mapping, ringer: OnceLock::new() }
+    }
+
     pub fn of_peer(file: &OwnedFd) -> Result<Self> {
         let mapping = Mapping::of_peer(file, true)?;
         if mapping.len() < BYTES {
             return Err(Error::Protocol("a peer's counter table is too short".into()));
         }
-        Ok(Self(mapping))
+        Ok(Self::new(mapping))
     }
 
     pub fn share(&self) -> Result<OwnedFd> {
-        self.0.share()
+        self.mapping.share()
+    }
+
+    /// Says how the doorbell is rung. It is called once, before anything is woken.
+    pub fn ring_with(&self, ringer: impl Fn() + Send + Sync + 'static) {
+        let _ = self.ringer.set(Box::new(ringer));
+    }
+
+    pub fn doorbell(&self) -> &Doorbell {
+        self.mapping.doorbell(DOORBELL)
+    }
+
+    #[cold]
+    fn ring(&self) {
+        if let Some(ringer) = self.ringer.get()
+            && self.doorbell().disarm()
+        {
+            ringer();
+        }
+    }
+
+    /// Has every wait of the node look again. It is for failures, which are rare and may concern any of them.
+    pub fn wake_all(&self) {
+        for number in 0..EVENTS {
+            self.numbered_event(number as u64).wake();
+        }
     }
 
     #[inline]
     fn counter(&self, slot: u32) -> &AtomicU64 {
-        &self.0.words()[COUNTERS + slot as usize % SLOTS]
+        &self.mapping.words()[COUNTERS + slot as usize % SLOTS]
     }
 
     /// The event count that all counters of this slot's segment share.
     #[inline]
-    pub fn event(&self, slot: u32) -> &EventCount {
+    pub fn event(&self, slot: u32) -> Event<'_> {
         self.numbered_event(self.event_number(slot).load(Relaxed))
     }
 
     #[inline]
     fn event_number(&self, slot: u32) -> &AtomicU64 {
-        &self.0.words()[EVENT_NUMBERS + slot as usize % SLOTS / BLOCK]
+        &self.mapping.words()[EVENT_NUMBERS + slot as usize % SLOTS / BLOCK]
     }
 
     #[inline]
-    pub fn numbered_event(&self, number: u64) -> &EventCount {
-        self.0.event(number as usize % EVENTS * WORDS_PER_LINE)
+    pub fn numbered_event(&self, number: u64) -> Event<'_> {
+        Event { table: self, number: number as usize % EVENTS }
     }
 
     #[inline]
     pub fn add(&self, slot: u32, amount: u64) {
-        self.event(slot).add_and_wake(self.counter(slot), amount);
+        if self.event(slot).count().add_and_wake(self.counter(slot), amount) {
+            self.ring();
+        }
     }
 }
 
 /// Hands out the slots of a node's own [`Table`]. Every [`Counters`] holds it, so the table outlives them all.
-pub(crate) struct Allocator {
+pub(crate) struct CounterAllocator {
     pub table: Table,
     state: Mutex<State>,
     epoch: Epoch,
@@ -83,18 +152,18 @@ struct State {
     next_event: u64,
 }
 
-impl Allocator {
+impl CounterAllocator {
     pub fn new() -> Result<Arc<Self>> {
         let mapping = Mapping::sparse(BYTES)?;
         mapping.commit(0, EVENT_NUMBERS * 8)?;
         let state = State { free: Ranges::new(SLOTS / BLOCK), committed_blocks: 0, next_event: 0 };
-        Ok(Arc::new(Self { table: Table(mapping), state: Mutex::new(state), epoch: Epoch::now() }))
+        Ok(Arc::new(Self { table: Table::new(mapping), state: Mutex::new(state), epoch: Epoch::now() }))
     }
 
     /// `count` counters at zero.
     pub fn take(self: &Arc<Self>, count: u32) -> Result<Counters> {
         let blocks = blocks(count);
-        let mapping = &self.table.0;
+        let mapping = &self.table.mapping;
         let mut state = lock(&self.state);
         let first = state.free.take(blocks).ok_or_else(|| {
             Error::Exhausted(format!("cannot have {count} more counters: a node has {SLOTS}. Release some names."))
@@ -124,7 +193,7 @@ fn blocks(count: u32) -> usize {
 
 /// One segment's counters.
 pub(crate) struct Counters {
-    allocator: Arc<Allocator>,
+    allocator: Arc<CounterAllocator>,
     pub first: u32,
     pub count: u32,
     /// When [`take_turn`](Self::take_turn) last chose each counter.
@@ -158,7 +227,7 @@ impl Counters {
     }
 
     #[inline]
-    pub fn event(&self) -> &EventCount {
+    pub fn event(&self) -> Event<'_> {
         self.allocator.table.event(self.first)
     }
 }

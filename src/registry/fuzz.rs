@@ -34,8 +34,14 @@ impl Guarded {
     fn new(registry: &Registry, name: &str, len: usize, read_only: bool) -> Self {
         let surroundings = Extent::adopt(vec![UNTOUCHED; len + 2 * GUARD], Access::Everyone);
         let extent = surroundings.narrow(surroundings.span().part(GUARD, len)).expect("it lies inside");
-        let request =
-            Publication { name, meta: meta(len, read_only), any_shape: false, address: None, atomic_unit: None };
+        let request = Publication {
+            name,
+            meta: meta(len, read_only),
+            any_shape: false,
+            address: None,
+            atomic_unit: None,
+            is_alias: false,
+        };
         Self { entry: registry.publish(request, |_| Ok(extent)).expect("the name is new"), surroundings }
     }
 
@@ -43,8 +49,14 @@ impl Guarded {
     pub fn all(registry: &Registry) -> Vec<Self> {
         let kinds = [("a", 64, false), ("b", 64, true), ("c", 0, false), ("d", LARGE, false)];
         let guarded = kinds.map(|(name, len, read_only)| Self::new(registry, name, len, read_only));
-        let mapped =
-            Publication { name: "e", meta: meta(8, false), any_shape: false, address: None, atomic_unit: None };
+        let mapped = Publication {
+            name: "e",
+            meta: meta(8, false),
+            any_shape: false,
+            address: None,
+            atomic_unit: None,
+            is_alias: false,
+        };
         registry.publish(mapped, |_| registry.alloc(8, false)).expect("the name is new");
         guarded.into()
     }

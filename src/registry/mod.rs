@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-pub(crate) use counters::{Counters, SLOT_BITS, Table};
+pub(crate) use counters::{CounterAllocator, Counters, Event, NodeEvent, SLOT_BITS, Table};
 use crossbeam_utils::sync::{ShardedLock, ShardedLockWriteGuard};
 pub use element::{
     Bool, Byte, C32, C64, C128, DType, Element, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0,
@@ -22,7 +22,7 @@ pub(crate) use users::User;
 use users::Users;
 
 use crate::error::{Error, Result};
-use crate::memory::{Access, Arenas, Extent, Ranges, RegionIndex};
+use crate::memory::{Access, Arenas, Extent, Ranges, RegionIndex, Span};
 use crate::sys::fork::Epoch;
 use crate::sys::lock;
 
@@ -50,9 +50,33 @@ pub(crate) struct Publication<'a> {
     /// Where the memory is, if the caller brings it.
     pub address: Option<usize>,
     pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
+    pub is_alias: bool,
 }
 
-type Names = HashMap<Arc<str>, Arc<Entry>>;
+/// How many of the entries that start before an address are asked whether they hold it. Few overlap.
+const MAX_CANDIDATES: usize = 8;
+
+#[derive(Default)]
+struct Names {
+    by_name: HashMap<Arc<str>, Arc<Entry>>,
+    /// Those that are no aliases, by their address and id.
+    by_address: BTreeMap<(usize, u64), Arc<Entry>>,
+}
+
+impl Names {
+    fn insert(&mut self, entry: &Arc<Entry>) {
+        self.by_name.insert(entry.name.clone(), entry.clone());
+        if !entry.is_alias {
+            self.by_address.insert((entry.extent.address(), entry.id), entry.clone());
+        }
+    }
+
+    fn remove(&mut self, name: &str) -> Option<Arc<Entry>> {
+        let entry = self.by_name.remove(name)?;
+        self.by_address.remove(&(entry.extent.address(), entry.id));
+        Some(entry)
+    }
+}
 
 /// The entries of one node, by name for look-ups and by id for peers' operations.
 ///
@@ -69,7 +93,7 @@ pub(crate) struct Registry {
     next_id: AtomicU64,
     /// The numbers that no user has.
     user_numbers: Mutex<Ranges>,
-    counters: Arc<counters::Allocator>,
+    pub counters: Arc<CounterAllocator>,
     writable: Arenas,
     read_only: Arenas,
 }
@@ -79,12 +103,12 @@ impl Registry {
         static NEXT_TAG: AtomicU32 = AtomicU32::new(1);
         Ok(Self {
             tag: u64::from(NEXT_TAG.fetch_add(1, Relaxed)) << 32,
-            names: ShardedLock::new(Some(Names::new())),
+            names: ShardedLock::new(Some(Names::default())),
             reachable: RwLock::default(),
             regions: Mutex::default(),
             next_id: AtomicU64::new(1),
             user_numbers: Mutex::new(Ranges::new(u32::MAX as usize)),
-            counters: counters::Allocator::new()?,
+            counters: CounterAllocator::new()?,
             writable: Arenas::new(Access::Everyone),
             read_only: Arenas::new(Access::Owner),
         })
@@ -134,9 +158,10 @@ impl Registry {
         if extent.region.mapping.is_some() || extent.is_whole_region() {
             regions.insert(&extent.region);
         }
-        let entry = self.entry(request.name, request.meta, extent, counters, request.atomic_unit);
+        let Publication { name, meta, atomic_unit, is_alias, .. } = request;
+        let entry = Arc::new(Entry { atomic_unit, is_alias, ..self.entry(name, meta, extent, counters) });
         self.expose(&entry);
-        self.names_mut().as_mut().expect("closing waits for this").insert(entry.name.clone(), entry.clone());
+        self.names_mut().as_mut().expect("closing waits for this").insert(&entry);
         Ok(entry)
     }
 
@@ -144,40 +169,42 @@ impl Registry {
     pub fn unnamed(&self, purpose: &str, extent: Extent) -> Result<Arc<Entry>> {
         let bytes = extent.len();
         let meta = Meta { dtype: DType::Bytes, shape: vec![bytes], bytes, counters: 1, read_only: false };
-        Ok(self.entry(purpose, meta, extent, self.take_counters(1)?, None))
+        Ok(Arc::new(self.entry(purpose, meta, extent, self.take_counters(1)?)))
     }
 
-    fn entry(
-        &self,
-        name: &str,
-        meta: Meta,
-        extent: Extent,
-        counters: Counters,
-        atomic_unit: Option<Arc<dyn AtomicUnit>>,
-    ) -> Arc<Entry> {
-        let id = self.next_id.fetch_add(1, Relaxed);
-        let device_key = AtomicU64::new(0);
-        Arc::new(Entry {
-            id,
+    fn entry(&self, name: &str, meta: Meta, extent: Extent, counters: Counters) -> Entry {
+        Entry {
+            id: self.next_id.fetch_add(1, Relaxed),
             name: name.into(),
             meta,
             extent,
             counters,
             epoch: Epoch::now(),
-            atomic_unit,
-            device_key,
+            atomic_unit: None,
+            is_alias: false,
+            device_key: AtomicU64::new(0),
             users: Users::new(self.tag),
-        })
+        }
     }
 
     pub fn find(&self, name: &str) -> Result<Option<Arc<Entry>>> {
-        self.read_names(|names| names.get(name).cloned())
+        self.read_names(|names| names.by_name.get(name).cloned())
+    }
+
+    /// A published entry that holds all of `span`, if one is easily found.
+    pub fn holding(&self, span: Span<'_>) -> Result<Option<Arc<Entry>>> {
+        let (start, end) = (span.ptr().addr(), span.ptr().addr() + span.len());
+        self.read_names(|names| {
+            let candidates = names.by_address.range(..=(start, u64::MAX)).rev().take(MAX_CANDIDATES);
+            candidates.map(|(_, entry)| entry).find(|entry| end <= entry.extent.address() + entry.extent.len()).cloned()
+        })
     }
 
     /// Up to `limit` published names with ids above `after`, oldest first.
     pub fn names(&self, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
         self.read_names(|names| {
-            let named = |entry: &&Arc<Entry>| names.get(&entry.name).is_some_and(|listed| listed.id == entry.id);
+            let named =
+                |entry: &&Arc<Entry>| names.by_name.get(&entry.name).is_some_and(|listed| listed.id == entry.id);
             let reachable = self.reachable();
             let entries = reachable.range(after.saturating_add(1)..).map(|(_, entry)| entry).filter(named);
             entries.take(limit).map(|entry| (entry.id, entry.name.to_string())).collect()

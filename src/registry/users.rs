@@ -14,7 +14,7 @@ const TAG: u64 = !0 << 32;
 const NEAR: usize = 31;
 const WORDS: usize = 16;
 
-/// The queues to one peer, as one bit among an entry's [`Users`]. A session has one for as long as it lives.
+/// The queues to one peer, as one bit among an entry's [`Users`]. A session has one until its peer is cut off.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct User {
     /// The bits of the state word that a post looks at. There are none if this user's own bit is elsewhere.

@@ -119,4 +119,15 @@ impl Deadline {
     pub(crate) fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         scoped(Scope { deadline: Some(self), ..SCOPE.get() }, body)
     }
+
+    /// Awaits `body` with this deadline for all its waits, whichever thread polls it.
+    pub(crate) async fn apply_to<F: Future>(self, body: F) -> F::Output {
+        let mut body = std::pin::pin!(body);
+        std::future::poll_fn(|context| self.enter(|| body.as_mut().poll(context))).await
+    }
+
+    /// When the time is up, unless that is too far off for the clock.
+    pub(crate) fn end(&self) -> Option<Instant> {
+        self.start.checked_add(self.limit)
+    }
 }

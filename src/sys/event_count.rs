@@ -21,14 +21,21 @@ pub(crate) trait Futex {
 /// the condition calls [`wake`](Self::wake) afterwards. Then either the waiter's last check sees the change, or its
 /// sleep ends. It works between processes if it lies in shared memory.
 ///
-/// The low bit says that someone may be asleep. The other bits count the wake-ups.
+/// A task cannot sleep here. It calls [`arm_for_task`](Self::arm_for_task) instead, and the next wake asks its caller to
+/// ring the owner's [`Doorbell`].
+///
+/// The two low bits say that a thread or a task may be waiting. The other bits count the wake-ups.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub(crate) struct EventCount<F = AtomicU32>(F);
 
+const THREAD: u32 = 1;
+const TASK: u32 = 2;
+const WAITERS: u32 = THREAD | TASK;
+
 impl<F: Futex> EventCount<F> {
     pub fn arm(&self) -> u32 {
-        let armed = self.0.set_bits(1) | 1;
+        let armed = self.0.set_bits(THREAD) | THREAD;
         F::fence();
         armed
     }
@@ -37,27 +44,73 @@ impl<F: Futex> EventCount<F> {
         self.0.sleep_if(armed, limit);
     }
 
-    /// Wakes whoever may have missed what this thread has just stored.
-    #[inline]
-    pub fn wake(&self) {
+    /// Gives the [`generation`](Self::generation) that the next wake will end.
+    pub fn arm_for_task(&self) -> u32 {
+        let generation = self.0.set_bits(TASK) & !WAITERS;
         F::fence();
-        self.wake_sleepers();
+        generation
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.0.get() & !WAITERS
+    }
+
+    /// Wakes the threads that may have missed what this one has just stored, and says whether a task may have too.
+    #[inline]
+    #[must_use]
+    pub fn wake(&self) -> bool {
+        F::fence();
+        self.wake_waiters()
     }
 
     /// Adds to a counter and wakes. The addition is sequentially consistent, which saves the fence.
     #[inline]
-    pub fn add_and_wake(&self, counter: &AtomicU64, amount: u64) {
+    #[must_use]
+    pub fn add_and_wake(&self, counter: &AtomicU64, amount: u64) -> bool {
         counter.fetch_add(amount, SeqCst);
-        self.wake_sleepers();
+        self.wake_waiters()
     }
 
     #[inline]
-    fn wake_sleepers(&self) {
+    fn wake_waiters(&self) -> bool {
         let state = self.0.get();
-        // If the exchange fails, another thread has woken the sleepers since.
-        if state & 1 == 1 && self.0.replace(state, state.wrapping_add(1)) {
+        state & WAITERS != 0 && self.end_generation(state)
+    }
+
+    #[cold]
+    fn end_generation(&self, mut state: u32) -> bool {
+        let generation = state & !WAITERS;
+        while !self.0.replace(state, generation.wrapping_add(WAITERS + 1)) {
+            state = self.0.get();
+            // Another thread has woken the waiters since. Otherwise one of the other kind has joined them.
+            if state & !WAITERS != generation {
+                return false;
+            }
+        }
+        if state & THREAD != 0 {
             self.0.wake_all();
         }
+        state & TASK != 0
+    }
+}
+
+/// Says whether the thread that wakes a node's tasks needs to be told of a wake-up, which takes a system call.
+///
+/// That thread arms it, looks at the event counts, and sleeps. So it is rung at most once for each such sleep.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Doorbell<F = AtomicU32>(F);
+
+impl<F: Futex> Doorbell<F> {
+    pub fn arm(&self) {
+        self.0.set_bits(1);
+        F::fence();
+    }
+
+    /// Says whether it was armed. Whoever finds it so after a wake-up must ring.
+    pub fn disarm(&self) -> bool {
+        F::fence();
+        self.0.get() == 1 && self.0.replace(1, 0)
     }
 }
 
@@ -92,15 +145,15 @@ impl Futex for AtomicU32 {
 }
 
 #[cfg(test)]
-mod tests {
-    use loom::sync::atomic::{AtomicU32, Ordering::Relaxed, fence};
-    use loom::sync::{Arc, Condvar, Mutex};
+pub(crate) mod model {
+    use loom::sync::atomic::{AtomicU32, fence};
+    use loom::sync::{Condvar, Mutex};
 
     use super::*;
 
     /// A futex with no time limit, so that a lost wake-up is a deadlock that loom reports.
     #[derive(Default)]
-    struct Model {
+    pub struct Model {
         word: AtomicU32,
         kernel: Mutex<()>,
         queue: Condvar,
@@ -130,6 +183,15 @@ mod tests {
             self.queue.notify_all();
         }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use loom::sync::Arc;
+    use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    use super::model::Model;
+    use super::*;
 
     fn check(waiters: usize, wakers: u32) {
         let mut model = loom::model::Builder::new();
@@ -147,7 +209,7 @@ mod tests {
                 let shared = shared.clone();
                 loom::thread::spawn(move || {
                     shared.1.fetch_add(1, Relaxed);
-                    shared.0.wake();
+                    assert!(!shared.0.wake());
                 });
             }
             let spawn = |shared: Arc<_>| loom::thread::spawn(move || wait(&shared));

@@ -7,6 +7,7 @@ pub(crate) mod draft;
 mod event_count;
 pub(crate) mod fork;
 mod socket;
+pub(crate) mod task;
 pub(crate) mod thread;
 mod unwind;
 
@@ -15,7 +16,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use biased_lock::{BiasedLock, Visitor};
 pub(crate) use deadline::detached;
 pub use deadline::{Deadline, interruptible, within};
-pub(crate) use event_count::EventCount;
+#[cfg(test)]
+pub(crate) use event_count::model;
+pub(crate) use event_count::{Doorbell, EventCount, Futex};
 pub(crate) use socket::Socket;
 pub(crate) use unwind::{always_followed_by, finally, on_unwind};
 

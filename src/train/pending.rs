@@ -1,9 +1,13 @@
 //! The result of a call that goes on in the background.
 
 use std::fmt;
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
-use super::threads::Monitor;
+use super::threads::{Monitor, lock};
+use crate::control::Context;
 use crate::{Error, Node, Result};
 
 /// Takes the error of a call whose handle was dropped before anyone saw it.
@@ -11,7 +15,11 @@ pub(crate) type Unseen = Arc<Monitor<Option<Error>>>;
 
 struct Slot<T> {
     outcome: Monitor<Option<Result<T>>>,
+    /// It stays set when the outcome is taken.
+    is_settled: AtomicBool,
     unseen: Option<Unseen>,
+    /// The node whose news the outcome is, once a task waits for it.
+    awaited_on: Mutex<Option<Arc<Context>>>,
 }
 
 impl<T> Drop for Slot<T> {
@@ -31,7 +39,12 @@ pub struct Pending<T> {
 
 impl<T> Pending<T> {
     pub(crate) fn new(node: &Node, what: &Arc<str>, unseen: Option<Unseen>) -> (Promise<T>, Self) {
-        let slot = Arc::new(Slot { outcome: Monitor::new(None), unseen });
+        let slot = Arc::new(Slot {
+            outcome: Monitor::new(None),
+            is_settled: AtomicBool::new(false),
+            unseen,
+            awaited_on: Mutex::default(),
+        });
         (Promise(Some(slot.clone())), Self { slot: Some(slot), node: node.clone(), what: what.clone() })
     }
 
@@ -47,9 +60,36 @@ impl<T> Pending<T> {
         Ok(outcome)
     }
 
+    /// [`wait`](Self::wait) as a future. If it is dropped, the result stays.
+    pub async fn wait_async(&mut self) -> Result<T> {
+        self.done().await?;
+        self.wait()
+    }
+
+    /// Waits until [`wait`](Self::wait) would return at once.
+    pub(crate) fn done(&self) -> impl Future<Output = Result<()>> + use<T> {
+        let (slot, context, what) = (self.slot.clone(), self.node.context().clone(), self.what.clone());
+        async move {
+            let Some(slot) = slot else { return Ok(()) };
+            context.reactor.epoch.check()?;
+            *lock(&slot.awaited_on) = Some(context.clone());
+            let is_done = || slot.is_settled.load(SeqCst);
+            context.until(|| what.to_string(), || Ok(is_done().then_some(()))).await
+        }
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         self.slot.as_ref().is_none_or(|slot| slot.outcome.lock().is_some())
+    }
+}
+
+impl<T: Send + 'static> IntoFuture for Pending<T> {
+    type Output = Result<T>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+
+    fn into_future(mut self) -> Self::IntoFuture {
+        Box::pin(async move { self.wait_async().await })
     }
 }
 
@@ -70,6 +110,10 @@ impl<T> Promise<T> {
     fn settle(&mut self, outcome: impl FnOnce() -> Result<T>) {
         if let Some(slot) = self.0.take() {
             slot.outcome.change(|place| *place = Some(outcome()));
+            slot.is_settled.store(true, SeqCst);
+            if let Some(context) = &*lock(&slot.awaited_on) {
+                context.news().wake();
+            }
         }
     }
 }

@@ -34,6 +34,10 @@ impl Path for AnyPath {
         dispatch!(self.post(operation, progress))
     }
 
+    fn post_notice(&mut self, data: &[u8]) -> Result<(), Fault> {
+        dispatch!(self.post_notice(data))
+    }
+
     fn posted(&self) -> u64 {
         dispatch!(self.posted())
     }

@@ -4,6 +4,7 @@
 
 mod dispatch;
 mod operation;
+mod runs;
 mod select;
 mod setup;
 mod shm;
@@ -11,6 +12,7 @@ mod stream;
 mod verbs;
 
 pub(crate) use operation::*;
+pub(crate) use runs::{Run, Runs};
 pub(crate) use select::{Negotiator, Transports};
 pub(crate) use setup::*;
 pub use verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
@@ -29,7 +31,11 @@ pub(crate) trait Path {
     -> Option<Posted>;
     /// Takes as much of `operation` as it can. The caller repeats it, with the same `progress`, until it gives a value.
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted>;
-    /// A number that rises whenever either kind of post takes something.
+    /// Takes a notice, after [`has_room`](Self::has_room). Only a path that says it carries them is asked.
+    fn post_notice(&mut self, _: &[u8]) -> Result<(), Fault> {
+        unreachable!("this path carries no notices")
+    }
+    /// A number that rises whenever any kind of post takes something.
     fn posted(&self) -> u64;
     /// Whether a write of `len` bytes and a small one after it would both be taken now.
     fn has_room(&mut self, len: usize) -> Result<bool, Fault>;

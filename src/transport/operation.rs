@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
 
+use super::Runs;
 use crate::error::Error;
 use crate::memory::{Borrow, Extent, Kept, Lender, Span, SpanMut};
 use crate::reactor::Token;
@@ -19,6 +20,7 @@ pub(crate) struct Capabilities {
     pub needs_mapping: bool,
     /// It does the atomics of the segments that have one of these units.
     pub atomics: &'static [Atomics],
+    pub carries_notices: bool,
     /// A longer write leaves at once, even while the path is held.
     pub longest_held: usize,
 }
@@ -155,10 +157,19 @@ impl<'a> Action<'a> {
 pub(crate) enum Local<'a> {
     /// A part of this extent, which a path may use where it is, under this key.
     Segment { extent: &'a Extent, key: u32 },
+    /// A part of this extent, which no device has registered and which the operation may keep.
+    Owned(&'a Extent),
     /// The caller's, which it may reuse when its call returns.
     Borrowed(&'a Borrow<'a>),
     /// Memory that can be used only until this step returns.
     Transient,
+}
+
+impl Local<'_> {
+    /// Whether the operation may go on using it after its poster's call has returned.
+    pub fn is_kept(self) -> bool {
+        matches!(self, Self::Segment { .. } | Self::Owned(_))
+    }
 }
 
 /// One operation, which has been checked against its target.
@@ -168,9 +179,26 @@ pub(crate) struct Operation<'a> {
     pub local: Local<'a>,
     pub target: &'a Target,
     pub offset: usize,
+    /// For a list, the parts of its local memory that it moves. It has some, and that memory is not borrowed.
+    pub runs: Option<&'a Arc<Runs>>,
 }
 
 impl Operation<'_> {
+    /// How a time-out names it.
+    pub fn describe(&self) -> String {
+        let verb = match self.action {
+            Action::Write { .. } => "a write to",
+            Action::Read { .. } => "a read of",
+            Action::Atomic(_) => "an atomic on",
+        };
+        format!("{verb} {:?}", self.target.name)
+    }
+
+    /// The bytes that it moves.
+    pub fn len(&self) -> usize {
+        self.runs.map_or(self.action.len(), |runs| runs.bytes())
+    }
+
     /// The device's key for the local memory, if that can be used where it is.
     pub fn local_key(&self) -> Option<u32> {
         if let Local::Segment { key, .. } = self.local { Some(key) } else { None }
@@ -179,7 +207,7 @@ impl Operation<'_> {
     /// The local memory, for use after this step. Borrowed memory is lent through `lender`.
     pub fn keep(&self, lender: &Lender) -> Option<Kept> {
         match self.local {
-            Local::Segment { extent, .. } => extent.narrow(self.action.local()).map(Kept::Owned),
+            Local::Segment { extent, .. } | Local::Owned(extent) => extent.narrow(self.action.local()).map(Kept::Owned),
             Local::Borrowed(borrow) => Some(Kept::Borrowed(borrow.lend(lender))),
             Local::Transient => None,
         }
@@ -191,7 +219,9 @@ impl Operation<'_> {
 pub(crate) struct Progress {
     /// The path has taken some of it, so it cannot be withdrawn without a trace.
     pub accepted: bool,
-    /// The bytes taken so far.
+    /// The runs of a list that have been taken whole.
+    pub runs: usize,
+    /// The bytes taken so far, of a list's next run or of any other operation.
     pub done: usize,
     /// All is taken, and the path needs the answer that comes at this point.
     pub awaits: Option<CompletionPoint>,

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Acceptance, Domain, Offer, Opaque, PathSettings, Proposal, Route, shm, stream, verbs};
+use super::{Acceptance, Domain, Offer, Opaque, PathSettings, Proposal, Purpose, Route, shm, stream, verbs};
 use crate::config::{Settings, Transport};
 use crate::error::{Error, Result};
 use crate::reactor::Reactor;
@@ -25,9 +25,9 @@ pub(crate) trait Negotiator {
     fn peer_name(&self) -> String;
     fn host_name(&self) -> &str;
     /// The peer's [`Transports::addresses`].
-    fn peer_addresses(&self) -> Result<Result<Opaque, String>>;
+    async fn peer_addresses(&self) -> Result<Result<Opaque, String>>;
     /// Sees whether `route` carries an operation to the peer and back.
-    fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>>;
+    async fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>>;
 }
 
 impl Transports {
@@ -46,12 +46,12 @@ impl Transports {
     }
 
     /// The dialler's choice of a route to a peer on another host, whose setting is `theirs`.
-    pub fn choose(&self, theirs: Transport, negotiator: &dyn Negotiator) -> Result<Box<dyn Route>> {
+    pub async fn choose(&self, theirs: Transport, negotiator: &impl Negotiator) -> Result<Box<dyn Route>> {
         let ours = self.settings.transport;
         let agreed = |transport| ours.allows(transport) && theirs.allows(transport);
         let mut fallback_reason = None;
         if agreed(Transport::Verbs) {
-            match self.find_rdma_route(negotiator)? {
+            match self.find_rdma_route(negotiator).await? {
                 Ok(route) => return Ok(Box::new(route)),
                 Err(reason) => fallback_reason = Some(reason),
             }
@@ -70,7 +70,7 @@ impl Transports {
     }
 
     /// A route that has carried a read, or why there is none. A port can be up and still not reach the peer.
-    fn find_rdma_route(&self, negotiator: &dyn Negotiator) -> Result<Result<verbs::RdmaRoute, String>> {
+    async fn find_rdma_route(&self, negotiator: &impl Negotiator) -> Result<Result<verbs::RdmaRoute, String>> {
         let near = match self.nics.ends() {
             Ok(ends) => ends,
             Err(reason) => {
@@ -78,13 +78,13 @@ impl Transports {
                 return Ok(Err(format!("on {}, {reason}", negotiator.host_name())));
             }
         };
-        let far = match negotiator.peer_addresses()? {
+        let far = match negotiator.peer_addresses().await? {
             Ok(addresses) => addresses,
             Err(reason) => return Ok(Err(reason)),
         };
         let mut problems = Vec::new();
         for route in verbs::RdmaRoute::candidates(&self.nics, &near, &far)? {
-            match negotiator.probe(&route)? {
+            match negotiator.probe(&route).await? {
                 Ok(()) => return Ok(Ok(route)),
                 Err(error) => problems.push(format!("{route}: {error}")),
             }
@@ -127,14 +127,14 @@ impl Transports {
         &self,
         proposal: &Proposal,
         socket: Option<Socket>,
-        is_channel: bool,
+        purpose: Purpose,
         interval: Duration,
     ) -> Result<Acceptance> {
         match (proposal.transport, socket) {
             (Transport::Shm, None) => Ok(Acceptance::default()),
-            (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, interval),
+            (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, purpose, interval),
             (Transport::Verbs, None) if self.settings.transport.allows(Transport::Verbs) => {
-                verbs::accept(&self.nics, &proposal.details, is_channel)
+                verbs::accept(&self.nics, &proposal.details, matches!(purpose, Purpose::Channel))
             }
             (other, _) => Err(Error::Unavailable(format!("{other} was not offered"))),
         }

@@ -18,6 +18,9 @@ use crate::sys::Socket;
 /// The most credit that a channel's reader returns at once.
 pub(crate) const MAX_CREDIT: u64 = 256;
 
+/// The longest notice, in bytes.
+pub(crate) const MAX_NOTICE: usize = 64 << 10;
+
 /// Bytes that only the transport at the other end reads.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Opaque(Vec<u8>);
@@ -169,6 +172,18 @@ impl Offer {
     pub fn connect(self, answer: &Opaque, socket: Option<Socket>) -> Result<AnyPath, Fault> {
         (self.connect)(answer, socket)
     }
+}
+
+/// What a peer has offered a path for.
+pub(crate) enum Purpose {
+    Queue(Arc<dyn NoticeSink>),
+    Channel,
+}
+
+/// Where the far end of a queue puts the notices that arrive.
+pub(crate) trait NoticeSink: Send + Sync {
+    /// False means that the peer had no credit for it.
+    fn deliver(&self, data: Vec<u8>) -> bool;
 }
 
 /// What came of accepting an offer.

@@ -23,7 +23,7 @@ const _: () = {
     const fn owned<T: Send + 'static>() {}
     shared::<(Node, Peer, Segment<f32>, RemoteSegment<f32>, Error)>();
     owned::<(Queue, Sender<f32>, Receiver<f32>)>();
-    assert!(size_of::<farwrite::Ticket>() <= 24 && size_of::<farwrite::Slice<f32>>() <= 24);
+    assert!(size_of::<farwrite::Ticket>() <= 24 && size_of::<farwrite::Slice<f32>>() <= 32);
 };
 
 fn nodes_that_dial_each_other_share_one_connection(r: &mut Rank) -> Outcome {

@@ -126,7 +126,7 @@ impl RawPeer {
             id: 0,
             request: Request::Open { queue, proposal: Proposal::plain(Transport::Shm), socket: None, ring },
         };
-        let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered };
+        let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered, notice_cost: 0 };
         self.send_all(queues.iter().map(open))?;
         queues.iter().try_for_each(|_| self.reply().map(drop))?;
         self.send_all(queues.iter().filter(|_| are_channels).map(close))

@@ -165,7 +165,7 @@ impl JobState {
 
     fn note_change(&self, peer: &PeerState) {
         self.changes.fetch_add(1, Release);
-        peer.session.context.news.wake();
+        peer.session.context.news().wake();
         for role in Role::WAITED_ON {
             peer.session.context.event_of(role).wake();
         }

@@ -92,6 +92,8 @@ pub(crate) enum Message {
     Published,
     Revoke {
         segment: u64,
+        /// The region that it lies in, if it is an alias and the receiver should keep that mapped.
+        keep_mapped: Option<u64>,
     },
     /// Nothing of the sender's touches that segment any more.
     Revoked {
@@ -100,6 +102,8 @@ pub(crate) enum Message {
     CloseQueue {
         queue: u64,
         how: Closing,
+        /// The cost of all the notices that it accepted, whether or not they arrived.
+        notice_cost: u64,
     },
     ReaderGone {
         queue: u64,
@@ -107,6 +111,14 @@ pub(crate) enum Message {
     Job {
         label: Label,
         news: News,
+    },
+    /// Some task of the receiver's has been woken, and the sender has found the doorbell armed.
+    Doorbell,
+    /// Notices of this cost no longer count against the receiver's bound.
+    NoticeCredit(u64),
+    /// A region that the receiver was told to keep mapped is gone.
+    Unmap {
+        region: u64,
     },
 }
 

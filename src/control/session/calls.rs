@@ -23,14 +23,12 @@ pub(in crate::control) struct Call {
 }
 
 impl Call {
-    /// Waits until the answer has come. After a time-out it can be called again.
-    pub fn wait(&self, what: &dyn Fn() -> String) -> Result<()> {
-        let session = &self.session;
-        let answered = || lock(&session.calls.0).get(&self.id)?.as_ref().map(|_| ());
-        session.context.wait(|| format!("{} from {}", what(), session.name()), || session.unless_ended(answered))
+    /// Finishes once the answer has come.
+    pub fn poll(&self) -> Result<Option<()>> {
+        self.session.unless_ended(|| lock(&self.session.calls.0).get(&self.id)?.as_ref().map(|_| ()))
     }
 
-    /// The answer, after a wait has succeeded.
+    /// The answer, once it has come.
     pub fn answer(self) -> Result<Answer> {
         let session = &self.session;
         let outcome = lock(&session.calls.0).remove(&self.id).flatten();
@@ -70,9 +68,13 @@ impl Session {
     }
 
     /// Sends a request and waits for its answer. `what` names that answer in a time-out.
-    pub(in crate::control) fn call(self: &Arc<Self>, what: &dyn Fn() -> String, request: Request) -> Result<Answer> {
+    pub(in crate::control) async fn call(
+        self: &Arc<Self>,
+        what: impl Fn() -> String,
+        request: Request,
+    ) -> Result<Answer> {
         let call = self.start_call(request, None)?;
-        call.wait(what)?;
+        self.context.until(|| format!("{} from {}", what(), self.name()), || call.poll()).await?;
         call.answer()
     }
 

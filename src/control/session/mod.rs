@@ -10,7 +10,7 @@ mod tests;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -53,7 +53,7 @@ pub(crate) struct Session {
     /// What the peer said of itself in the handshake.
     pub identity: Identity,
     pub token: Token,
-    /// The mark that this session's queues leave on the segments whose memory they use.
+    /// The mark that this session's queues leave on the segments whose memory they use. The cut-off gives it back.
     pub user: User,
     /// The control socket is a Unix socket, so the peer is on this host and may map our memory.
     pub is_local: bool,
@@ -65,6 +65,7 @@ pub(crate) struct Session {
     state: Mutex<State>,
     /// A copy of the state's phase, for checks that take no lock.
     phase: AtomicU8,
+    is_aborted: AtomicBool,
     /// Does a duty, or hands it to the worker.
     on_duty: Box<dyn Fn(Duty) + Send + Sync>,
     /// `None` once the peer is cut off.
@@ -97,6 +98,7 @@ impl Session {
             route: OnceLock::new(),
             state: Mutex::new(State::new(limits, is_local)),
             phase: AtomicU8::new(Phase::Negotiating as u8),
+            is_aborted: AtomicBool::new(false),
             on_duty,
             socket: Mutex::new(Some(ControlSocket::new(socket, far_end, context.reactor.clone(), token))),
             outage: Arc::default(),
@@ -202,11 +204,27 @@ impl Session {
     }
 
     /// Leaves in good order, and waits until nothing more from the peer can land.
-    pub fn close(&self) -> Result<()> {
+    pub async fn close(&self) -> Result<()> {
         self.context.reactor.epoch.check()?;
         self.leave(Error::Closed(format!("the connection to {} is closed", self.name())));
-        let is_over = || Ok(self.has_reached(Phase::Over).then_some(()));
-        self.context.wait(|| format!("{} to stop writing", self.name()), is_over)
+        let is_over = || {
+            // An abort cannot make a peer that maps our memory hang up.
+            if self.is_aborted.load(Acquire) && self.phase.load(Acquire) == Phase::Fenced as u8 {
+                return Err(Error::Closed(format!("{} may still write: its connection was aborted", self.name())));
+            }
+            Ok(self.has_reached(Phase::Over).then_some(()))
+        };
+        self.context.until(|| format!("{} to stop writing", self.name()), is_over).await
+    }
+
+    /// Ends the session now, and every wait on it. Nothing is delivered first.
+    pub fn abort(&self) {
+        if self.context.reactor.epoch.is_current() {
+            self.is_aborted.store(true, Release);
+            let error = Error::Closed(format!("the connection to {} was aborted", self.name()));
+            self.abandon(error, "it aborted the connection");
+            self.context.news().wake();
+        }
     }
 
     /// Starts to leave in good order. Later calls fail with `error`.
@@ -255,13 +273,21 @@ impl Session {
     ///
     /// The keys in an answer depend on the route. So we have ours before the peer can ask us anything, and the peer is
     /// told before any thread here may ask it.
-    pub(super) fn settle(&self, route: Box<dyn Route>, proposal: Option<Proposal>) {
+    pub(super) fn settle(self: &Arc<Self>, route: Box<dyn Route>, proposal: Option<Proposal>) {
+        if let Some(counters) = route.peer_counters() {
+            let session = Arc::downgrade(self);
+            counters.ring_with(move || {
+                if let Some(session) = session.upgrade() {
+                    session.send(&Message::Doorbell);
+                }
+            });
+        }
         let _ = self.route.set(route);
         if let Some(proposal) = proposal {
             self.send(&Message::Ready(proposal));
         }
         self.apply(Event::Settled);
-        self.context.news.wake();
+        self.context.news().wake();
     }
 
     /// Whether it has been given a route that calls may use. It may have ended since.
@@ -309,12 +335,4 @@ impl Session {
 
 fn tick_period(context: &Context, peer: &Identity) -> Duration {
     (context.settings.liveness.min(peer.liveness) / 10).max(Duration::from_millis(10))
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        if self.context.reactor.epoch.is_current() {
-            self.context.registry.remove_user(self.user);
-        }
-    }
 }

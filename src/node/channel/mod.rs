@@ -61,4 +61,17 @@ impl<T: Element> Duplex<T> {
     pub fn read_remote<'a>(&mut self, buffer: impl Destination<'a, T>) -> Result<usize> {
         self.rx.read_remote(buffer)
     }
+
+    /// See [`Sender::write_remote_async`].
+    pub fn write_remote_async<'a>(&mut self, message: impl Source<'a, T>) -> impl Future<Output = Result<()>> + Send {
+        self.tx.write_remote_async(message)
+    }
+
+    /// See [`Receiver::read_remote_async`].
+    pub fn read_remote_async<'a>(
+        &mut self,
+        buffer: impl Destination<'a, T>,
+    ) -> impl Future<Output = Result<usize>> + Send {
+        self.rx.read_remote_async(buffer)
+    }
 }

@@ -8,6 +8,8 @@ use crate::transport::{Fault, Path, Step};
 #[derive(Clone, Copy)]
 pub(super) struct Flush {
     covers: u64,
+    /// The primary path's own count when it began.
+    covers_on_primary: u64,
     primary: Option<Completion>,
     fallback: Option<Completion>,
 }
@@ -46,10 +48,19 @@ impl<P: Path> QueueState<P> {
                     return Ok(None);
                 }
             }
-            let Flush { covers, primary: Some(primary), fallback: Some(fallback) } = self.post_flush()? else {
+            let Flush { covers, covers_on_primary, primary: Some(primary), mut fallback } = self.post_flush()? else {
                 return Ok(None);
             };
-            if self.poll(primary)?.is_none() || self.poll(fallback)?.is_none() {
+            if self.poll(primary)?.is_none() {
+                return Ok(None);
+            }
+            self.flushed_on_primary = covers_on_primary;
+            if self.holds_notice_up_to(covers) {
+                self.send_held_notices(covers)?;
+                fallback = self.post_flush()?.fallback;
+            }
+            let Some(fallback) = fallback else { return Ok(None) };
+            if self.poll(fallback)?.is_none() {
                 return Ok(None);
             }
             self.flush = None;
@@ -59,17 +70,37 @@ impl<P: Path> QueueState<P> {
         Ok(Some(()))
     }
 
+    /// Follows a post. True means that something goes no further without calls on the queue, and that nobody is making
+    /// them yet. The caller must then have [`flush_unattended`](Self::flush_unattended) repeated until it finishes.
+    pub fn leave_unattended(&mut self) -> bool {
+        let is_unfinished = self.is_stalled() || !self.held_notices.is_empty();
+        is_unfinished && self.unattended_until.replace(self.sequence()).is_none()
+    }
+
+    pub fn flush_unattended(&mut self) -> Step<()> {
+        let flushed = self.flush_to(self.unattended_until.unwrap_or(0))?;
+        self.unattended_until.take_if(|_| flushed.is_some());
+        Ok(flushed)
+    }
+
     /// Begins a flush unless one is under way, and gives it to the paths that have not taken it yet.
     pub(super) fn post_flush(&mut self) -> Result<Flush, Fault> {
         self.is_flush_wanted = false;
         let fallback = if self.fallback_is_busy() { None } else { Some(Completion::Done) };
-        let mut flush = self.flush.unwrap_or(Flush { covers: self.sequence(), primary: None, fallback });
-        for (path, completion) in [(Which::Primary, &mut flush.primary), (Which::Fallback, &mut flush.fallback)] {
-            if completion.is_none() {
-                *completion = self.path(path)?.flush()?.map(|posted| Completion::of(posted, path));
-            }
+        let covers_on_primary = self.path(Which::Primary)?.posted();
+        let new = Flush { covers: self.sequence(), covers_on_primary, primary: None, fallback };
+        let mut flush = self.flush.unwrap_or(new);
+        if flush.primary.is_none() {
+            flush.primary = self.flush_path(Which::Primary)?;
+        }
+        if flush.fallback.is_none() && !self.holds_notice_up_to(flush.covers) {
+            flush.fallback = self.flush_path(Which::Fallback)?;
         }
         self.flush = Some(flush);
         Ok(flush)
+    }
+
+    fn flush_path(&mut self, path: Which) -> Step<Completion> {
+        Ok(self.path(path)?.flush()?.map(|posted| Completion::of(posted, path)))
     }
 }

@@ -1,14 +1,17 @@
 //! The posting end of one queue. [`post`] has how an operation gets in, and [`flush`] how it is known to have landed.
 
 mod flush;
+mod notices;
 mod owned;
 mod post;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use flush::Flush;
+use notices::HeldNotice;
 use owned::OwnedOperation;
 pub(crate) use post::Accepted;
 
@@ -96,10 +99,16 @@ pub(crate) struct QueueState<P = AnyPath> {
     /// The sequence number of the last operation that the fallback path may still be carrying.
     last_on_fallback: u64,
     flushed: u64,
+    /// The primary path's own count, as far as it is known to have landed.
+    flushed_on_primary: u64,
     flush: Option<Flush>,
     /// Someone has asked for a flush that could not begin yet.
     is_flush_wanted: bool,
+    /// The sequence number to which the worker is flushing, for what no poster attends to.
+    unattended_until: Option<u64>,
     current: Option<Current>,
+    held_notices: VecDeque<HeldNotice>,
+    notice_cost: u64,
     lender: Lender,
     holding: bool,
     /// Why it is sealed.
@@ -121,9 +130,13 @@ impl<P: Path> QueueState<P> {
             posted_elsewhere: 0,
             last_on_fallback: 0,
             flushed: 0,
+            flushed_on_primary: 0,
             flush: None,
             is_flush_wanted: false,
+            unattended_until: None,
             current: None,
+            held_notices: VecDeque::new(),
+            notice_cost: 0,
             lender: Lender::default(),
             holding: false,
             refusal: None,
@@ -155,7 +168,11 @@ impl<P: Path> QueueState<P> {
     /// Whether this operation needs a fallback path that has not been attached.
     pub fn lacks_path_for(&self, action: Action<'_>, target: &Target) -> bool {
         let needs_fallback = |primary| order::choose(primary, action, target) == Which::Fallback;
-        self.refusal.is_none() && self.fallback.is_none() && self.capabilities().is_some_and(needs_fallback)
+        self.lacks_fallback() && self.capabilities().is_some_and(needs_fallback)
+    }
+
+    pub fn lacks_fallback(&self) -> bool {
+        self.refusal.is_none() && self.fallback.is_none()
     }
 
     /// While held, posts gather for one doorbell or one system call. Returns the earlier setting.
@@ -225,7 +242,8 @@ impl<P: Path> QueueState<P> {
         if own.as_mut().is_some_and(|path| !path.cut(point)) {
             return Some(Completion::Done);
         }
-        if let Some(path) = other {
+        // Notices that are held must still go.
+        if let Some(path) = other.as_mut().filter(|_| self.held_notices.is_empty()) {
             path.cut(None);
         }
         self.seal(reason);
@@ -246,6 +264,7 @@ impl<P: Path> QueueState<P> {
         self.primary = None;
         self.fallback = None;
         self.kept.clear();
+        self.held_notices.clear();
         !std::mem::replace(&mut self.stopped, true)
     }
 

@@ -13,7 +13,7 @@ pub(crate) enum Accepted {
     /// Its poster may go on. If the completion is [`Completion::Flushed`], a part is left that only a later call on the
     /// queue will post.
     Posted(Completion),
-    /// It uses its poster's own memory or gives a value. The poster must [`finish`](QueueState::finish) or
+    /// It uses its poster's own memory or gives its poster a value. The poster must [`finish`](QueueState::finish) or
     /// [`abandon`](QueueState::abandon) it before it returns.
     Awaited,
 }
@@ -73,7 +73,7 @@ impl<P: Path> QueueState<P> {
             Plan::NotifyOnFallback => (Which::Fallback, self.write_and_notify_on_fallback(operation, &mut progress)),
         };
         if progress.accepted {
-            self.stats.count(action.len());
+            self.stats.count(operation.len());
         }
         Ok(match step? {
             Some(completion) => Some(self.accept_whole(completion, operation)),
@@ -86,7 +86,7 @@ impl<P: Path> QueueState<P> {
 
     fn accept_whole(&mut self, completion: Completion, operation: &Operation<'_>) -> Accepted {
         let is_finished = matches!(completion, Completion::Done | Completion::Value(_));
-        if is_finished || matches!(operation.local, Local::Segment { .. }) {
+        if is_finished || operation.local.is_kept() {
             return Accepted::Posted(completion);
         }
         self.current = Some(Current::Awaited(completion));
@@ -94,7 +94,7 @@ impl<P: Path> QueueState<P> {
     }
 
     fn take_over(&mut self, operation: OwnedOperation) -> Accepted {
-        let is_awaited = operation.is_awaited();
+        let is_awaited = operation.is_awaited;
         self.current = Some(Current::Posting(operation));
         self.update_fast_posts();
         if is_awaited { Accepted::Awaited } else { Accepted::Posted(Completion::Flushed(self.sequence())) }
@@ -121,7 +121,8 @@ impl<P: Path> QueueState<P> {
         let data = Operation { action: Action::Write { from, notify: None }, ..*operation };
         self.post_on(Which::Primary, &data, progress)?;
         let action = Action::Write { from: Span::EMPTY, notify };
-        let notification = Operation { action, local: Local::Transient, target: operation.target, offset: 0 };
+        let notification =
+            Operation { action, local: Local::Transient, target: operation.target, offset: 0, runs: None };
         self.post_on(Which::Fallback, &notification, &mut Progress::default())
     }
 
@@ -135,7 +136,7 @@ impl<P: Path> QueueState<P> {
         let path = path.as_mut().expect("stopping a queue drops its operation");
         let Some(posted) = operation.resume(path)? else { return Ok(None) };
         let completion = Completion::of(posted, operation.path);
-        self.current = operation.is_awaited().then_some(Current::Awaited(completion));
+        self.current = operation.is_awaited.then_some(Current::Awaited(completion));
         self.update_fast_posts();
         // Before the next operation, or a poster that always has one under way would starve the flush.
         if self.is_flush_wanted {

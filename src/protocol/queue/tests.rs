@@ -10,6 +10,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::memory::{Borrow, Extent, Span};
+use crate::protocol::notice::SendAccount;
 use crate::registry::{Atomic, DType, Meta, Registry};
 use crate::transport::{Atomics, Keys, Local, Operation, Ordering, Progress};
 
@@ -97,7 +98,13 @@ impl Path for Model {
         let needs_mapping = self.ordering == Ordering::Immediate;
         let atomics: &[_] =
             if self.ordering == Ordering::Strict { &[Atomics::Cpu, Atomics::OtherNic] } else { &[Atomics::Cpu] };
-        Capabilities { ordering: self.ordering, needs_mapping, atomics, longest_held: 0 }
+        Capabilities {
+            ordering: self.ordering,
+            needs_mapping,
+            atomics,
+            carries_notices: self.ordering == Ordering::Strict,
+            longest_held: 0,
+        }
     }
 
     fn try_post(&mut self, action: Action<'_>, _: Option<&Entry>, target: &Target, offset: usize) -> Option<Posted> {
@@ -105,7 +112,8 @@ impl Path for Model {
         if !(is_mapped && matches!(action, Action::Write { .. }) && action.len() <= PIECE) {
             return None;
         }
-        self.post(&Operation { action, local: Local::Transient, target, offset }, &mut Progress::default()).unwrap()
+        self.post(&Operation { action, local: Local::Transient, target, offset, runs: None }, &mut Progress::default())
+            .unwrap()
     }
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
@@ -128,6 +136,14 @@ impl Path for Model {
             progress.awaits = is_atomic.then_some(point);
         }
         Ok(self.poll(progress.awaits.unwrap())?.map(|()| Posted::Value(number as u64)))
+    }
+
+    /// A notice's bytes are its number.
+    fn post_notice(&mut self, data: &[u8]) -> Result<(), Fault> {
+        let operation = Some(usize::from_ne_bytes(data.try_into().unwrap()));
+        self.send(Piece { id: 0, operation, is_last: true, waits: true, is_ordered: true }).expect("it had room");
+        self.posted += 1;
+        Ok(())
     }
 
     fn posted(&self) -> u64 {
@@ -198,7 +214,7 @@ impl Bench {
         let (target, offset) = (&*self.targets[target], self.network.borrow().accepted);
         let accepted = match self.queue.try_post(action, None, target, offset) {
             Some(completion) => Some(Accepted::Posted(completion)),
-            None => self.queue.post(&Operation { action, local, target, offset }, None).unwrap(),
+            None => self.queue.post(&Operation { action, local, target, offset, runs: None }, None).unwrap(),
         };
         self.network.borrow_mut().accepted += usize::from(accepted.is_some());
         accepted
@@ -226,12 +242,13 @@ proptest! {
     #[test]
     fn order_and_flushes_hold_on_every_kind_of_path_whoever_takes_the_steps(
         primary in prop::sample::select(vec![Ordering::Immediate, Ordering::Strict, Ordering::Relaxed]),
-        steps in prop::collection::vec((0..10usize, 1..30usize, 0..2usize), 0..150),
+        steps in prop::collection::vec((0..11usize, 1..30usize, 0..2usize), 0..150),
     ) {
         let mut bench = Bench::new(primary);
         // A visitor's flush: its sequence number, and how many operations it must cover.
         let mut visit = None;
         let mut is_awaited = false;
+        let credit = SendAccount::default();
         for (kind, len, target) in steps {
             let accepted = bench.network.borrow().accepted;
             match kind {
@@ -241,6 +258,10 @@ proptest! {
                     is_awaited = result.is_none();
                 }
                 0..4 => is_awaited = bench.post(kind, len, target) == Some(Accepted::Awaited),
+                5 if !is_awaited => {
+                    let posted = bench.queue.post_notice(&accepted.to_ne_bytes(), &credit).unwrap();
+                    bench.network.borrow_mut().accepted += usize::from(posted.is_some());
+                }
                 4 => {
                     let (sequence, count) = *visit.get_or_insert((bench.queue.sequence(), accepted));
                     if bench.queue.flush_to(sequence).unwrap().is_some() {
@@ -299,7 +320,7 @@ fn an_abandoned_write_takes_no_more_of_its_callers_memory_and_earlier_ones_land(
     let (from, target) = (Span::new(&[0; 60]), bench.targets[0].clone());
     Borrow::scope(from, None, |borrow| {
         let action = Action::Write { from, notify: Some(0) };
-        let operation = Operation { action, local: Local::Borrowed(borrow), target: &target, offset: 1 };
+        let operation = Operation { action, local: Local::Borrowed(borrow), target: &target, offset: 1, runs: None };
         assert_eq!(bench.queue.post(&operation, None).unwrap(), Some(Accepted::Awaited));
         assert_eq!(bench.queue.abandon(Error::Aborted, None), None);
     });

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::memory::Span;
 use crate::registry::{Entry, Table};
 use crate::transport::{
-    Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Step, Target,
+    Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Run, Step,
+    Target,
 };
 
 /// A path over shared memory. It has no far end and nothing in flight: the mappings are the targets' own.
@@ -18,12 +20,39 @@ impl Poster {
     pub(super) fn new(counters: Arc<Table>) -> Self {
         Self { counters, posted: 0 }
     }
+
+    fn copy_runs(&mut self, action: Action<'_>, target: &Target, offset: usize, runs: &[Run]) -> Option<Posted> {
+        let mapping = target.mapping.as_ref()?;
+        let mut notify = None;
+        match action {
+            Action::Write { from, notify: counter } => {
+                let into = mapping.span_mut()?;
+                for run in runs {
+                    into.get(offset + run.far, run.len)?.copy_from(from.part(run.near, run.len));
+                }
+                notify = counter;
+            }
+            Action::Read { into } => {
+                for run in runs {
+                    into.part(run.near, run.len).copy_from(mapping.span().get(offset + run.far, run.len)?);
+                }
+            }
+            Action::Atomic(_) => {}
+        }
+        self.try_post(Action::Write { from: Span::EMPTY, notify }, None, target, 0)
+    }
 }
 
 impl Path for Poster {
     #[inline(always)]
     fn capabilities(&self) -> Capabilities {
-        Capabilities { ordering: Ordering::Immediate, needs_mapping: true, atomics: &[Atomics::Cpu], longest_held: 0 }
+        Capabilities {
+            ordering: Ordering::Immediate,
+            needs_mapping: true,
+            atomics: &[Atomics::Cpu],
+            carries_notices: false,
+            longest_held: 0,
+        }
     }
 
     #[inline(always)]
@@ -51,7 +80,12 @@ impl Path for Poster {
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
         progress.accepted = true;
-        match self.try_post(operation.action, None, operation.target, operation.offset) {
+        let Operation { action, target, offset, .. } = *operation;
+        let posted = match operation.runs {
+            Some(runs) => self.copy_runs(action, target, offset, runs),
+            None => self.try_post(action, None, target, offset),
+        };
+        match posted {
             Some(posted) => Ok(Some(posted)),
             None => Err(Fault::Broken(format!("it described {:?} wrongly", operation.target.name))),
         }

@@ -6,6 +6,10 @@ use crate::registry::Atomic;
 pub(crate) const COMMAND: usize = 40;
 /// A kind and a value.
 pub(crate) const REPLY: usize = 16;
+/// An entry of a list's table: an offset and a length.
+pub(crate) const RUN: usize = 16;
+/// The most entries in one table. A longer list is several commands.
+pub(crate) const MAX_RUNS: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Command {
@@ -19,6 +23,23 @@ pub(crate) enum Command {
     Read {
         segment: u64,
         offset: u64,
+        len: u64,
+    },
+    /// Followed by a table of `runs` entries, whose offsets count from `offset`, and then by all their bytes.
+    WriteList {
+        segment: u64,
+        offset: u64,
+        runs: u64,
+        notify: Option<u32>,
+    },
+    /// Followed by a table, and answered with all its bytes.
+    ReadList {
+        segment: u64,
+        offset: u64,
+        runs: u64,
+    },
+    /// Followed by `len` bytes.
+    Notice {
         len: u64,
     },
     Atomic {
@@ -56,6 +77,12 @@ impl Command {
             }
             Self::Flush => [6, 0, 0, 0, 0],
             Self::Ping => [7, 0, 0, 0, 0],
+            Self::WriteList { segment, offset, runs, notify: None } => [8, segment, offset, runs, 0],
+            Self::WriteList { segment, offset, runs, notify: Some(counter) } => {
+                [9, segment, offset, runs, counter.into()]
+            }
+            Self::ReadList { segment, offset, runs } => [10, segment, offset, runs, 0],
+            Self::Notice { len } => [11, 0, 0, len, 0],
         };
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -71,9 +98,21 @@ impl Command {
             5 => Self::Atomic { segment, offset, atomic: Atomic::CompareSwap { expected: first, new: second } },
             6 => Self::Flush,
             7 => Self::Ping,
+            8 => Self::WriteList { segment, offset, runs: first, notify: None },
+            9 => Self::WriteList { segment, offset, runs: first, notify: Some(second.try_into().ok()?) },
+            10 => Self::ReadList { segment, offset, runs: first },
+            11 => Self::Notice { len: first },
             _ => return None,
         })
     }
+}
+
+pub(crate) fn encode_run(offset: usize, len: usize) -> [u8; RUN] {
+    bytemuck::cast([offset as u64, len as u64].map(u64::to_le))
+}
+
+pub(crate) fn decode_run(bytes: [u8; RUN]) -> [u64; 2] {
+    bytemuck::cast::<_, [u64; 2]>(bytes).map(u64::from_le)
 }
 
 impl Reply {

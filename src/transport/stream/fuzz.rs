@@ -10,7 +10,8 @@ use crate::reactor::{Reactor, new_token};
 use crate::registry::fuzz::{Guarded, meta, pair, settings_and_rest, trickle};
 use crate::registry::{Atomic, Registry};
 use crate::transport::{
-    Action, Atomics, Heartbeat, Keys, Local, Operation, Path, PathSettings, Posted, Progress, Target,
+    Action, Atomics, Heartbeat, Keys, Local, MAX_NOTICE, NoticeSink, Operation, Path, PathSettings, Posted, Progress,
+    Purpose, Target,
 };
 
 struct Fixture {
@@ -23,15 +24,27 @@ struct Fixture {
 static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     let registry = Arc::new(Registry::new().expect("a registry starts"));
     let segments = Guarded::all(&registry);
-    Fixture { registry, segments, reactor: Reactor::new(Duration::ZERO).expect("a reactor starts") }
+    let reactor = Reactor::new(Duration::ZERO, registry.counters.clone()).expect("a reactor starts");
+    Fixture { registry, segments, reactor }
 });
+
+struct Notices;
+
+impl NoticeSink for Notices {
+    fn deliver(&self, data: Vec<u8>) -> bool {
+        assert!(data.len() <= MAX_NOTICE);
+        true
+    }
+}
 
 /// A stream's commands, against segments 1 to 5.
 pub fn fuzz_commands(bytes: &[u8]) {
     let Fixture { registry, segments, reactor } = &*FIXTURE;
     let (settings, bytes) = settings_and_rest(bytes);
     let (socket, far) = pair();
-    let responder = Responder::new(socket, reactor, registry.clone(), Duration::from_secs(1)).expect("a stream starts");
+    let purpose = Purpose::Queue(Arc::new(Notices));
+    let responder =
+        Responder::new(socket, reactor, registry.clone(), purpose, Duration::from_secs(1)).expect("a stream starts");
     let mut replies = vec![0; 64 << 10];
     trickle(&far, bytes, settings, || {
         reactor.drive();
@@ -58,7 +71,8 @@ pub fn fuzz_replies(bytes: &[u8]) {
     for action in
         [Action::Read { into: whole.after(63) }, Action::Atomic(Atomic::FetchAdd(1)), Action::Read { into: whole }]
     {
-        let operation = Operation { action, local: Local::Segment { extent, key: 0 }, target: &target, offset: 0 };
+        let operation =
+            Operation { action, local: Local::Segment { extent, key: 0 }, target: &target, offset: 0, runs: None };
         let mut progress = Progress::default();
         match poster.post(&operation, &mut progress) {
             Ok(Some(Posted::Until(point))) => points.push(point),

@@ -2,6 +2,7 @@
 //!
 //! The owner does them in stream order, straight into and out of the segment, and acknowledges no write.
 
+mod cursor;
 mod frame;
 #[cfg(feature = "testing")]
 pub mod fuzz;

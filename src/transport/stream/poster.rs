@@ -74,6 +74,7 @@ impl Path for Poster {
             ordering: Ordering::Strict,
             needs_mapping: false,
             atomics: &[Atomics::Cpu, Atomics::SameNic, Atomics::OtherNic],
+            carries_notices: true,
             longest_held: SMALL,
         }
     }
@@ -88,10 +89,15 @@ impl Path for Poster {
     }
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
-        let was_accepted = progress.accepted;
+        let before = (progress.accepted, progress.runs);
         let step = self.shared.with(|state| state.post(operation, progress));
-        self.posted += u64::from(progress.accepted && !was_accepted);
+        self.posted += u64::from((progress.accepted, progress.runs) != before);
         step
+    }
+
+    fn post_notice(&mut self, data: &[u8]) -> Result<(), Fault> {
+        self.posted += 1;
+        self.shared.with(|state| state.write_notice(data))
     }
 
     fn posted(&self) -> u64 {
@@ -180,7 +186,7 @@ impl End {
 impl Stream for Shared {
     fn serve(&self) -> bool {
         let moved = self.with(State::serve).unwrap_or(true);
-        self.reactor.completions.wake();
+        self.reactor.completions().wake();
         moved
     }
 

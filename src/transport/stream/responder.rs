@@ -4,15 +4,16 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::frame::{Command, Reply};
+use super::cursor::Cursor;
+use super::frame::{Command, MAX_RUNS, Reply, decode_run};
 use super::heartbeat::Timer;
 use super::wire::{SMALL, Wire};
 use crate::error::Result;
-use crate::memory::{Kept, Span};
+use crate::memory::{Kept, Span, SpanMut};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
 use crate::sys::{Socket, lock};
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint, MAX_NOTICE, Purpose, Runs};
 
 /// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
 const CLOSING_TURNS: usize = 64;
@@ -25,27 +26,53 @@ struct Shared(Mutex<Option<State>>);
 struct State {
     wire: Wire,
     registry: Arc<Registry>,
-    /// The last segment used. Kept within a turn, and between turns only for the write that is arriving.
+    purpose: Purpose,
+    /// The last segment used. Kept within a turn, and between turns only for the command that is arriving.
     entry: Option<Arc<Entry>>,
     arriving: Option<Arriving>,
+    /// The table of the last list, as offsets into its segment.
+    runs: Arc<Runs>,
     /// How often the poster must hear from us, and how much had been received when it last did.
     interval: Duration,
     timer: Timer,
     acknowledged: u64,
 }
 
+/// What follows the last command, and has not all come yet.
+enum Arriving {
+    Payload { offset: usize, left: usize, notify: Option<u32> },
+    Table { offset: u64, left: u64, list: List },
+    Scattered { parts: Cursor, notify: Option<u32> },
+    Notice { data: Vec<u8>, filled: usize },
+}
+
 #[derive(Clone, Copy)]
-struct Arriving {
-    offset: usize,
-    left: usize,
-    notify: Option<u32>,
+enum List {
+    Write { notify: Option<u32> },
+    Read,
 }
 
 impl Responder {
-    pub fn new(socket: Socket, reactor: &Arc<Reactor>, registry: Arc<Registry>, interval: Duration) -> Result<Self> {
+    pub fn new(
+        socket: Socket,
+        reactor: &Arc<Reactor>,
+        registry: Arc<Registry>,
+        purpose: Purpose,
+        interval: Duration,
+    ) -> Result<Self> {
         let wire = Wire::new(socket, reactor.clone());
         let timer = Timer::default();
-        let state = State { wire, registry, entry: None, arriving: None, interval, timer, acknowledged: 0 };
+        let state = State {
+            wire,
+            registry,
+            purpose,
+            entry: None,
+            arriving: None,
+            runs: Arc::default(),
+            interval,
+            timer,
+            acknowledged: 0,
+        };
         let shared = Arc::new(Shared(Mutex::new(Some(state))));
         if let Some(state) = &*lock(&shared.0) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
@@ -129,21 +156,8 @@ impl State {
         let mut moved = false;
         self.wire.start_turn();
         loop {
-            if let (Some(arriving), Some(entry)) = (&mut self.arriving, &self.entry) {
-                if arriving.left > 0 {
-                    let rest = entry.writable().map_err(invalid)?.part(arriving.offset, arriving.left);
-                    let count = self.wire.payload(rest)?;
-                    arriving.offset += count;
-                    arriving.left -= count;
-                    moved |= count > 0;
-                }
-                if arriving.left > 0 {
-                    break;
-                }
-                if let Some(counter) = arriving.notify {
-                    entry.counters.add(counter, 1);
-                }
-                self.arriving = None;
+            if !self.take_in(&mut moved)? {
+                break;
             }
             if self.is_backed_up() {
                 moved |= self.wire.send()?;
@@ -166,26 +180,124 @@ impl State {
         Ok(moved)
     }
 
+    /// Receives what follows the last command, and says whether that command is done.
+    #[inline]
+    fn take_in(&mut self, moved: &mut bool) -> io::Result<bool> {
+        let Self { wire, entry, arriving: Some(arriving), .. } = self else { return Ok(true) };
+        let entry = || entry.as_deref().expect("the command has reached its segment");
+        let (count, is_whole, notify) = match arriving {
+            Arriving::Payload { left: 0, notify, .. } => (0, true, *notify),
+            Arriving::Payload { offset, left, notify } => {
+                let count = wire.payload(entry().writable().map_err(invalid)?.part(*offset, *left))?;
+                *offset += count;
+                *left -= count;
+                (count, *left == 0, *notify)
+            }
+            Arriving::Scattered { parts, notify } => {
+                let count = wire.scattered_payload(entry().writable().map_err(invalid)?, parts)?;
+                (count, parts.is_at_end(), *notify)
+            }
+            Arriving::Notice { data, filled } => {
+                let count = wire.payload(SpanMut::new(&mut data[*filled..]))?;
+                *filled += count;
+                (count, *filled == data.len(), None)
+            }
+            Arriving::Table { .. } => return Ok(self.take_table(moved)? && self.take_in(moved)?),
+        };
+        *moved |= count > 0;
+        if !is_whole {
+            return Ok(false);
+        }
+        if let Some(counter) = notify {
+            entry().counters.add(counter, 1);
+        }
+        if let (Some(Arriving::Notice { data, .. }), Purpose::Queue(notices)) = (self.arriving.take(), &self.purpose)
+            && !notices.deliver(data)
+        {
+            return Err(invalid("more notices than it had credit for"));
+        }
+        Ok(true)
+    }
+
+    /// Receives a list's table, and starts the list once every run is known to lie inside the segment.
+    #[inline(never)]
+    fn take_table(&mut self, moved: &mut bool) -> io::Result<bool> {
+        let (Some(Arriving::Table { offset, left, list }), Some(entry)) = (&mut self.arriving, &self.entry) else {
+            unreachable!("a table is arriving");
+        };
+        let runs = Arc::get_mut(&mut self.runs).expect("the command made it ours alone");
+        while *left > 0 {
+            let Some([start, len]) = self.wire.header()?.map(decode_run) else { return Ok(false) };
+            let start = start.saturating_add(*offset);
+            runs.push(start as usize, runs.bytes(), inside(entry, start, len)?.len());
+            *left -= 1;
+            *moved = true;
+        }
+        let (len, parts) = (runs.bytes(), Cursor::new(&self.runs, 0..self.runs.len()));
+        self.arriving = match *list {
+            List::Write { notify } => {
+                self.wire.expect(len);
+                Some(Arriving::Scattered { parts, notify })
+            }
+            List::Read if len <= SMALL => {
+                self.wire.push(&Reply::Data(len as u64).encode(), Span::EMPTY);
+                for (offset, len) in parts.pieces(len) {
+                    self.wire.push(&[], entry.extent.span().part(offset, len));
+                }
+                None
+            }
+            List::Read => {
+                let header = Reply::Data(len as u64).encode();
+                self.wire.push_large(&header, Kept::Owned(entry.extent.clone()), Some(parts), len);
+                None
+            }
+        };
+        Ok(true)
+    }
+
+    fn expect_table(&mut self, segment: u64, offset: u64, runs: u64, list: List) -> io::Result<()> {
+        let (entry, _) = reach(&mut self.entry, &self.registry, segment, offset, 0)?;
+        if let List::Write { notify } = list {
+            check_write(entry, true, notify)?;
+        }
+        if runs > MAX_RUNS as u64 {
+            return Err(invalid(format!("a list of {runs} runs")));
+        }
+        match Arc::get_mut(&mut self.runs) {
+            Some(runs) => runs.clear(),
+            None => self.runs = Arc::default(),
+        }
+        self.wire.expect(0);
+        self.arriving = Some(Arriving::Table { offset, left: runs, list });
+        Ok(())
+    }
+
     fn execute(&mut self, command: Command) -> io::Result<()> {
         match command {
             Command::Write { segment, offset, len, notify } => {
                 let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;
-                if len > 0 && entry.meta.read_only {
-                    return Err(invalid(format!("a write to {:?}, which is read-only", entry.name)));
-                }
-                if let Some(counter) = notify {
-                    entry.meta.check_counter(&entry.name, counter).map_err(invalid)?;
-                }
+                check_write(entry, len > 0, notify)?;
                 self.wire.expect(span.len());
-                self.arriving = Some(Arriving { offset: offset as usize, left: span.len(), notify });
+                self.arriving = Some(Arriving::Payload { offset: offset as usize, left: span.len(), notify });
             }
             Command::Read { segment, offset, len } => {
                 let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;
                 let header = Reply::Data(len).encode();
                 match (span.len() > SMALL).then(|| entry.extent.narrow(span)).flatten() {
-                    Some(extent) => self.wire.push_large(&header, Kept::Owned(extent), span.len()),
+                    Some(extent) => self.wire.push_large(&header, Kept::Owned(extent), None, span.len()),
                     None => self.wire.push(&header, span),
                 }
+            }
+            Command::WriteList { segment, offset, runs, notify } => {
+                self.expect_table(segment, offset, runs, List::Write { notify })?;
+            }
+            Command::ReadList { segment, offset, runs } => self.expect_table(segment, offset, runs, List::Read)?,
+            Command::Notice { len } => {
+                if len > MAX_NOTICE as u64 || matches!(self.purpose, Purpose::Channel) {
+                    return Err(invalid(format!("a notice of {len} bytes")));
+                }
+                self.wire.expect(len as usize);
+                self.arriving = Some(Arriving::Notice { data: vec![0; len as usize], filled: 0 });
             }
             Command::Atomic { segment, offset, atomic } => {
                 let (entry, _) = reach(&mut self.entry, &self.registry, segment, offset, 8)?;
@@ -217,7 +329,20 @@ fn reach<'a>(
         *last = registry.reach(segment);
     }
     let entry = last.as_deref().ok_or_else(|| invalid(format!("segment {segment} is not published")))?;
+    Ok((entry, inside(entry, offset, len)?))
+}
+
+#[inline]
+fn inside(entry: &Entry, offset: u64, len: u64) -> io::Result<Span<'_>> {
     let range = usize::try_from(offset).ok().zip(usize::try_from(len).ok());
     let span = range.and_then(|(offset, len)| entry.extent.span().get(offset, len));
-    Ok((entry, span.ok_or_else(|| invalid(format!("{len} bytes at {offset} lie outside {:?}", entry.name)))?))
+    span.ok_or_else(|| invalid(format!("{len} bytes at {offset} lie outside {:?}", entry.name)))
+}
+
+#[inline]
+fn check_write(entry: &Entry, has_bytes: bool, notify: Option<u32>) -> io::Result<()> {
+    if has_bytes && entry.meta.read_only {
+        return Err(invalid(format!("a write to {:?}, which is read-only", entry.name)));
+    }
+    notify.map_or(Ok(()), |counter| entry.meta.check_counter(&entry.name, counter).map_err(invalid))
 }

@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::frame::{COMMAND, Command, Reply};
+use super::cursor::Cursor;
+use super::frame::{COMMAND, Command, MAX_RUNS, Reply, encode_run};
 use super::heartbeat::{Silence, Timer};
 use super::wire::{SMALL, Wire};
 use crate::memory::{Kept, Lender, Span};
 use crate::registry::Entry;
-use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Target};
+use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Runs, Target};
 
 /// A post this soon after a send is part of a burst, and waits to go with later ones. No round trip is as short.
 const BURST: Duration = Duration::from_micros(2);
@@ -34,7 +36,7 @@ enum Cut {
 }
 
 enum Expected {
-    Data { into: Kept, len: usize },
+    Data { into: Kept, parts: Option<Cursor>, len: usize },
     Value,
     Flush,
 }
@@ -85,8 +87,11 @@ impl State {
         }
     }
 
-    /// A stream takes an operation whole or not at all. Only an atomic needs more tries, for its value.
+    /// A stream takes an operation whole or not at all, except a long list. An atomic needs more tries, for its value.
     pub fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> io::Result<Option<Posted>> {
+        if let Some(runs) = operation.runs {
+            return self.post_list(operation, runs, progress);
+        }
         if !progress.accepted {
             if !self.has_room()? {
                 return Ok(None);
@@ -114,18 +119,16 @@ impl State {
             Action::Write { notify, .. } => {
                 let header = Command::Write { segment, offset, len: len as u64, notify }.encode();
                 self.needs_flush = true;
-                self.wire.push_large(&header, keep(&self.lender), len);
-                self.send_now()?;
-                // What follows is probably its notification, which must not be taken for a burst and wait.
-                self.last_send -= BURST;
-                Ok(Posted::Until(CompletionPoint(self.wire.queued)))
+                self.wire.push_large(&header, keep(&self.lender), None, len);
+                self.send_large()
             }
             Action::Read { .. } if len == 0 => Ok(Posted::Done),
             Action::Read { .. } => {
                 let into = keep(&self.lender);
                 let is_awaited = matches!(into, Kept::Borrowed(_));
                 self.needs_flush = true;
-                let reply = self.ask(Command::Read { segment, offset, len: len as u64 }, Expected::Data { into, len });
+                let reply = self
+                    .ask(Command::Read { segment, offset, len: len as u64 }, Expected::Data { into, parts: None, len });
                 if is_awaited {
                     self.send_now()?
                 } else {
@@ -139,6 +142,76 @@ impl State {
                 Ok(Posted::Until(reply))
             }
         }
+    }
+
+    fn send_large(&mut self) -> io::Result<Posted> {
+        self.send_now()?;
+        // What follows is probably its notification, which must not be taken for a burst and wait.
+        self.last_send -= BURST;
+        Ok(Posted::Until(CompletionPoint(self.wire.queued)))
+    }
+
+    fn post_list(
+        &mut self,
+        operation: &Operation<'_>,
+        runs: &Arc<Runs>,
+        progress: &mut Progress,
+    ) -> io::Result<Option<Posted>> {
+        while self.has_room()? {
+            let range = progress.runs..runs.len().min(progress.runs + MAX_RUNS);
+            progress.accepted = true;
+            progress.runs = range.end;
+            let posted = self.enqueue_runs(operation, runs, range)?;
+            if progress.runs == runs.len() {
+                return Ok(Some(posted));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Queues one command of a list. Its completion stands for those of the earlier ones too.
+    fn enqueue_runs(&mut self, operation: &Operation<'_>, all: &Arc<Runs>, range: Range<usize>) -> io::Result<Posted> {
+        let (segment, offset) = (operation.target.id, operation.offset as u64);
+        let (runs, is_last) = (&all[range.clone()], range.end == all.len());
+        let command = match operation.action {
+            Action::Write { notify, .. } => {
+                Command::WriteList { segment, offset, runs: runs.len() as u64, notify: notify.filter(|_| is_last) }
+            }
+            _ => Command::ReadList { segment, offset, runs: runs.len() as u64 },
+        };
+        self.needs_flush = true;
+        self.wire.push(&command.encode(), Span::EMPTY);
+        for run in runs {
+            self.wire.push(&encode_run(run.far, run.len), Span::EMPTY);
+        }
+        let len = runs.iter().map(|run| run.len).sum();
+        let kept =
+            || (operation.keep(&self.lender).expect("a list's memory can be kept"), Some(Cursor::new(all, range)));
+        match operation.action {
+            Action::Write { from, .. } if all.bytes() <= SMALL => {
+                for run in runs {
+                    self.wire.push(&[], from.part(run.near, run.len));
+                }
+                self.send_soon().map(|()| Posted::Done)
+            }
+            Action::Write { .. } => {
+                let (memory, parts) = kept();
+                self.wire.push_large(&[], memory, parts, len);
+                self.send_large()
+            }
+            _ => {
+                let (into, parts) = kept();
+                let reply = self.expect(Expected::Data { into, parts, len });
+                self.send_soon().map(|()| Posted::Until(reply))
+            }
+        }
+    }
+
+    /// Copies a notice to the output, in which the caller has found room.
+    pub fn write_notice(&mut self, data: &[u8]) -> io::Result<()> {
+        self.needs_flush = true;
+        self.wire.push(&Command::Notice { len: data.len() as u64 }.encode(), Span::new(data));
+        self.send_soon()
     }
 
     /// Copies a write of at most [`SMALL`] bytes to the output, in which the caller has found room.
@@ -159,6 +232,10 @@ impl State {
     /// Queues a command that has a reply, and gives that reply's point.
     fn ask(&mut self, command: Command, expected: Expected) -> CompletionPoint {
         self.wire.push(&command.encode(), Span::EMPTY);
+        self.expect(expected)
+    }
+
+    fn expect(&mut self, expected: Expected) -> CompletionPoint {
         self.expected.push_back(expected);
         CompletionPoint(REPLY_BIT | (self.answered + self.expected.len() as u64))
     }
@@ -245,7 +322,10 @@ impl State {
     }
 
     fn send_now(&mut self) -> io::Result<()> {
-        self.wire.send()?;
+        let was_stalled = self.wire.is_watched_for_output();
+        if self.wire.send()? && was_stalled {
+            self.wire.wake_waiters();
+        }
         self.wire.watch(true);
         if self.cut == Cut::Sending && self.wire.is_idle() {
             self.cut = Cut::Sent;
@@ -279,8 +359,13 @@ impl State {
         let mut moved = self.wire.sent > sent;
         self.wire.start_turn();
         loop {
-            if let (Some(done), Some(Expected::Data { into, len })) = (&mut self.receiving, self.expected.front()) {
-                let count = into.write(|span| self.wire.payload(span.after(*done)));
+            if let (Some(done), Some(Expected::Data { into, parts, len })) =
+                (&mut self.receiving, self.expected.front_mut())
+            {
+                let count = into.write(|span| match parts {
+                    Some(parts) => self.wire.scattered_payload(span, parts),
+                    None => self.wire.payload(span.after(*done)),
+                });
                 // Only the last read can have been given up, so all before it have been done.
                 let count = count.ok_or(io::ErrorKind::UnexpectedEof)??;
                 *done += count;

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::reactor::Reactor;
 use crate::registry::Registry;
 use crate::sys::Socket;
-use crate::transport::{Acceptance, AnyPath, Needs, Offer, Opaque, PathSettings, Proposal, Route};
+use crate::transport::{Acceptance, AnyPath, Needs, Offer, Opaque, PathSettings, Proposal, Purpose, Route};
 
 pub(crate) struct TcpRoute {
     pub fallback_reason: Option<String>,
@@ -59,8 +59,9 @@ pub(crate) fn accept(
     socket: Socket,
     reactor: &Arc<Reactor>,
     registry: &Arc<Registry>,
+    purpose: Purpose,
     interval: Duration,
 ) -> Result<Acceptance> {
-    let responder = Responder::new(socket, reactor, registry.clone(), interval)?;
+    let responder = Responder::new(socket, reactor, registry.clone(), purpose, interval)?;
     Ok(Acceptance { endpoint: Some(Box::new(responder)), answer: Opaque::default() })
 }

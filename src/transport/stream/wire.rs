@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use rustix::event::epoll::EventFlags;
 
+use super::cursor::Cursor;
 use crate::error::Result;
 use crate::memory::{Kept, Span, SpanMut};
 use crate::reactor::{Reactor, Stream, Token, new_token};
@@ -25,8 +26,27 @@ const TURN: usize = 4 << 20;
 struct Piece {
     after: usize,
     memory: Kept,
+    /// The parts of that memory that are left to send, unless it goes whole.
+    parts: Option<Cursor>,
     len: usize,
     sent: usize,
+}
+
+impl Piece {
+    /// Sends `buffered` and then some of the payload. It gives the bytes that it offered, and those that went.
+    fn send(&self, socket: &Socket, buffered: Span<'_>) -> io::Result<(usize, usize)> {
+        let counts = self.memory.read(|span| match &self.parts {
+            Some(parts) => {
+                let parts = parts.pieces(TURN).map(|(offset, len)| span.part(offset, len));
+                socket.send_vectored(std::iter::once(buffered).chain(parts))
+            }
+            None => {
+                let len = (self.len - self.sent).min(TURN);
+                Ok((buffered.len() + len, socket.send_spans(buffered, span.part(self.sent, len))?))
+            }
+        });
+        counts.ok_or_else(|| io::Error::other("a write was abandoned"))?
+    }
 }
 
 /// The buffers around one stream's socket. It knows bytes and payloads, and nothing of commands. It is registered with
@@ -141,9 +161,10 @@ impl Wire {
         self.queued += (header.len() + payload.len()) as u64;
     }
 
-    pub fn push_large(&mut self, header: &[u8], memory: Kept, len: usize) {
+    /// Queues `len` bytes to be sent from where they are: all of `memory`, or its `parts`.
+    pub fn push_large(&mut self, header: &[u8], memory: Kept, parts: Option<Cursor>, len: usize) {
         self.push(header, Span::EMPTY);
-        self.pieces.push_back(Piece { after: self.output.len(), memory, len, sent: 0 });
+        self.pieces.push_back(Piece { after: self.output.len(), memory, parts, len, sent: 0 });
         self.queued += len as u64;
     }
 
@@ -168,17 +189,16 @@ impl Wire {
             let buffered = Span::new(&self.output[self.output_sent..end]);
             let (offered, count) = match self.pieces.front() {
                 None => (buffered.len(), self.socket.send_spans(buffered, Span::EMPTY)?),
-                Some(piece) => {
-                    let len = (piece.len - piece.sent).min(TURN);
-                    let count = piece.memory.read(|span| self.socket.send_spans(buffered, span.part(piece.sent, len)));
-                    (buffered.len() + len, count.ok_or_else(|| io::Error::other("a write was abandoned"))??)
-                }
+                Some(piece) => piece.send(&self.socket, buffered)?,
             };
             let from_buffer = count.min(buffered.len());
             self.sent += count as u64;
             self.output_sent += from_buffer;
             if let Some(piece) = self.pieces.front_mut() {
                 piece.sent += count - from_buffer;
+                if let Some(parts) = &mut piece.parts {
+                    parts.advance(count - from_buffer);
+                }
                 if piece.sent == piece.len {
                     self.pieces.pop_front();
                 }
@@ -237,16 +257,37 @@ impl Wire {
         }
         Ok(done)
     }
+
+    /// As [`payload`](Self::payload), into the `parts` of `into`.
+    pub fn scattered_payload(&mut self, into: SpanMut<'_>, parts: &mut Cursor) -> io::Result<usize> {
+        let start = self.input_start;
+        for (offset, len) in parts.pieces(self.input_end - start) {
+            into.part(offset, len).copy_from(Span::new(&self.input[self.input_start..][..len]));
+            self.input_start += len;
+        }
+        let mut done = self.input_start - start;
+        parts.advance(done);
+        while !parts.is_at_end() && self.intake.is_open(&self.socket)? {
+            let spans = parts.pieces(TURN).map(|(offset, len)| into.part(offset, len));
+            let (offered, count) = self.socket.receive_vectored(spans)?;
+            self.intake.note(offered, count);
+            parts.advance(count);
+            done += count;
+        }
+        Ok(done)
+    }
+
+    /// Follows a send of output that someone may be waiting for, since the reactor may then not hear of the socket.
+    pub fn wake_waiters(&self) {
+        self.reactor.completions().wake();
+    }
 }
 
 impl Intake {
     /// Emptying a TCP socket sends an acknowledgement there and then, which takes a third of a small message's trip.
     /// So a trickle is peeked at, and taken out on the next turn, when the caller has had its chance to answer.
     fn receive(&mut self, socket: &Socket, into: SpanMut<'_>) -> io::Result<usize> {
-        if self.allowance > 0 && self.peeked > 0 {
-            self.peeked -= socket.receive_span(SpanMut::new(&mut [0; TRICKLE][..self.peeked]))?;
-        }
-        if self.allowance == 0 || self.peeked > 0 {
+        if !self.is_open(socket)? {
             return Ok(0);
         }
         let peeks = self.is_tcp && self.trickles;
@@ -254,11 +295,25 @@ impl Intake {
         let count = if peeks { socket.peek_span(into)? } else { socket.receive_span(into)? };
         if count > 0 {
             self.peeked = if peeks { count } else { 0 };
-            self.trickles = count < into.len().min(TRICKLE);
         }
-        self.allowance = if count < into.len() { 0 } else { self.allowance.saturating_sub(count) };
-        self.total += count as u64;
+        self.note(into.len(), count);
         Ok(count)
+    }
+
+    /// Takes out what was peeked at, and says whether this turn may receive more.
+    fn is_open(&mut self, socket: &Socket) -> io::Result<bool> {
+        if self.allowance > 0 && self.peeked > 0 {
+            self.peeked -= socket.receive_span(SpanMut::new(&mut [0; TRICKLE][..self.peeked]))?;
+        }
+        Ok(self.allowance > 0 && self.peeked == 0)
+    }
+
+    fn note(&mut self, asked: usize, count: usize) {
+        if count > 0 {
+            self.trickles = count < asked.min(TRICKLE);
+        }
+        self.allowance = if count < asked { 0 } else { self.allowance.saturating_sub(count) };
+        self.total += count as u64;
     }
 }
 

@@ -10,7 +10,7 @@ use super::device::{Completion, Device, Gather, Handle, WorkRequest, flag};
 use super::nic::MAX_INLINE;
 use super::{Ends, QueuePair, Role, abi};
 use crate::memory::{Span, SpanMut};
-use crate::transport::Fault;
+use crate::transport::{Fault, Run};
 
 /// The most requests behind one doorbell.
 const BATCH: usize = 32;
@@ -166,24 +166,10 @@ impl SendQueue {
 
     /// Fills the next cell, for which the caller has found room and asked for the signal, and returns it.
     #[inline(always)]
-    pub fn stage(
-        &mut self,
-        opcode: u32,
-        flags: u32,
-        local: Registered,
-        (address, key): (u64, u32),
-    ) -> &mut WorkRequest {
+    pub fn stage(&mut self, opcode: u32, flags: u32, local: Registered, remote: (u64, u32)) -> &mut WorkRequest {
         self.posted += 1;
         // SAFETY: `next` never passes `last`, which is in the list, and the device is not reading it now.
-        let (request, gather) = unsafe { (&mut (*self.next).request, &mut (*self.next).gather) };
-        *gather = Gather { address: local.address, len: local.len as u32, key: local.key };
-        // Some NICs read a length of zero as 2 GiB.
-        request.gather_count = (local.len > 0).into();
-        request.opcode = opcode;
-        request.flags = flags;
-        request.remote_address = address;
-        request.key_or_operand[0] = key;
-        request
+        unsafe { fill(self.next, opcode, flags, local, remote) }
     }
 
     /// Posts the staged cell, now or with its batch. False means that the device refused it.
@@ -201,6 +187,31 @@ impl SendQueue {
     pub fn defer(&mut self) {
         debug_assert!(!self.submits_next());
         self.next = self.next.wrapping_add(1);
+    }
+
+    /// Stages and defers the first of `runs` that need no signal and no doorbell, and have at most `most` bytes each.
+    /// It says how many those were. Their offsets count from `local` and from the `remote` address.
+    pub fn defer_runs(
+        &mut self,
+        opcode: u32,
+        (local, local_key): (Span<'_>, u32),
+        (address, remote_key): (u64, u32),
+        runs: &[Run],
+        most: usize,
+    ) -> usize {
+        let cells = (self.last.addr() - self.next.addr()) / size_of::<Cell>();
+        let slots = self.quiet_until.saturating_sub(self.posted) as usize;
+        let mut count = 0;
+        for run in runs.iter().take(cells.min(slots)) {
+            let Some(piece) = local.get(run.near, run.len).filter(|_| run.len <= most) else { break };
+            let remote = (address.wrapping_add(run.far as u64), remote_key);
+            // SAFETY: the cell comes before `last`, so it is in the list, and the device is not reading it now.
+            unsafe { fill(self.next.add(count), opcode, 0, Registered::new(piece, local_key), remote) };
+            count += 1;
+        }
+        self.next = self.next.wrapping_add(count);
+        self.posted += count as u64;
+        count
     }
 
     /// Copies the next request's inline payload to where it can wait for the doorbell.
@@ -238,6 +249,10 @@ impl SendQueue {
         if self.next != self.cells.as_ptr() {
             self.submit_up_to(self.next.wrapping_sub(1));
         }
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.last != self.cells.as_ptr()
     }
 
     #[inline]
@@ -316,6 +331,28 @@ impl SendQueue {
             self.fail(&format!("cannot arm the completion queue: {cause}"));
         }
     }
+}
+
+/// # Safety
+/// `cell` must be in a send queue's list, and nothing else may use its request while the result lives.
+#[inline(always)]
+unsafe fn fill<'a>(
+    cell: *mut Cell,
+    opcode: u32,
+    flags: u32,
+    local: Registered,
+    remote: (u64, u32),
+) -> &'a mut WorkRequest {
+    // SAFETY: the caller vouches for the cell.
+    let (request, gather) = unsafe { (&mut (*cell).request, &mut (*cell).gather) };
+    *gather = Gather { address: local.address, len: local.len as u32, key: local.key };
+    // Some NICs read a length of zero as 2 GiB.
+    request.gather_count = (local.len > 0).into();
+    request.opcode = opcode;
+    request.flags = flags;
+    request.remote_address = remote.0;
+    request.key_or_operand[0] = remote.1;
+    request
 }
 
 impl Drop for SendQueue {

@@ -1,5 +1,6 @@
 //! The receiving end of a channel.
 
+mod futures;
 mod ring;
 
 use std::fmt;
@@ -227,13 +228,14 @@ mod tests {
     use super::*;
     use crate::control::message::Closing;
     use crate::control::{open_channel, queue_closed};
+    use crate::sys::task::block_on;
     use crate::{Config, Node, Peer, Transport};
 
     /// Opens a ring, lets `receiver` take it, and then gives it up as a `connect_tx` does when it times out.
     fn fail_to_connect(peer: &Peer, receiver: &mut Receiver<u8>) -> Result<()> {
         let terms @ Terms { tag, dtype, capacity } = receiver.end.terms;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: None, role: peer.handle.role };
-        let (mut queue, _ring) = open_channel(&peer.handle.state, spec, terms.layout()?.bytes())?;
+        let (mut queue, _ring) = block_on(open_channel(&peer.handle.state, spec, terms.layout()?.bytes()))?;
         assert!(receiver.try_peek()?.is_none() && receiver.end.ring.is_some());
         peer.handle.state.queues.stop(&mut queue, queue_closed(), Closing::Unused);
         Ok(())

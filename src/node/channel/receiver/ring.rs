@@ -55,29 +55,49 @@ impl Ring {
 
     #[inline]
     pub fn wait(&mut self, session: &Session, seat: Option<&Seat>) -> Result<Place> {
-        let Self { form, window, inbound } = self;
-        let how = match form {
+        let (how, slot) = self.how_to_wait();
+        let tag = self.inbound.spec.tag;
+        let event = session.context.registry.table().event(slot);
+        session.context.reactor.wait(
+            how,
+            event,
+            || describe_wait(tag, session),
+            |last| self.poll_waiting(session, seat, last),
+        )
+    }
+
+    /// Also gives the slot of the counter on whose event count to wait.
+    #[inline]
+    pub fn how_to_wait(&self) -> (Wait, u32) {
+        let how = match self.form {
             Form::Mapped(_) => Wait::Spin,
             Form::Written(_) => Wait::Drive,
         };
+        (how, self.inbound.entry.counters.first)
+    }
+
+    /// One poll of a wait. The `last` before a sleep also returns credit and looks for failures.
+    #[inline]
+    pub fn poll_waiting(&mut self, session: &Session, seat: Option<&Seat>, last: bool) -> Result<Option<Place>> {
+        let Self { form, window, inbound } = self;
+        if !last {
+            return form.peek(window, session);
+        }
         let reactor = &session.context.reactor;
-        let what = || format!("a message on channel {} from {}", inbound.spec.tag, session.name());
-        reactor.wait(how, inbound.entry.counters.event(), what, |last| {
-            if !last {
-                return form.peek(window, session);
-            }
-            form.return_credit(window);
-            let place = form.peek_or_end(window, inbound, session)?;
-            // The channels of a job's part end with the job. The program's own outlast it once they are connected.
-            if let Some(seat) = seat
-                && place.is_none()
-                && seat.scope.part.is_some()
-            {
-                reactor.check()?;
-                seat.check_open()?;
-            }
-            Ok(place)
-        })
+        form.return_credit(window);
+        if window.owed() > 0 {
+            reactor.retry_soon(inbound.entry.counters.event());
+        }
+        let place = form.peek_or_end(window, inbound, session)?;
+        // The channels of a job's part end with the job. The program's own outlast it once they are connected.
+        if let Some(seat) = seat
+            && place.is_none()
+            && seat.scope.part.is_some()
+        {
+            reactor.check()?;
+            seat.check_open()?;
+        }
+        Ok(place)
     }
 
     /// The next message, if it has come. If this `drives`, it first serves the node's sockets and devices.
@@ -125,6 +145,10 @@ impl Ring {
             self.form.return_credit(&mut self.window);
         }
     }
+}
+
+pub(super) fn describe_wait(tag: u64, session: &Session) -> String {
+    format!("a message on channel {tag} from {}", session.name())
 }
 
 impl Form {

@@ -1,5 +1,6 @@
 //! The sending end of a channel.
 
+mod futures;
 mod written;
 
 use std::fmt;
@@ -14,7 +15,7 @@ use crate::control::message::RingSpec;
 use crate::control::{OpenedRing, open_channel};
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span};
-use crate::node::queue_handle::{ClosesOnDrop, QueueHandle};
+use crate::node::queue::{ClosesOnDrop, QueueHandle};
 use crate::node::{Life, PeerHandle, Source};
 use crate::protocol::QueueState;
 use crate::protocol::channel::ring::{INLINE, Place};
@@ -25,7 +26,8 @@ use crate::registry::{DType, Element, Entry};
 /// The sending end of a channel. Messages arrive once, whole, in order, with their length.
 ///
 /// At least one full message is buffered without the reader; beyond what the ring holds, a write waits. Dropping it
-/// [closes](Self::close) it, for as long as the peer is taking delivery, up to the node's time-out.
+/// [closes](Self::close) it, for as long as the peer is taking delivery, up to the node's time-out. Once an `_async` call
+/// has opened or used it, that happens in the background.
 ///
 /// A write that succeeded is delivered while both nodes live, and one that timed out or was interrupted is not.
 ///
@@ -78,11 +80,11 @@ impl Form {
 }
 
 impl<T: Element> Sender<T> {
-    pub(in crate::node) fn connect(peer: &PeerHandle, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
+    pub(in crate::node) async fn connect(peer: &PeerHandle, dtype: DType, tag: u64, capacity: usize) -> Result<Self> {
         let terms = Terms { tag, dtype, capacity };
         let layout = terms.layout()?;
         let spec = RingSpec { tag, dtype, capacity, credit_slot: 0, scope: peer.scope(), role: peer.role };
-        let (queue, OpenedRing { target, credit }) = open_channel(&peer.state, spec, layout.bytes())?;
+        let (queue, OpenedRing { target, credit }) = open_channel(&peer.state, spec, layout.bytes()).await?;
         let handle = ClosesOnDrop(QueueHandle::new(&peer.state, queue));
         let form = match &target.mapping {
             Some(ring) => {
@@ -131,7 +133,7 @@ impl<T: Element> Sender<T> {
         let end = &mut self.end;
         let bytes = len.saturating_mul(size_of::<T>());
         end.check(bytes)?;
-        if matches!(end.form, Form::Written(_)) && !written::has_room(&mut end.handle, bytes)? {
+        if !end.path_has_room(bytes)? {
             return Ok(None);
         }
         end.reserve(bytes).map(|place| self.guard(place)).transpose()
@@ -158,7 +160,7 @@ impl<T: Element> Sender<T> {
     }
 
     /// Drops it without waiting for the peer. What was written is still delivered.
-    pub(crate) fn close_in_background(mut self) {
+    pub fn close_in_background(mut self) {
         self.end.handle.close_in_background();
     }
 }
@@ -244,26 +246,34 @@ impl End {
     #[inline(never)]
     fn wait_for_credit(&mut self, bytes: usize) -> Result<Place> {
         self.handle.enter(|state| state.stats.stalls += 1);
-        let how = match self.form {
-            Form::Mapped(_) => Wait::Spin,
-            Form::Written(_) => Wait::Drive,
-        };
+        let how = self.how_to_wait();
         let session = self.handle.session.clone();
         let credit = self.credit.clone();
         let tag = self.terms.tag;
         let what = || format!("{} to read from channel {tag}", session.name());
-        let place = session.context.reactor.wait(how, credit.counters.event(), what, |last| {
-            if last {
-                if self.handle.queue.is_reader_gone() {
-                    return Err(self.reader_gone());
-                }
-                // No credit will come for messages that a failed path did not deliver.
-                self.handle.poll(QueueState::check_paths)?;
-                session.check()?;
-            }
-            Ok(self.reserve(bytes))
-        });
+        let place =
+            session.context.reactor.wait(how, credit.counters.event(), what, |last| self.poll_credit(bytes, last));
         place.inspect_err(|error| self.handle.count_error(error))
+    }
+
+    fn how_to_wait(&self) -> Wait {
+        match self.form {
+            Form::Mapped(_) => Wait::Spin,
+            Form::Written(_) => Wait::Drive,
+        }
+    }
+
+    /// One poll of a wait for credit. The `last` before a sleep also looks for failures.
+    fn poll_credit(&mut self, bytes: usize, last: bool) -> Result<Option<Place>> {
+        if last {
+            if self.handle.queue.is_reader_gone() {
+                return Err(self.reader_gone());
+            }
+            // No credit will come for messages that a failed path did not deliver.
+            self.handle.poll(QueueState::check_paths)?;
+            self.handle.session.check()?;
+        }
+        Ok(self.reserve(bytes))
     }
 
     fn send(&mut self, place: &Place, message: Span<'_>, entry: Option<&Entry>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span, SpanMut};
-use crate::node::queue_handle::QueueHandle;
+use crate::node::queue::QueueHandle;
 use crate::protocol::channel::Writes;
 use crate::protocol::channel::ring::{HEADER, INLINE, LINE, Place};
 use crate::registry::Entry;

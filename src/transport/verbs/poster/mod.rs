@@ -1,5 +1,6 @@
 //! Turning operations into work requests: inline, split, or through the bounce buffer.
 
+mod list;
 mod path;
 
 use std::time::Instant;
@@ -237,11 +238,7 @@ impl Poster {
         if into.len() == 0 {
             return Ok(Some(Posted::Done));
         }
-        if let Some(bounce) = &mut self.bounce
-            && !progress.accepted
-        {
-            bounce.forget_destinations();
-        }
+        self.begin_read(progress);
         let key = operation.local_key();
         while progress.done < into.len() {
             if !self.queue.has_room(1)? {
@@ -262,7 +259,19 @@ impl Poster {
         if key.is_some() {
             return Ok(Some(until(self.last_read)));
         }
-        // The data comes to the bounce buffer, so the post goes on until all of it has been copied out.
+        self.finish_bounced_read(into, progress)
+    }
+
+    fn begin_read(&mut self, progress: &Progress) {
+        if let Some(bounce) = &mut self.bounce
+            && !progress.accepted
+        {
+            bounce.forget_destinations();
+        }
+    }
+
+    /// The data comes to the bounce buffer, so the post goes on until all of it has been copied out.
+    fn finish_bounced_read(&mut self, into: SpanMut<'_>, progress: &mut Progress) -> Step<Posted> {
         progress.awaits = Some(CompletionPoint(self.last_read));
         let done = self.is_done(self.last_read)?;
         if let Some(bounce) = &mut self.bounce {

@@ -20,6 +20,7 @@ impl Path for Poster {
             ordering: Ordering::Relaxed,
             needs_mapping: false,
             atomics: if has_atomics { &[Atomics::SameNic] } else { &[] },
+            carries_notices: false,
             longest_held: usize::MAX,
         }
     }
@@ -46,10 +47,11 @@ impl Path for Poster {
         if self.owes_flush && progress.awaits.is_none() && self.read_anchor()?.is_none() {
             return Ok(None);
         }
-        let step = match operation.action {
-            Action::Write { notify, .. } => self.write(operation, notify, progress),
-            Action::Read { into } => self.read(operation, into, progress),
-            Action::Atomic(atomic) => {
+        let step = match (operation.action, operation.runs) {
+            (_, Some(runs)) => self.list(operation, runs, progress),
+            (Action::Write { notify, .. }, None) => self.write(operation, notify, progress),
+            (Action::Read { into }, None) => self.read(operation, into, progress),
+            (Action::Atomic(atomic), None) => {
                 let step = self.atomic(remote(operation.target, operation.offset), atomic, &mut progress.awaits);
                 progress.accepted = progress.awaits.is_some();
                 step.map(|old| old.map(Posted::Value))

@@ -4,15 +4,16 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use crate::control::message::Closing;
-use crate::control::{OpenQueue, Opening, PeerState, Session, open_queue, queue_closed};
+use crate::control::{NewSocket, OpenQueue, Opening, PeerState, Session, queue_closed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Borrow, Span};
 use crate::protocol::{Accepted, Completion, QueueState};
 use crate::reactor::Wait;
 use crate::registry::Entry;
 use crate::sys::fork::Epoch;
+use crate::sys::task::block_on;
 use crate::sys::{detached, finally};
-use crate::transport::{Action, Fault, Local, Operation, Step, Target};
+use crate::transport::{Action, Fault, Local, Operation, Runs, Step, Target};
 
 /// The poster's handle to one [`QueueState`], which it alone enters as the owner of the lock.
 ///
@@ -20,15 +21,19 @@ use crate::transport::{Action, Fault, Local, Operation, Step, Target};
 /// call that ends early leaves only what the queue itself can finish or give up.
 ///
 /// Dropping a bare handle leaves its queue open, so it is kept in a [`ClosesOnDrop`] unless it is a spare one.
-pub(super) struct QueueHandle {
+pub(in crate::node) struct QueueHandle {
     pub queue: OpenQueue,
     pub epoch: Epoch,
     pub session: Arc<Session>,
-    peer: Arc<PeerState>,
+    pub peer: Arc<PeerState>,
     /// The fallback path, while its far end is being made.
     opening: Option<Box<Opening>>,
     /// It takes no more posts, and the worker stops it once the earlier ones have landed.
     is_draining: bool,
+    /// A future has used it, so a task may own it, and dropping it must not wait.
+    pub is_async: bool,
+    /// The last list, whose memory serves the next.
+    pub spare_runs: Option<Arc<Runs>>,
 }
 
 impl QueueHandle {
@@ -41,29 +46,9 @@ impl QueueHandle {
             peer: peer.clone(),
             opening: None,
             is_draining: false,
+            is_async: false,
+            spare_runs: None,
         }
-    }
-
-    /// Runs `body` with a queue that no other thread is using. It must end with a flush.
-    pub fn with_spare(peer: &Arc<PeerState>, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        peer.session.check()?;
-        let queue = match peer.queues.take_spare() {
-            Some(queue) => queue,
-            None => open_queue(peer)?,
-        };
-        let mut handle = Self::new(peer, queue);
-        finally(&mut handle, body, |handle, outcome| {
-            // The caller is told that this failed, and must not then wait for its delivery.
-            if let Err(error) = &outcome
-                && handle.epoch.is_current()
-            {
-                handle.stop(error.clone(), Closing::Failed);
-                peer.queues.remove(&mut handle.queue);
-            }
-            outcome
-        })?;
-        peer.queues.keep_spare(handle.queue);
-        Ok(())
     }
 
     /// Runs `body` on the queue's state. It must not block.
@@ -126,8 +111,7 @@ impl QueueHandle {
         target: &Target,
         offset: usize,
     ) -> Result<Completion> {
-        self.session.check()?;
-        self.check_whole()?;
+        self.check_usable()?;
         let segment = entry.map(|entry| self.prepare(entry)).transpose()?;
         if self.enter(|state| state.lacks_path_for(action, target)) {
             self.open_fallback()?;
@@ -135,12 +119,12 @@ impl QueueHandle {
         let writable = if let Action::Read { into } = action { Some(into) } else { None };
         Borrow::scope(action.local(), writable, |borrow| {
             let local = segment.unwrap_or(Local::Borrowed(borrow));
-            self.carry_out(&Operation { action, local, target, offset }, entry)
+            self.carry_out(&Operation { action, local, target, offset, runs: None }, entry)
         })
     }
 
     /// Makes a release of `entry` wait for this peer's queues, and registers its memory.
-    fn prepare<'a>(&self, entry: &'a Entry) -> Result<Local<'a>> {
+    pub fn prepare<'a>(&self, entry: &'a Entry) -> Result<Local<'a>> {
         if !entry.admits(self.session.user) {
             entry.mark(self.session.user)?;
         }
@@ -152,24 +136,44 @@ impl QueueHandle {
     }
 
     /// After a time-out the next call waits for the answer to the same offer, so even posts that never wait get their
-    /// path. Between hosts, where only atomics need one, making the socket comes first and starts anew each time.
+    /// path. Between hosts making the socket comes first, and starts anew each time.
     #[cold]
     fn open_fallback(&mut self) -> Result<()> {
-        let opening = match &self.opening {
-            Some(opening) => opening,
-            None => self.opening.insert(Box::new(Opening::fallback(&self.peer, &self.queue)?)),
-        };
-        opening.wait()?;
-        self.opening.take().expect("it was just waited for").attach(&self.session, &mut self.queue)
+        if let Some(peer) = self.needs_offer() {
+            self.offer_fallback(block_on(Opening::fallback_socket(&peer))?)?;
+        }
+        let session = self.session.clone();
+        session.context.wait(|| format!("the far end of a queue from {}", session.name()), || self.attach_fallback())
+    }
+
+    /// Its peer, if the fallback path is missing and has not been offered.
+    pub fn needs_offer(&mut self) -> Option<Arc<PeerState>> {
+        (self.opening.is_none() && self.enter(|state| state.lacks_fallback())).then(|| self.peer.clone())
+    }
+
+    /// Offers the fallback path, unless another call has since `socket` was asked for.
+    pub fn offer_fallback(&mut self, socket: NewSocket) -> Result<()> {
+        if self.needs_offer().is_some() {
+            self.opening = Some(Box::new(Opening::fallback(&self.peer, &self.queue, socket)?));
+        }
+        Ok(())
+    }
+
+    /// Finishes when the path that was offered is the queue's.
+    pub fn attach_fallback(&mut self) -> Result<Option<()>> {
+        if self.opening.as_ref().map_or(Ok(Some(())), |opening| opening.poll())?.is_none() {
+            return Ok(None);
+        }
+        match self.opening.take() {
+            Some(opening) => opening.attach(&self.session, &mut self.queue).map(Some),
+            // Another call has attached it, or has failed to and left that to the next.
+            None if self.needs_offer().is_none() => Ok(Some(())),
+            None => Err(Error::Unavailable(format!("cannot open a second path to {}", self.session.name()))),
+        }
     }
 
     fn carry_out(&mut self, operation: &Operation<'_>, entry: Option<&Entry>) -> Result<Completion> {
-        let verb = match operation.action {
-            Action::Write { .. } => "a write to",
-            Action::Read { .. } => "a read of",
-            Action::Atomic(_) => "an atomic on",
-        };
-        let what = || format!("{verb} {:?}", operation.target.name);
+        let what = || operation.describe();
         let mut has_stalled = false;
         let mut step = |state: &mut QueueState, accepted: &mut Option<Accepted>| {
             if accepted.is_none() {
@@ -193,11 +197,17 @@ impl QueueHandle {
                 outcome => outcome,
             },
         )?;
-        // What is posted must make progress with no further call.
-        if let Completion::Flushed(sequence) = completion {
-            self.peer.queues.flush_in_background(&self.queue, sequence);
+        if let Completion::Flushed(_) = completion {
+            self.finish_in_background();
         }
         Ok(completion)
+    }
+
+    /// Follows a post, since what is posted must make progress with no further call.
+    pub fn finish_in_background(&mut self) {
+        if self.enter(QueueState::leave_unattended) {
+            self.peer.queues.flush_in_background(&self.queue);
+        }
     }
 
     /// Fails this queue for good, after `error` ended an operation half way. What was posted before still lands.
@@ -230,6 +240,12 @@ impl QueueHandle {
         self.peer.queues.stop_when_drained(&self.queue, how);
     }
 
+    /// Fails unless it may take a new operation.
+    pub fn check_usable(&mut self) -> Result<()> {
+        self.session.check()?;
+        self.check_whole()
+    }
+
     /// Fails if an operation was given up.
     pub fn check_whole(&mut self) -> Result<()> {
         self.epoch.check()?;
@@ -253,7 +269,7 @@ impl QueueHandle {
         let (session, queue) = (&*self.session, &mut self.queue);
         let reactor = &session.context.reactor;
         let what = || format!("{} at {}", what(), session.name());
-        let outcome = reactor.wait(Wait::Drive, &reactor.completions, what, |last| {
+        let outcome = reactor.wait(Wait::Drive, reactor.completions(), what, |last| {
             poll(session, queue, |state| {
                 if last {
                     state.arm();
@@ -304,13 +320,26 @@ impl QueueHandle {
     /// Waits for delivery and closes. After a time-out it can be tried again.
     pub fn close(&mut self) -> Result<()> {
         self.deliver()?;
-        if !self.is_draining {
-            self.stop(queue_closed(), Closing::Delivered);
-        }
+        self.close_delivered();
         Ok(())
     }
 
-    fn stop(&mut self, error: Error, how: Closing) {
+    /// Closes unless something has been posted since the last flush, and says whether it did.
+    pub fn close_if_delivered(&mut self) -> bool {
+        let is_delivered = self.enter(|state| state.is_flushed());
+        if is_delivered {
+            self.close_delivered();
+        }
+        is_delivered
+    }
+
+    fn close_delivered(&mut self) {
+        if !self.is_draining {
+            self.stop(queue_closed(), Closing::Delivered);
+        }
+    }
+
+    pub fn stop(&mut self, error: Error, how: Closing) {
         if self.epoch.is_current() {
             self.peer.queues.stop(&mut self.queue, error, how);
         }
@@ -346,7 +375,7 @@ fn explain(session: &Session, fault: Fault) -> Error {
 }
 
 /// A handle that delivers what it has posted, and closes its queue, when it is dropped.
-pub(super) struct ClosesOnDrop(pub QueueHandle);
+pub(in crate::node) struct ClosesOnDrop(pub QueueHandle);
 
 impl Drop for ClosesOnDrop {
     fn drop(&mut self) {
@@ -355,8 +384,10 @@ impl Drop for ClosesOnDrop {
             return;
         }
         if !handle.is_draining && !handle.enter(|state| state.is_stopped()) {
-            // A path that has stopped delivering ends this within the liveness limit.
-            if let Err(error) = detached(handle.session.context.settings.timeout, || handle.close()) {
+            // A path that has stopped delivering ends the wait within the liveness limit.
+            if handle.is_async {
+                handle.close_in_background();
+            } else if let Err(error) = detached(handle.session.context.settings.timeout, || handle.close()) {
                 handle.stop(error.clone(), Closing::Failed);
                 tracing::warn!(%error, "dropped a queue or channel before all that it posted had arrived");
             }

@@ -1,19 +1,31 @@
 //! An ordered stream of one-sided operations to one peer.
 
+mod async_handle;
+mod blocks;
+mod futures;
+mod handle;
+mod lists;
+mod spare;
+
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(super) use async_handle::{Far, HasQueue, Near, owned};
+pub use blocks::BlockIndex;
+pub(super) use handle::{ClosesOnDrop, QueueHandle};
+pub(super) use spare::SpareQueue;
+
 use super::local::Range;
-use super::queue_handle::{ClosesOnDrop, QueueHandle};
+use super::steps::Steps;
 use super::{Destination, Life, PeerHandle, RemoteSegment, RemoteSlice, Source};
-use crate::control::open_queue;
+use crate::control::{Session, open_queue};
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::protocol::Completion;
-use crate::reactor::Token;
 use crate::registry::{Atomic, Element};
+use crate::sys::task::block_on;
 use crate::transport::{Action, Target};
 
 /// A posted operation. When it is [done](Queue::wait), its source may be reused, or the data read has arrived.
@@ -33,7 +45,8 @@ pub struct Ticket {
 ///   the queue finishes it. So inside [`within`](crate::within) a limit of zero gives a post that waits for nobody.
 /// - A time-out in the middle of an atomic, or of an operation on plain memory, fails the queue for good. What was
 ///   posted before still lands.
-/// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out.
+/// - Dropping a queue flushes it, for as long as the peer is taking delivery, up to the node's time-out. It does not
+///   wait after [`close_in_background`](Self::close_in_background), or once an `_async` call has opened or used it.
 ///
 /// ```
 /// # let node = farwrite::Node::listen("127.0.0.1:0")?;
@@ -53,18 +66,28 @@ pub struct Ticket {
 /// ```
 pub struct Queue {
     handle: ClosesOnDrop,
-    session: Token,
     serial: u32,
     /// Declared last, so that the queue is flushed before its node may close.
     _life: Arc<Life>,
 }
 
 impl Queue {
-    pub(super) fn new(peer: &PeerHandle) -> Result<Self> {
+    pub(super) async fn new(peer: &PeerHandle) -> Result<Self> {
         static NEXT_SERIAL: AtomicU32 = AtomicU32::new(0);
-        let handle = ClosesOnDrop(QueueHandle::new(&peer.state, open_queue(&peer.state)?));
+        let handle = ClosesOnDrop(QueueHandle::new(&peer.state, open_queue(&peer.state).await?));
         let serial = NEXT_SERIAL.fetch_add(1, Relaxed);
-        Ok(Self { handle, session: peer.state.session.token, serial, _life: peer.life.clone() })
+        Ok(Self { handle, serial, _life: peer.life.clone() })
+    }
+
+    /// Its calls as futures.
+    pub(crate) fn steps(&mut self) -> Steps<&mut Self> {
+        Steps { session: self.handle.session.clone(), holder: self }
+    }
+
+    /// As [`steps`](Self::steps), for a future that the program is given.
+    pub(super) fn in_task(&mut self) -> Steps<&mut Self> {
+        self.handle.is_async = true;
+        self.steps()
     }
 
     /// Copies `source` to `destination`, which must be as long.
@@ -100,8 +123,8 @@ impl Queue {
             None => {
                 // Made anew from its parts, or the compiler would keep the source in memory on the fast path too.
                 let source = source.rebuilt();
-                let Range { start, end } = destination.range;
-                self.write_slowly(source, destination.target, start, end, notify)
+                let Range { start, end, limit } = destination.range;
+                self.write_slowly(source, destination.target, start, end, limit, notify)
             }
         }
     }
@@ -132,15 +155,13 @@ impl Queue {
         target: &Target,
         start: usize,
         end: usize,
+        limit: usize,
         notify: Option<u32>,
     ) -> Result<Ticket> {
-        let destination = RemoteSlice::<T>::new(target, Range { start, end });
+        let destination = RemoteSlice::<T>::new(target, Range { start, end, limit });
         let from = source.readable()?;
         let offset = destination.offset(from.span.len(), true)?;
-        self.check(target, true)?;
-        if let Some(id) = notify {
-            target.meta.check_counter(&target.name, id)?;
-        }
+        check_write(&self.handle.session, target, notify)?;
         let completion =
             self.handle.post_slowly(Action::Write { from: from.span, notify }, from.entry, target, offset)?;
         Ok(Ticket { completion, queue: self.serial })
@@ -150,7 +171,7 @@ impl Queue {
     #[inline]
     pub fn notify<T: Element>(&mut self, segment: &RemoteSegment<T>, id: u32) -> Result<Ticket> {
         let target = &*segment.target;
-        self.check(target, false)?;
+        check_target(&self.handle.session, target, false)?;
         target.meta.check_counter(&target.name, id)?;
         Ok(Ticket {
             completion: self.handle.post(Action::Write { from: Span::EMPTY, notify: Some(id) }, None, target, 0)?,
@@ -158,7 +179,8 @@ impl Queue {
         })
     }
 
-    /// Copies `source` to `destination`, which must be as long. Unless that is a segment, this waits for the data.
+    /// Copies `source` to `destination`, which must be as long. Unless that is a segment, this waits for the data,
+    /// even in a batch. [`read_many`](Self::read_many) fills many slices in one round trip.
     #[inline]
     pub fn read<'a, 'r, T: Element>(
         &mut self,
@@ -167,7 +189,7 @@ impl Queue {
     ) -> Result<Ticket> {
         let (source, into) = (source.into(), destination.writable()?);
         let offset = source.offset(into.span.len(), false)?;
-        self.check(source.target, false)?;
+        check_target(&self.handle.session, source.target, false)?;
         let completion = self.handle.post(Action::Read { into: into.span }, into.entry, source.target, offset)?;
         Ok(Ticket { completion, queue: self.serial })
     }
@@ -191,30 +213,20 @@ impl Queue {
     }
 
     fn atomic(&mut self, target: &Target, index: usize, size: usize, atomic: Atomic) -> Result<u64> {
-        let offset = target.meta.check_word(&target.name, target.keys.address as usize, index, size)?;
-        self.check(target, true)?;
+        let offset = check_atomic(&self.handle.session, target, index, size)?;
         match self.handle.post(Action::Atomic(atomic), None, target, offset)? {
             Completion::Value(old) => Ok(old),
             _ => unreachable!("an atomic ends with its value"),
         }
     }
 
-    #[inline(always)]
-    fn check(&self, target: &Target, writes: bool) -> Result<()> {
-        let may_use = target.session == self.session && !(writes && target.meta.read_only);
-        if may_use { Ok(()) } else { Err(self.refuse(target)) }
-    }
-
-    #[cold]
-    fn refuse(&self, target: &Target) -> Error {
-        if target.session == self.session {
-            return Error::ReadOnly { name: target.name.to_string() };
-        }
-        Error::InvalidArgument(format!(
-            "{:?} was not looked up at {}, this queue's peer",
-            target.name,
-            self.handle.session.name()
-        ))
+    /// Sends the peer's node up to 64 KiB, which it can [read](crate::Node::read_notice) once all earlier operations of
+    /// this queue have taken effect. Like a write, it returns when it is accepted, and a flush covers it.
+    ///
+    /// It waits while the notices that the peer has not read, from all of this node's queues, fill 1 MiB. Each counts
+    /// as at least 256 bytes.
+    pub fn send_notice(&mut self, data: &[u8]) -> Result<()> {
+        block_on(self.steps().post_notice(data))
     }
 
     /// Runs `body` and hands all that it posts to the transport together: one doorbell, or one system call.
@@ -275,6 +287,42 @@ impl Queue {
         let step = self.handle.flush_step();
         self.handle.poll(step).map(|done| done.is_some())
     }
+
+    /// Drops it without waiting for the peer. What was posted is still delivered, and a close of the node waits for that.
+    pub fn close_in_background(mut self) {
+        self.handle.close_in_background();
+    }
+}
+
+impl HasQueue for Queue {
+    fn queue(&mut self) -> &mut QueueHandle {
+        &mut self.handle
+    }
+}
+
+#[inline(always)]
+fn check_target(session: &Session, target: &Target, writes: bool) -> Result<()> {
+    let may_use = target.session == session.token && !(writes && target.meta.read_only);
+    if may_use { Ok(()) } else { Err(refuse(session, target)) }
+}
+
+#[cold]
+fn refuse(session: &Session, target: &Target) -> Error {
+    if target.session == session.token {
+        return Error::ReadOnly { name: target.name.to_string() };
+    }
+    Error::InvalidArgument(format!("{:?} was not looked up at {}, this queue's peer", target.name, session.name()))
+}
+
+fn check_write(session: &Session, target: &Target, notify: Option<u32>) -> Result<()> {
+    check_target(session, target, true)?;
+    notify.map_or(Ok(()), |id| target.meta.check_counter(&target.name, id))
+}
+
+/// Gives the offset of the word at element `index`, for elements of `size` bytes.
+fn check_atomic(session: &Session, target: &Target, index: usize, size: usize) -> Result<usize> {
+    let offset = target.meta.check_word(&target.name, target.keys.address as usize, index, size)?;
+    check_target(session, target, true).map(|()| offset)
 }
 
 impl fmt::Debug for Queue {

@@ -1,0 +1,72 @@
+//! Futures on a queue or a channel's end, which use it for one step at a time.
+
+use std::sync::Arc;
+
+use crate::control::Session;
+use crate::error::Result;
+use crate::reactor::Wait;
+use crate::registry::Event;
+
+/// Lends a queue or a channel's end to a future for each of its steps.
+///
+/// A Rust program's future has a `&mut`. Those of the C interface share theirs, so that none holds it while it waits.
+pub(crate) trait Holder: Send {
+    type Held;
+
+    /// Gives `None` if another thread is using it.
+    fn with<R>(&mut self, step: impl FnOnce(&mut Self::Held) -> R) -> Option<R>;
+}
+
+impl<T: Send> Holder for &mut T {
+    type Held = T;
+
+    fn with<R>(&mut self, step: impl FnOnce(&mut T) -> R) -> Option<R> {
+        Some(step(self))
+    }
+}
+
+/// The async calls of what `H` holds. That is whole between any two steps, so a call can be dropped, or even forgotten,
+/// at any time. None lends its caller's memory to another thread.
+#[derive(Clone)]
+pub(crate) struct Steps<H> {
+    pub(super) holder: H,
+    pub(super) session: Arc<Session>,
+}
+
+impl<H: Holder> Steps<H> {
+    /// The same calls for the same object, after it has moved to another holder.
+    #[cfg_attr(not(feature = "ffi"), expect(dead_code, reason = "only the C interface shares an object"))]
+    pub fn through<G>(&self, holder: G) -> Steps<G> {
+        Steps { holder, session: self.session.clone() }
+    }
+
+    /// Repeats `step` until it gives a value. See [`Reactor::until`](crate::reactor::Reactor::until).
+    pub(super) async fn until_event<T>(
+        holder: &mut H,
+        session: &Session,
+        (how, event): (Wait, Event<'_>),
+        what: impl Fn() -> String,
+        mut step: impl FnMut(&mut H::Held, bool) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let reactor = &session.context.reactor;
+        let poll = |last| match holder.with(|held| step(held, last)) {
+            Some(outcome) => outcome,
+            None => {
+                if last {
+                    reactor.retry_soon(event);
+                }
+                Ok(None)
+            }
+        };
+        reactor.until(how, event, what, poll).await
+    }
+
+    /// Runs a step that does not wait, as soon as no other thread is in the way.
+    pub async fn once<T>(&mut self, step: impl FnOnce(&mut H::Held) -> Result<T>) -> Result<T> {
+        let Self { holder, session } = self;
+        let mut step = Some(step);
+        let run = |held: &mut H::Held, _| step.take().map(|step| step(held)).transpose();
+        let what = || "another thread's call on the same handle to end".into();
+        Self::until_event(holder, session, (Wait::Sleep, session.context.news()), what, run).await
+    }
+}

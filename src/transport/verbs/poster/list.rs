@@ -1,0 +1,81 @@
+//! A list as a chain of work requests, with a doorbell for each batch and few signals.
+
+use super::{CHUNK, Poster, Registered, SIGNAL_FROM, immediate, opcode, remote, until};
+use crate::transport::{Action, Operation, Posted, Progress, Run, Step};
+
+impl Poster {
+    pub(super) fn list(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<Posted> {
+        if let Action::Read { .. } = operation.action {
+            self.begin_read(progress);
+        }
+        let was_holding = self.queue.is_holding();
+        self.queue.hold(true);
+        let chained = self.chain(operation, runs, progress);
+        self.queue.hold(was_holding);
+        if chained?.is_none() {
+            return Ok(None);
+        }
+        match (operation.action, operation.local_key()) {
+            (_, Some(_)) => Ok(Some(until(self.queue.posted))),
+            (Action::Read { into }, None) => self.finish_bounced_read(into, progress),
+            (_, None) => Ok(Some(Posted::Done)),
+        }
+    }
+
+    fn chain(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<()> {
+        let is_read = matches!(operation.action, Action::Read { .. });
+        while progress.runs < runs.len() {
+            if let Some(key) = operation.local_key()
+                && progress.done == 0
+            {
+                // The last run is signalled, and may notify.
+                let quiet = &runs[progress.runs..runs.len() - 1];
+                let local = (operation.action.local(), key);
+                let remote = remote(operation.target, operation.offset);
+                let opcode = if is_read { opcode::READ } else { opcode::WRITE };
+                let count = self.queue.defer_runs(opcode, local, remote, quiet, self.max_message);
+                progress.runs += count;
+                progress.accepted |= count > 0;
+                if is_read && count > 0 {
+                    self.last_read = self.queue.posted;
+                }
+            }
+            if !self.queue.has_room(1)? || self.post_piece(operation, runs, progress)?.is_none() {
+                return Ok(None);
+            }
+        }
+        Ok(Some(()))
+    }
+
+    /// Posts one work request, for as much of the next run as that can carry.
+    fn post_piece(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<()> {
+        let run = runs[progress.runs];
+        let near = run.near + progress.done;
+        let key = operation.local_key();
+        let most = if key.is_some() { self.max_message } else { self.max_message.min(CHUNK) };
+        let piece = operation.action.local().part(near, most.min(run.len - progress.done));
+        let local = match (key, operation.action) {
+            (Some(key), _) => Some(Registered::new(piece, key)),
+            (None, Action::Read { into }) => self.bounce(piece.len(), None, Some((into, near)))?,
+            (None, _) => self.bounce(piece.len(), Some(piece), None)?,
+        };
+        let Some(local) = local else { return Ok(None) };
+        let remote = remote(operation.target, operation.offset + run.far + progress.done);
+        progress.accepted = true;
+        progress.done += piece.len();
+        if progress.done == run.len {
+            progress.runs += 1;
+            progress.done = 0;
+        }
+        let is_last = progress.runs == runs.len();
+        let signal = self.queue.signal(is_last || key.is_none() && piece.len() >= SIGNAL_FROM);
+        if let Action::Write { notify, .. } = operation.action {
+            self.stage_write(signal, local, remote, immediate(operation.target, notify.filter(|_| is_last)));
+        } else {
+            self.queue.stage(opcode::READ, signal, local, remote);
+            self.last_read = self.queue.posted;
+        }
+        self.queue.commit();
+        Ok(Some(()))
+    }
+}
