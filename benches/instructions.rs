@@ -15,12 +15,15 @@ struct Bench {
     queue: Queue,
     source: Segment<u64>,
     target: RemoteSegment<u64>,
+    /// The indices of a list, of which no two blocks are neighbours.
+    near: Vec<u64>,
+    far: Vec<u64>,
 }
 
 type Case = fn(&mut Bench) -> Result<()>;
 
 /// Each case, and the most instructions that one write may take. A limit is today's count on x86-64, rounded up.
-const CASES: [(&str, Case, f64); 5] = [
+const CASES: [(&str, Case, f64); 7] = [
     ("write from a slice", |bench| singly(bench, |b, i| b.queue.write(&[i as u64], b.target.slice(i..i + 1))), 79.0),
     (
         "write from a segment",
@@ -42,6 +45,16 @@ const CASES: [(&str, Case, f64); 5] = [
         |bench| batched(bench, |queue, source, target, i| queue.write(source.slice(i..i + 1), target.slice(i..i + 1))),
         83.0,
     ),
+    (
+        "block of a written list",
+        |bench| listed(bench, |b| b.queue.write_blocks(&b.source, &b.near, &b.target, &b.far, None, None)),
+        50.0,
+    ),
+    (
+        "block of a read list",
+        |bench| listed(bench, |b| b.queue.read_blocks(&b.target, &b.far, &b.source, &b.near, None)),
+        50.0,
+    ),
 ];
 
 fn singly(bench: &mut Bench, write: impl Fn(&mut Bench, usize) -> Result<farwrite::Ticket>) -> Result<()> {
@@ -53,7 +66,7 @@ fn singly(bench: &mut Bench, write: impl Fn(&mut Bench, usize) -> Result<farwrit
 }
 
 fn batched(
-    Bench { queue, source, target }: &mut Bench,
+    Bench { queue, source, target, .. }: &mut Bench,
     write: impl Fn(&mut Queue, &Segment<u64>, &RemoteSegment<u64>, usize) -> Result<farwrite::Ticket>,
 ) -> Result<()> {
     for first in (0..WRITES).step_by(BATCH).map(|i| i % WORDS) {
@@ -63,6 +76,14 @@ fn batched(
             }
             Ok(())
         })?;
+    }
+    Ok(())
+}
+
+fn listed(bench: &mut Bench, post: impl Fn(&mut Bench) -> Result<farwrite::Ticket>) -> Result<()> {
+    for _ in 0..WRITES / WORDS {
+        let ticket = post(bench)?;
+        bench.queue.wait(ticket)?;
     }
     Ok(())
 }
@@ -80,11 +101,13 @@ fn run(case: Case) -> Result<()> {
     let node = Node::listen_with("127.0.0.1:0", &config)?;
     let (source, _target) = (node.pool().alloc("source", WORDS)?, node.pool().alloc::<u64>("target", WORDS)?);
     let peer = node.connect(node.address())?;
-    let mut bench = Bench { queue: peer.queue()?, source, target: peer.segment("target")? };
+    let scattered = |step| (0..WORDS as u64).map(|block| block * step % WORDS as u64).collect();
+    let mut bench =
+        Bench { queue: peer.queue()?, source, target: peer.segment("target")?, near: scattered(7), far: scattered(13) };
     case(&mut bench)?;
     measured(case, &mut bench)?;
     let stats = peer.stats()?;
-    assert_eq!((stats.operations, stats.bytes), (2 * WRITES as u64, 16 * WRITES as u64));
+    assert!([WRITES, WRITES / WORDS].contains(&(stats.operations as usize / 2)) && stats.bytes == 16 * WRITES as u64);
     Ok(())
 }
 

@@ -5,11 +5,12 @@ use std::io::Read;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use farwrite::{Config, Error, Options, Peer, Tensor, Transport, within};
+use farwrite::{Error, Options, Peer, Tensor, Transport, within};
 use rustix::mm::{MapFlags, ProtFlags};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use crate::harness::{Outcome, Rank, eventually, failure, pattern, times_out};
+use crate::signals::{assert_lost, await_death, patient, signal};
 
 crate::contracts![
     notifications_to_a_sleeping_target_are_all_counted,
@@ -28,24 +29,6 @@ crate::contracts![
     @processes an_idle_or_blocked_node_uses_under_a_hundredth_of_a_core,
     @processes a_name_costs_no_descriptor_or_mapping,
 ];
-
-/// Silence then loses no peer, so a test that passes has noticed a death by itself, however busy the machine.
-fn patient(config: &mut Config) {
-    config.liveness = Some(Duration::from_secs(3600));
-}
-
-/// Signals rank 1, and returns once it has stopped or died.
-fn signal(r: &mut Rank, signal: Signal) {
-    let process = r.child.as_mut().expect("rank 0 has a child");
-    let pid = Pid::from_child(&process.child);
-    kill_process(pid, signal).unwrap();
-    if signal == Signal::STOP {
-        waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED).unwrap();
-    } else if signal == Signal::KILL {
-        process.may_die = true;
-        process.child.wait().unwrap();
-    }
-}
 
 fn a_release_waits_for_no_unrelated_peer_among_many(r: &mut Rank) -> Outcome {
     let (_own, far) = r.both_adopted::<u8>("far", 8)?;
@@ -67,18 +50,6 @@ fn a_release_waits_for_no_unrelated_peer_among_many(r: &mut Rank) -> Outcome {
     }
     signal(r, Signal::KILL);
     Ok(())
-}
-
-/// For rank 1, which rank 0 is about to kill. It also ends if rank 0 does.
-fn await_death(r: &mut Rank) -> Outcome {
-    r.sync();
-    unreachable!("rank 0 should have killed this one")
-}
-
-#[track_caller]
-fn assert_lost<T: std::fmt::Debug>(outcome: farwrite::Result<T>) {
-    let error = failure(outcome, &["rank 1"]);
-    assert!(matches!(error, Error::PeerLost { .. }), "{error:?}");
 }
 
 fn notifications_to_a_sleeping_target_are_all_counted(r: &mut Rank) -> Outcome {

@@ -116,6 +116,24 @@ pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
     bytes
 }
 
+/// Numbers that a seed decides.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % bound
+    }
+
+    /// `count` different numbers below `bound`.
+    pub fn choose(&mut self, count: usize, bound: usize) -> Vec<usize> {
+        let mut all: Vec<_> = (0..bound).collect();
+        (0..count).for_each(|place| all.swap(place, place + self.below(bound - place)));
+        all.truncate(count);
+        all
+    }
+}
+
 /// The error of a call that must fail, whose message must contain all of `words`.
 #[track_caller]
 pub fn failure<T: Debug>(outcome: farwrite::Result<T>, words: &[&str]) -> Error {

@@ -3,20 +3,32 @@
 
 mod allocations;
 mod bad_input;
+mod blocks;
+mod cancellation;
 mod channels;
+mod executor;
 mod fabrics;
 mod failures;
+mod fences;
+mod futures;
 mod harness;
 mod lifetime;
 mod model;
 mod named;
+mod notices;
 mod pool;
 mod queues;
 mod races;
+mod signals;
 
 fn main() {
     harness::main(&[
         queues::CONTRACTS,
+        blocks::CONTRACTS,
+        notices::CONTRACTS,
+        fences::CONTRACTS,
+        futures::CONTRACTS,
+        cancellation::CONTRACTS,
         pool::CONTRACTS,
         named::CONTRACTS,
         channels::CONTRACTS,

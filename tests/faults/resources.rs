@@ -133,7 +133,7 @@ fn a_failed_system_call_is_named_and_is_the_source() {
             with_limit(Resource::Nofile, 0, || Node::listen_with("127.0.0.1:0", &config(Transport::Tcp))).unwrap_err();
         let source = error.source().and_then(|source| source.downcast_ref::<std::io::Error>());
         assert_eq!(source.and_then(std::io::Error::raw_os_error), Some(libc::EMFILE));
-        assert_mentions(error, &["epoll_create"]);
+        assert_mentions(error, &["memfd_create"]);
         Ok(())
     });
 }
