@@ -59,6 +59,27 @@ impl Drop for Life {
     }
 }
 
+/// Keeps a node or a job open, so that its other handles can be dropped with no risk of waiting for it to close.
+#[cfg(feature = "ffi")]
+#[derive(Clone)]
+pub(crate) struct KeepOpen(Arc<Life>);
+
+#[cfg(feature = "ffi")]
+impl KeepOpen {
+    pub fn node(node: &Node) -> Self {
+        Self(node.pool.life.clone())
+    }
+
+    pub fn peer(peer: &Peer) -> Self {
+        Self(peer.handle.life.clone())
+    }
+
+    /// Lets go without waiting. If nothing else keeps it open, this gives something whose drop closes it.
+    pub fn into_last(self) -> Option<impl Send> {
+        Arc::into_inner(self.0)
+    }
+}
+
 /// One participant: a listening port, a [`Pool`], and the threads that serve its peers.
 ///
 /// Clones are the same node. It [closes](Self::close) when the last clone, pool, peer, queue and channel end is

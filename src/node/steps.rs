@@ -15,6 +15,9 @@ pub(crate) trait Holder: Send {
 
     /// Gives `None` if another thread is using it.
     fn with<R>(&mut self, step: impl FnOnce(&mut Self::Held) -> R) -> Option<R>;
+
+    /// Told that the future's post has been accepted, though it may go on to wait for a result.
+    fn accepted(&mut self) {}
 }
 
 impl<T: Send> Holder for &mut T {
@@ -33,13 +36,26 @@ pub(crate) struct Steps<H> {
     pub(super) session: Arc<Session>,
 }
 
-impl<H: Holder> Steps<H> {
+#[cfg(feature = "ffi")]
+impl<H> Steps<H> {
     /// The same calls for the same object, after it has moved to another holder.
-    #[cfg_attr(not(feature = "ffi"), expect(dead_code, reason = "only the C interface shares an object"))]
     pub fn through<G>(&self, holder: G) -> Steps<G> {
         Steps { holder, session: self.session.clone() }
     }
 
+    /// Gives the error of a wait that nothing of the node's ends: a time-out, unless the node stops first.
+    pub async fn time_out(&self, what: impl Fn() -> String) -> crate::Error {
+        let context = &self.session.context;
+        let deadline = crate::Deadline::after(context.settings.timeout);
+        loop {
+            if let Err(error) = context.reactor.pause(deadline, std::time::Duration::from_secs(3600), &what).await {
+                return error;
+            }
+        }
+    }
+}
+
+impl<H: Holder> Steps<H> {
     /// Repeats `step` until it gives a value. See [`Reactor::until`](crate::reactor::Reactor::until).
     pub(super) async fn until_event<T>(
         holder: &mut H,

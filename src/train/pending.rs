@@ -78,6 +78,12 @@ impl<T> Pending<T> {
         }
     }
 
+    /// A second handle for [`done`](Self::done), for use while another thread waits on this one, and its node.
+    #[cfg(feature = "ffi")]
+    pub(crate) fn observer(&self) -> (Self, &Node) {
+        (Self { slot: self.slot.clone(), node: self.node.clone(), what: self.what.clone() }, &self.node)
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         self.slot.as_ref().is_none_or(|slot| slot.outcome.lock().is_some())

@@ -119,7 +119,15 @@ impl<H: Holder<Held: HasQueue>> Steps<H> {
             }
             Ok(accepted)
         };
-        self.until(what, step).await
+        let accepted = self.until(what, step).await?;
+        self.holder.accepted();
+        Ok(accepted)
+    }
+
+    /// Has a drop wait for delivery, even though a future has opened it.
+    #[cfg(feature = "ffi")]
+    pub fn deliver_on_drop(&mut self) {
+        self.holder.with(|held| held.queue().is_async = false);
     }
 
     async fn open_fallback(&mut self) -> Result<()> {
