@@ -24,6 +24,9 @@
 // Reported, never given: the memory was registered as read-only, so its owner may not be able to write it either.
 #define FW_IMMUTABLE 4
 
+// As the `counter` of a list: none is notified.
+#define FW_NO_COUNTER -1
+
 // Copies `local` to `remote`.
 #define FW_WRITE 0
 
@@ -276,6 +279,9 @@ const char *fw_last_error(void);
 // outside a job. `os_error` is the `errno` of a system call that failed, or 0.
 void fw_last_error_details(uint64_t *peer_id, int64_t *rank, int32_t *os_error);
 
+// Whether this thread's last call that failed gave `FW_INVALID_ARGUMENT` because a segment had been released.
+bool fw_last_error_is_released(void);
+
 // The library's version, as in "1.2.3".
 const char *fw_version(void);
 
@@ -320,6 +326,44 @@ fw_status fw_receiver_peek(fw_handle receiver, double timeout, const void **data
 
 // Waits for the next message, which is the one that `fw_receiver_peek` showed, and discards it.
 fw_status fw_receiver_consume(fw_handle receiver, double timeout);
+
+// `fw_peer_connect_tx` as a future.
+fw_status fw_peer_connect_tx_async(fw_handle peer,
+                                   uint64_t tag,
+                                   size_t capacity,
+                                   fw_dtype dtype,
+                                   double timeout,
+                                   fw_handle *sender,
+                                   fw_handle event_loop,
+                                   fw_handle *future);
+
+// `fw_sender_write_remote` as a future. If it is freed before it is done, or times out, it has sent nothing.
+//
+// The futures of one sender write in the order of their first polls.
+fw_status fw_sender_write_remote_async(fw_handle sender,
+                                       const struct fw_buffer *message,
+                                       double timeout,
+                                       fw_handle event_loop,
+                                       fw_handle *future);
+
+// `fw_sender_close` as a future. Writes that are still waiting for room end with `FW_CLOSED`.
+fw_status fw_sender_close_async(fw_handle sender, double timeout, fw_handle event_loop, fw_handle *future);
+
+// `fw_receiver_read_remote` as a future. If it is freed before it is done, it has taken no message.
+fw_status fw_receiver_read_remote_async(fw_handle receiver,
+                                        const struct fw_buffer *buffer,
+                                        double timeout,
+                                        size_t *count,
+                                        fw_handle event_loop,
+                                        fw_handle *future);
+
+// `fw_receiver_peek` as a future.
+fw_status fw_receiver_peek_async(fw_handle receiver,
+                                 double timeout,
+                                 const void **data,
+                                 size_t *count,
+                                 fw_handle event_loop,
+                                 fw_handle *future);
 
 // Makes a group of `count` ranks, which include this one. Each of them calls this with the same list and `tag`.
 //
@@ -460,11 +504,35 @@ fw_status fw_batch_get_tensor(fw_handle batch, fw_string name, struct fw_sample_
 // Shows each sample's tensor of this name, whatever their shapes. `count` must be the number of samples.
 fw_status fw_batch_ragged(fw_handle batch, fw_string name, struct fw_sample_tensor *tensors, size_t count);
 
-// Frees a handle of any kind. Calls that are waiting on it in other threads end with `FW_CLOSED`.
+// Makes what joins futures to an event loop. It serves any number of futures, of any nodes.
+//
+// `descriptor` is readable while one of them has been woken and not yet taken. Watch it, but do not read or close it.
+// Freeing the handle closes it.
+fw_status fw_event_loop_new(fw_handle *event_loop, int32_t *descriptor);
+
+// Takes up to `capacity` futures that have been woken, oldest first, and gives their number in `count`. Poll each.
+fw_status fw_event_loop_take_woken(fw_handle event_loop, fw_handle *futures, size_t capacity, size_t *count);
+
+// Takes a future a step further, and never blocks. Call it once when the future is new, and whenever it is woken.
+//
+// Once `done` is true, the status is that of the call, and its outputs have been stored. The poll that sets it is the
+// one that takes a message, a notice or a peer.
+//
+// A function that ends in `_async` and takes an `event_loop` gives a future for the call of the same name. Its
+// time-out counts from then. All that its pointers point to, outputs too, must stay valid until the future is done or
+// freed, and is touched only inside a poll. Freeing a future cancels it, and does not wait.
+fw_status fw_future_poll(fw_handle future, bool *done);
+
+// Frees a handle of any kind. Its futures, and calls that are waiting on it in other threads, end with `FW_CLOSED`.
 //
 // A queue or a sender first delivers what was posted, for as long as the peer is taking it. A node closes when its
 // last job, node, pool, peer, queue and channel handle is freed. Freeing a segment's handle does not release its name.
 fw_status fw_free(fw_handle handle);
+
+// As `fw_free`, without waiting for any peer.
+//
+// What a queue or a sender has posted is still delivered, and closing the node or ending the process waits for that.
+fw_status fw_free_in_background(fw_handle handle);
 
 // Shows the bytes of a blob, which are valid until it is freed. `size` may be NULL.
 //
@@ -571,12 +639,34 @@ fw_status fw_peer_push(fw_handle peer,
                        uint32_t counter,
                        double timeout);
 
+// `fw_peer_push` as a future.
+//
+// If it is freed, what it has posted goes on. It notifies only if it had posted every tensor.
+fw_status fw_peer_push_async(fw_handle peer,
+                             const fw_string *names,
+                             const struct fw_tensor *tensors,
+                             size_t count,
+                             fw_string notify,
+                             uint32_t counter,
+                             double timeout,
+                             fw_handle event_loop,
+                             fw_handle *future);
+
 // Fills `count` tensors from the peer's segments of those names. It checks as `fw_peer_push` does.
 fw_status fw_peer_pull(fw_handle peer,
                        const fw_string *names,
                        const struct fw_tensor *tensors,
                        size_t count,
                        double timeout);
+
+// `fw_peer_pull` as a future. If it is freed, reads into segments go on, and plain memory is not touched again.
+fw_status fw_peer_pull_async(fw_handle peer,
+                             const fw_string *names,
+                             const struct fw_tensor *tensors,
+                             size_t count,
+                             double timeout,
+                             fw_handle event_loop,
+                             fw_handle *future);
 
 // Starts a node on `host:port`. Each of the `count` settings is `key=value`, as in "transport=tcp".
 //
@@ -595,8 +685,23 @@ fw_status fw_node_pool(fw_handle node, fw_handle *pool);
 // Connects to the node at `address`, which may be this one, and tries again until the deadline.
 fw_status fw_node_connect(fw_handle node, fw_string address, double timeout, fw_handle *peer);
 
+// `fw_node_connect` as a future.
+fw_status fw_node_connect_async(fw_handle node,
+                                fw_string address,
+                                double timeout,
+                                fw_handle *peer,
+                                fw_handle event_loop,
+                                fw_handle *future);
+
 // Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.
 fw_status fw_node_accept(fw_handle node, double timeout, fw_handle *peer);
+
+// `fw_node_accept` as a future. If it is freed before it is done, it has taken no peer.
+fw_status fw_node_accept_async(fw_handle node,
+                               double timeout,
+                               fw_handle *peer,
+                               fw_handle event_loop,
+                               fw_handle *future);
 
 // Gives a blob that holds a new `fw_handle` for each peer that is connected now.
 fw_status fw_node_peers(fw_handle node, fw_handle *blob);
@@ -606,6 +711,45 @@ fw_status fw_node_abort(fw_handle node);
 
 // Delivers what was posted, takes leave of the peers and stops the node. Segments keep their contents.
 fw_status fw_node_close(fw_handle node);
+
+// `fw_node_close` as a future. From its first poll on, a thread closes the node whether or not it is freed.
+fw_status fw_node_close_async(fw_handle node, fw_handle event_loop, fw_handle *future);
+
+// Sends the peer's node up to 64 KiB, which it can read once all earlier operations of this queue have taken effect.
+//
+// It waits while the notices that the peer has not read, from all of this node's queues, fill 1 MiB. Each counts as at
+// least 256 bytes.
+fw_status fw_queue_send_notice(fw_handle queue, const void *data, size_t size, double timeout);
+
+// `fw_queue_send_notice` as a future. If it is freed before it is done, it has sent nothing.
+//
+// While it waits for room, later notices wait behind it, and other operations pass it.
+fw_status fw_queue_send_notice_async(fw_handle queue,
+                                     const void *data,
+                                     size_t size,
+                                     double timeout,
+                                     fw_handle event_loop,
+                                     fw_handle *future);
+
+// Waits for the next notice from any peer, and gives a new handle of that peer and a blob of the bytes.
+//
+// Each comes once, those of one queue in order, and the peers take turns. `blob` is 0 once for each connection that
+// has ended, after its last notice.
+fw_status fw_node_read_notice(fw_handle node, double timeout, fw_handle *peer, fw_handle *blob);
+
+// `fw_node_read_notice` as a future. If it is freed before it is done, it has taken no notice.
+fw_status fw_node_read_notice_async(fw_handle node,
+                                    double timeout,
+                                    fw_handle *peer,
+                                    fw_handle *blob,
+                                    fw_handle event_loop,
+                                    fw_handle *future);
+
+// As `fw_node_read_notice`, without waiting. `peer` is 0 if there is no notice.
+fw_status fw_node_try_read_notice(fw_handle node, fw_handle *peer, fw_handle *blob);
+
+// Gives that node's id, which is cheaper than all of `fw_peer_get_state`.
+fw_status fw_peer_id(fw_handle peer, uint64_t *id);
 
 // Gives a peer's state and counters. `size` is `sizeof *state`, since later releases may add fields.
 fw_status fw_peer_get_state(fw_handle peer, struct fw_peer_state *state, size_t size);
@@ -620,14 +764,44 @@ fw_status fw_peer_set_label(fw_handle peer, fw_string label);
 // Gives the peer's segment of this name, and waits until it is published.
 fw_status fw_peer_segment(fw_handle peer, fw_string name, double timeout, fw_handle *remote);
 
+// `fw_peer_segment` as a future.
+fw_status fw_peer_segment_async(fw_handle peer,
+                                fw_string name,
+                                double timeout,
+                                fw_handle *remote,
+                                fw_handle event_loop,
+                                fw_handle *future);
+
 // Gives the peer's segment of this name, or 0 if it has none now.
 fw_status fw_peer_find(fw_handle peer, fw_string name, double timeout, fw_handle *remote);
+
+// `fw_peer_find` as a future.
+fw_status fw_peer_find_async(fw_handle peer,
+                             fw_string name,
+                             double timeout,
+                             fw_handle *remote,
+                             fw_handle event_loop,
+                             fw_handle *future);
 
 // Gives a blob that lists the names that the peer has published, oldest first.
 fw_status fw_peer_names(fw_handle peer, double timeout, fw_handle *blob);
 
+// `fw_peer_names` as a future.
+fw_status fw_peer_names_async(fw_handle peer, double timeout, fw_handle *blob, fw_handle event_loop, fw_handle *future);
+
 // Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
 fw_status fw_peer_close(fw_handle peer, double timeout);
+
+// `fw_peer_close` as a future. From its first poll on, the connection closes whether or not it is freed.
+fw_status fw_peer_close_async(fw_handle peer, double timeout, fw_handle event_loop, fw_handle *future);
+
+// Ends the connection at once, and every wait on it with `FW_CLOSED`. Nothing is delivered first.
+//
+// This is no fence: a shm peer that is stopped may still write when it resumes.
+fw_status fw_peer_abort(fw_handle peer);
+
+// Gives a future that is done once `fw_table_wait` or `fw_client_wait` would give the outcome of `pending` at once.
+fw_status fw_pending_ready_async(fw_handle pending, double timeout, fw_handle event_loop, fw_handle *future);
 
 // Publishes zeroed memory under `name`. The same name and layout again gives the segment that is there.
 fw_status fw_pool_alloc(fw_handle pool, fw_string name, const struct fw_layout *layout, fw_handle *segment);
@@ -665,8 +839,18 @@ fw_status fw_pool_release(fw_handle pool, fw_string name, fw_handle *release);
 // Waits until nothing touches the released memory any more.
 fw_status fw_release_wait(fw_handle release, double timeout);
 
+// `fw_release_wait` as a future.
+fw_status fw_release_wait_async(fw_handle release, double timeout, fw_handle event_loop, fw_handle *future);
+
 // Opens an ordered stream of one-sided operations to a peer.
 fw_status fw_peer_queue(fw_handle peer, double timeout, fw_handle *queue);
+
+// `fw_peer_queue` as a future.
+fw_status fw_peer_queue_async(fw_handle peer,
+                              double timeout,
+                              fw_handle *queue,
+                              fw_handle event_loop,
+                              fw_handle *future);
 
 // Posts `count` operations as one batch. Those before one that fails stay posted. `ticket` may be NULL.
 fw_status fw_queue_post(fw_handle queue,
@@ -675,11 +859,34 @@ fw_status fw_queue_post(fw_handle queue,
                         double timeout,
                         fw_ticket *ticket);
 
+// `fw_queue_post` as a future. The futures of one queue post in the order of their first polls.
+//
+// If it is freed before it is done, its last operation has had no effect. Earlier ones may have been posted.
+fw_status fw_queue_post_async(fw_handle queue,
+                              const struct fw_operation *operations,
+                              size_t count,
+                              double timeout,
+                              fw_ticket *ticket,
+                              fw_handle event_loop,
+                              fw_handle *future);
+
 // Waits until the sources of the operations up to `ticket` may be reused, and the data that they read has arrived.
 fw_status fw_queue_wait(fw_handle queue, fw_ticket ticket, double timeout);
 
+// `fw_queue_wait` as a future. It holds up no other call on the queue.
+fw_status fw_queue_wait_async(fw_handle queue,
+                              fw_ticket ticket,
+                              double timeout,
+                              fw_handle event_loop,
+                              fw_handle *future);
+
 // Waits until everything posted is visible at the target, and every read has arrived.
 fw_status fw_queue_flush(fw_handle queue, double timeout);
+
+// `fw_queue_flush` as a future. It holds up no other call on the queue.
+//
+// It covers the posts of futures that were started before it too, except a notice that is still waiting for room.
+fw_status fw_queue_flush_async(fw_handle queue, double timeout, fw_handle event_loop, fw_handle *future);
 
 // Adds `amount`, wrapping, to element `index` of a segment of 64-bit integers. `old` gets its value, or is NULL.
 fw_status fw_queue_fetch_add(fw_handle queue,
@@ -689,6 +896,16 @@ fw_status fw_queue_fetch_add(fw_handle queue,
                              double timeout,
                              uint64_t *old);
 
+// `fw_queue_fetch_add` as a future. If it is freed or times out, it may still take effect. The queue stays usable.
+fw_status fw_queue_fetch_add_async(fw_handle queue,
+                                   fw_handle remote,
+                                   size_t index,
+                                   uint64_t amount,
+                                   double timeout,
+                                   uint64_t *old,
+                                   fw_handle event_loop,
+                                   fw_handle *future);
+
 // Stores `desired` in element `index` if it holds `expected`. Otherwise as `fw_queue_fetch_add`.
 fw_status fw_queue_compare_swap(fw_handle queue,
                                 fw_handle remote,
@@ -697,6 +914,78 @@ fw_status fw_queue_compare_swap(fw_handle queue,
                                 uint64_t desired,
                                 double timeout,
                                 uint64_t *old);
+
+// `fw_queue_compare_swap` as a future, which is cancelled as that of `fw_queue_fetch_add_async` is.
+fw_status fw_queue_compare_swap_async(fw_handle queue,
+                                      fw_handle remote,
+                                      size_t index,
+                                      uint64_t expected,
+                                      uint64_t desired,
+                                      double timeout,
+                                      uint64_t *old,
+                                      fw_handle event_loop,
+                                      fw_handle *future);
+
+// Copies block `local_indices[i]` of `local` to block `remote_indices[i]` of `remote`, for every `i`, as one operation.
+// Then it adds one to `counter` of `remote`, unless that is `FW_NO_COUNTER`. `ticket` may be NULL.
+//
+// A block has `block` elements, which must divide both ends. With 0 it is one step of the first axis of whichever ends
+// are whole segments. Everything is checked before a byte moves. A remote block that is listed twice gets an
+// unspecified mix of its sources.
+fw_status fw_queue_write_blocks(fw_handle queue,
+                                const struct fw_buffer *local,
+                                const int64_t *local_indices,
+                                size_t local_count,
+                                fw_handle remote,
+                                const int64_t *remote_indices,
+                                size_t remote_count,
+                                size_t block,
+                                int64_t counter,
+                                double timeout,
+                                fw_ticket *ticket);
+
+// `fw_queue_write_blocks` as a future. If it is freed before it is done, it has posted nothing.
+fw_status fw_queue_write_blocks_async(fw_handle queue,
+                                      const struct fw_buffer *local,
+                                      const int64_t *local_indices,
+                                      size_t local_count,
+                                      fw_handle remote,
+                                      const int64_t *remote_indices,
+                                      size_t remote_count,
+                                      size_t block,
+                                      int64_t counter,
+                                      double timeout,
+                                      fw_ticket *ticket,
+                                      fw_handle event_loop,
+                                      fw_handle *future);
+
+// Copies block `remote_indices[i]` of `remote` to block `local_indices[i]` of `local`, for every `i`, as one operation.
+//
+// Unless `local` is in a segment, this waits for the data. The rest is as for `fw_queue_write_blocks`.
+fw_status fw_queue_read_blocks(fw_handle queue,
+                               fw_handle remote,
+                               const int64_t *remote_indices,
+                               size_t remote_count,
+                               const struct fw_buffer *local,
+                               const int64_t *local_indices,
+                               size_t local_count,
+                               size_t block,
+                               double timeout,
+                               fw_ticket *ticket);
+
+// `fw_queue_read_blocks` as a future. If it is freed before it is done, it leaves the local memory as it was.
+fw_status fw_queue_read_blocks_async(fw_handle queue,
+                                     fw_handle remote,
+                                     const int64_t *remote_indices,
+                                     size_t remote_count,
+                                     const struct fw_buffer *local,
+                                     const int64_t *local_indices,
+                                     size_t local_count,
+                                     size_t block,
+                                     double timeout,
+                                     fw_ticket *ticket,
+                                     fw_handle event_loop,
+                                     fw_handle *future);
 
 // Gives a segment's layout and address, which are valid until this handle is freed. Either may be NULL.
 //
@@ -723,6 +1012,16 @@ fw_status fw_segment_wait(fw_handle segment,
                           double timeout,
                           uint64_t *value);
 
+// `fw_segment_wait` as a future. Freeing the handle `peer` ends it too.
+fw_status fw_segment_wait_async(fw_handle segment,
+                                uint32_t counter,
+                                uint64_t count,
+                                fw_handle peer,
+                                double timeout,
+                                uint64_t *value,
+                                fw_handle event_loop,
+                                fw_handle *future);
+
 // Waits until one of the `len` counters from `first` on has reached its own entry of `counts`, and gives its number.
 fw_status fw_segment_wait_any(fw_handle segment,
                               uint32_t first,
@@ -730,6 +1029,16 @@ fw_status fw_segment_wait_any(fw_handle segment,
                               uint32_t len,
                               double timeout,
                               uint32_t *counter);
+
+// `fw_segment_wait_any` as a future.
+fw_status fw_segment_wait_any_async(fw_handle segment,
+                                    uint32_t first,
+                                    const uint64_t *counts,
+                                    uint32_t len,
+                                    double timeout,
+                                    uint32_t *counter,
+                                    fw_handle event_loop,
+                                    fw_handle *future);
 
 // The owner's form of `fw_queue_fetch_add`, which is atomic against its peers'.
 fw_status fw_segment_fetch_add(fw_handle segment, size_t index, uint64_t amount, uint64_t *old);

@@ -22,7 +22,7 @@ SCALARS = {
 # The fast paths pack these with the struct module, which is quicker than ctypes, and pass the bytes.
 PACKED = ("fw_buffer", "fw_operation", "fw_tensor")
 # Pointers to these are users' arrays, which the package knows by their address.
-ELEMENTS = ("void", "const void", "float", "const float", "const uint64_t")
+ELEMENTS = ("void", "const void", "float", "const float", "const uint64_t", "const int64_t")
 
 
 class Header:

@@ -14,13 +14,14 @@ from ._errors import (
     InvalidArgument,
     PeerLost,
     ProtocolError,
+    Released,
     Timeout,
     Unavailable,
 )
 from ._job import Job
 from ._native import declare_plain as _declare_plain
 from ._native import library_path
-from ._node import Node
+from ._node import Node, Notice
 from ._peer import Peer, Stats
 from ._pool import Pool, Release
 from ._queue import Queue
@@ -41,6 +42,7 @@ __all__ = [
     "InvalidArgument",
     "Job",
     "Node",
+    "Notice",
     "Peer",
     "PeerLost",
     "Pool",
@@ -48,6 +50,7 @@ __all__ = [
     "Queue",
     "Receiver",
     "Release",
+    "Released",
     "RemoteSegment",
     "Segment",
     "Sender",

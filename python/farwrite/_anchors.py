@@ -7,11 +7,12 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from ._arrays import Memory
 from ._dtypes import is_torch
 from ._errors import InvalidArgument
 
@@ -112,3 +113,27 @@ def anchor(owner: object) -> object:
             with contextlib.suppress(TypeError, ValueError, BufferError):
                 anchors.append(memoryview(link))
     return anchors
+
+
+class Stay:
+    """Keeps memory in place while a task sleeps between two polls.
+
+    torch cannot forbid a resize for a while, only for good. So a tensor is looked at before each poll instead.
+    """
+
+    def __init__(self, memories: Iterable[Memory]) -> None:
+        self._anchors: list[object] = []
+        self._storages: list[tuple[Any, int, int]] = []
+        for memory in memories:
+            if memory.segment or not memory.count:
+                continue
+            if is_torch(memory.owner):
+                storage: Any = memory.storage
+                self._storages.append((storage, storage.data_ptr(), storage.nbytes()))
+            else:
+                self._anchors.append(anchor(memory.owner))
+
+    def check(self) -> None:
+        for storage, address, size in self._storages:
+            if storage.data_ptr() != address or storage.nbytes() < size:
+                raise InvalidArgument("a tensor was resized or moved to shared memory while a task's call was using it")

@@ -8,19 +8,24 @@ from typing import Any
 from numpy import ndarray
 
 from ._arguments import seconds
-from ._arrays import as_array, bits_view, empty, memory_of
+from ._arrays import Memory, as_array, bits_view, empty, memory_of
 from ._dtypes import dtype_of, is_torch
 from ._errors import Closed, InvalidArgument, Timeout
-from ._native import Closing, declare, output
+from ._futures import AsyncClosing, Stream, result, run
+from ._native import declare, output
 
 _write = declare("fw_sender_write_remote")
+_write_async = declare("fw_sender_write_remote_async")
 _try_write = declare("fw_sender_try_write_remote")
 _close = declare("fw_sender_close")
+_close_async = declare("fw_sender_close_async")
 _read = declare("fw_receiver_read_remote")
+_read_async = declare("fw_receiver_read_remote_async")
 _peek = declare("fw_receiver_peek")
+_peek_async = declare("fw_receiver_peek_async")
 
 
-class _End(Closing):
+class _End(Stream):
     capacity: int
     """The length of the largest message."""
     dtype: Any
@@ -39,6 +44,14 @@ class Sender(_End):
         message = memory_of(vector, "the message")
         _write(self._handle, message.buffer(), seconds(timeout))
 
+    async def write_remote_async(self, vector: Any, timeout: float | None = None) -> None:
+        """`write_remote`, for a task. If it is cancelled or times out, it has sent nothing.
+
+        Tasks that share a sender write in the order in which they start.
+        """
+        message = memory_of(vector, "the message")
+        await run(_write_async, self._in_task(), message.buffer(), seconds(timeout), uses=(message,))
+
     def try_write_remote(self, vector: Any) -> bool:
         """As `write_remote`, but returns False, with nothing sent, if it would have to wait."""
         message = memory_of(vector, "the message")
@@ -54,6 +67,32 @@ class Sender(_End):
         except Closed:
             pass
         self._free()
+
+    async def close_async(self, timeout: float | None = None) -> None:
+        """`close`, for a task. If it is cancelled or times out, it can be called again."""
+        try:
+            await run(_close_async, self._in_task(), seconds(timeout))
+        except Closed:
+            pass
+        self._free_in_background()
+
+    def close_in_background(self) -> None:
+        """Closes it without waiting. What was written is still delivered, and closing the node waits for that."""
+        self._free_in_background()
+
+
+def _filled(out: Any, memory: Memory, length: int) -> Any:
+    """A flat view of the first `length` elements of `out`."""
+    if memory.segment:
+        whole = out.bits if memory.dtype.numpy is None else out.array
+    elif is_torch(out):
+        whole = out.detach()
+    elif isinstance(memory.owner, ndarray):
+        whole = memory.owner
+    else:
+        whole = bits_view(memory, memory)
+        whole = whole if memory.dtype.numpy is None else as_array(whole, memory.dtype)
+    return whole.reshape(-1)[:length]
 
 
 class Receiver(_End):
@@ -77,6 +116,24 @@ class Receiver(_End):
                 if self._next_length(limit) <= length:
                     raise
 
+    async def read_remote_async(self, out: Any = None, timeout: float | None = None) -> Any:
+        """`read_remote`, for a task. If it is cancelled, it has taken no message."""
+        limit = seconds(timeout)
+        if out is not None:
+            return await self._read_into_async(out, limit)
+        while True:
+            length = await self._next_length_async(limit)
+            try:
+                return await self._read_into_async(empty(length, self._dtype, tensor=self._gives_tensors), limit)
+            except InvalidArgument:
+                # Another thread took that message, and a longer one follows.
+                if await self._next_length_async(limit) <= length:
+                    raise
+
+    async def close_async(self) -> None:
+        """`close`, for a task. It waits for nothing."""
+        self._free_in_background()
+
     def try_read_remote(self, out: Any = None) -> Any:
         """As `read_remote`, but returns None if no message is there."""
         try:
@@ -89,20 +146,18 @@ class Receiver(_End):
 
     def _read_into(self, out: Any, limit: float) -> Any:
         memory = memory_of(out, "out", writable=True)
-        length = output(_read, self._handle, memory.buffer(), limit, kind=c_size_t)
-        if memory.segment:
-            whole = out.bits if memory.dtype.numpy is None else out.array
-        elif is_torch(out):
-            whole = out.detach()
-        elif isinstance(memory.owner, ndarray):
-            whole = memory.owner
-        else:
-            whole = bits_view(memory, memory)
-            whole = whole if memory.dtype.numpy is None else as_array(whole, memory.dtype)
-        return whole.reshape(-1)[:length]
+        return _filled(out, memory, output(_read, self._handle, memory.buffer(), limit, kind=c_size_t))
+
+    async def _next_length_async(self, limit: float) -> int:
+        return await result(_peek_async, self._in_task(), limit, None, kind=c_size_t)
+
+    async def _read_into_async(self, out: Any, limit: float) -> Any:
+        memory = memory_of(out, "out", writable=True)
+        length = await result(_read_async, self._in_task(), memory.buffer(), limit, kind=c_size_t, uses=(memory,))
+        return _filled(out, memory, length)
 
 
-class Duplex(Closing):
+class Duplex(AsyncClosing):
     """The two ends that `connect_to` gives: from one rank, and to another or the same."""
 
     rx: Receiver
@@ -117,6 +172,10 @@ class Duplex(Closing):
         """See `Sender.write_remote`."""
         self.tx.write_remote(vector, timeout)
 
+    async def write_remote_async(self, vector: Any, timeout: float | None = None) -> None:
+        """See `Sender.write_remote_async`."""
+        await self.tx.write_remote_async(vector, timeout)
+
     def try_write_remote(self, vector: Any) -> bool:
         """See `Sender.try_write_remote`."""
         return self.tx.try_write_remote(vector)
@@ -124,6 +183,10 @@ class Duplex(Closing):
     def read_remote(self, out: Any = None, timeout: float | None = None) -> Any:
         """See `Receiver.read_remote`."""
         return self.rx.read_remote(out, timeout)
+
+    async def read_remote_async(self, out: Any = None, timeout: float | None = None) -> Any:
+        """See `Receiver.read_remote_async`."""
+        return await self.rx.read_remote_async(out, timeout)
 
     def try_read_remote(self, out: Any = None) -> Any:
         """See `Receiver.try_read_remote`."""
@@ -133,3 +196,12 @@ class Duplex(Closing):
         """Closes both ends."""
         with self.rx:
             self.tx.close()
+
+    async def close_async(self) -> None:
+        """`close`, for a task."""
+        async with self.rx:
+            await self.tx.close_async()
+
+    async def _close_after(self, error: BaseException) -> None:
+        self.tx.close_in_background()
+        await self.rx.close_async()

@@ -30,6 +30,10 @@ class InvalidArgument(Error, ValueError):
     """Bad input. No byte moved."""
 
 
+class Released(InvalidArgument):
+    """The segment's name has been released. The queue stays usable."""
+
+
 class AccessDenied(Error, PermissionError):
     """The other side holds another secret."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from numpy import ndarray
 
 from ._arguments import extents, sizes, strings, text
-from ._arrays import export, memory_of
+from ._arrays import Memory, export, memory_of
 from ._dtypes import KNOWN
 from ._errors import InvalidArgument
 from ._header import fw_tensor
@@ -39,22 +39,30 @@ class Batch:
             raise InvalidArgument(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
         self._addresses = addresses = _Addresses()
         self._writable = writable
-        self._alive: list[object] = []
+        self._alive: list[Memory] = []
         names: list[Any] = list(tensors)
         # A mapping may make its values as they are asked for.
-        self._values = values = list(tensors.values())
+        values = list(tensors.values())
+        self._arrays: list[object] = []
         records, addressof = [], ctypes.addressof
         for index, value in enumerate(values):
             if type(value) is ndarray and type(names[index]) is str:
                 try:
                     shape, code = value.shape, KNOWN[value.dtype].code
                     records.append(_pack(addressof(export(value)), 0, addresses[shape], 0, 0, len(shape), code, 0))
+                    self._arrays.append(value)
                     continue
                 except (KeyError, TypeError, ValueError):
                     pass
             names[index], record = self._any_kind(names[index], value)
             records.append(record)
         self.arguments = strings(_encode(names))[0], b"".join(records), len(records)
+
+    def memories(self) -> Iterator[Memory]:
+        """The memory of each tensor."""
+        yield from self._alive
+        for array in self._arrays:
+            yield memory_of(array, "a tensor")
 
     def _any_kind(self, key: Any, value: Any) -> tuple[str, bytes]:
         name, start = key if isinstance(key, tuple) and len(key) == 2 else (key, None)

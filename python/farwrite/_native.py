@@ -59,6 +59,7 @@ def declare_plain(name: str) -> Any:
 
 _last_message = declare_plain("fw_last_error")
 _last_details = declare_plain("fw_last_error_details")
+_last_is_released = declare_plain("fw_last_error_is_released")
 
 
 def fail(status: int) -> NoReturn:
@@ -72,7 +73,8 @@ def fail(status: int) -> NoReturn:
 def _last_error(status: int) -> errors.Error:
     peer_id, rank, number = c_uint64(), ctypes.c_int64(), ctypes.c_int32()
     _last_details(peer_id, rank, number)
-    error = _EXCEPTIONS.get(status, errors.Error)(_last_message().decode(errors="replace"))
+    kind = errors.Released if _last_is_released() else _EXCEPTIONS.get(status, errors.Error)
+    error = kind(_last_message().decode(errors="replace"))
     if isinstance(error, errors.PeerLost):
         error.peer_id, error.rank = peer_id.value or None, None if rank.value < 0 else rank.value
     if number.value:

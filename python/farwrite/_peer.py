@@ -12,6 +12,7 @@ from ._channel import Receiver, Sender
 from ._compressed import CompressedReceiver, CompressedSender
 from ._dtypes import dtype_of
 from ._errors import Closed, InvalidArgument
+from ._futures import result, run
 from ._header import fw_peer_state
 from ._named import Batch
 from ._native import Handle, declare, output, take_strings
@@ -34,20 +35,38 @@ class Stats:
 
 
 _get_state = declare("fw_peer_get_state")
+_id = declare("fw_peer_id")
+_abort = declare("fw_peer_abort")
 _describe = declare("fw_peer_describe")
 _segment = declare("fw_peer_segment")
+_segment_async = declare("fw_peer_segment_async")
 _find = declare("fw_peer_find")
+_find_async = declare("fw_peer_find_async")
 _names = declare("fw_peer_names")
+_names_async = declare("fw_peer_names_async")
 _queue = declare("fw_peer_queue")
+_queue_async = declare("fw_peer_queue_async")
 _push = declare("fw_peer_push")
+_push_async = declare("fw_peer_push_async")
 _pull = declare("fw_peer_pull")
+_pull_async = declare("fw_peer_pull_async")
 _connect_tx = declare("fw_peer_connect_tx")
+_connect_tx_async = declare("fw_peer_connect_tx_async")
 _connect_rx = declare("fw_peer_connect_rx")
 _close = declare("fw_peer_close")
+_close_async = declare("fw_peer_close_async")
 
 
 def _terms(tag: int, capacity: int, dtype: Any) -> tuple[int, int, int]:
     return whole(tag, "tag", 63), whole(capacity, "capacity"), dtype_of(dtype).code
+
+
+def _notification(notify: tuple[str, int] | None) -> tuple[bytes | None, int]:
+    if notify is None:
+        return None, 0
+    if not isinstance(notify, tuple | list) or len(notify) != 2:
+        raise InvalidArgument(f"notify must be (name, counter), not {notify!r}")
+    return text(notify[0], "the name to notify"), whole(notify[1], "the counter to notify", 32)
 
 
 class Peer(Handle):
@@ -73,7 +92,8 @@ class Peer(Handle):
         self._handle = handle
         facts = take_strings(output(_describe, handle))
         self.transport, self.address, self.host, self._name, near, far, fallback = facts
-        self.id, self.devices, self.fallback_reason = self._state().id, (near, far) if near else None, fallback or None
+        self.id = output(_id, handle)
+        self.devices, self.fallback_reason = (near, far) if near else None, fallback or None
 
     def _state(self) -> fw_peer_state:
         state = fw_peer_state()
@@ -97,18 +117,37 @@ class Peer(Handle):
         """Its segment of this name. Waits until the name is published."""
         return RemoteSegment(output(_segment, self._handle, text(name, "the name"), seconds(timeout)), name)
 
+    async def segment_async(self, name: str, timeout: float | None = None) -> RemoteSegment:
+        """`segment`, for a task."""
+        return RemoteSegment(await result(_segment_async, self._handle, text(name, "the name"), seconds(timeout)), name)
+
     def find(self, name: str, timeout: float | None = None) -> RemoteSegment | None:
         """Its segment of this name, if it has one now."""
         handle = output(_find, self._handle, text(name, "the name"), seconds(timeout))
+        return RemoteSegment(handle, name) if handle else None
+
+    async def find_async(self, name: str, timeout: float | None = None) -> RemoteSegment | None:
+        """`find`, for a task."""
+        handle = await result(_find_async, self._handle, text(name, "the name"), seconds(timeout))
         return RemoteSegment(handle, name) if handle else None
 
     def names(self, timeout: float | None = None) -> list[str]:
         """The names that it has published, oldest first."""
         return take_strings(output(_names, self._handle, seconds(timeout)))
 
+    async def names_async(self, timeout: float | None = None) -> list[str]:
+        """`names`, for a task."""
+        return take_strings(await result(_names_async, self._handle, seconds(timeout)))
+
     def queue(self, timeout: float | None = None) -> Queue:
         """Opens a queue to it."""
         return Queue(output(_queue, self._handle, seconds(timeout)))
+
+    async def queue_async(self, timeout: float | None = None) -> Queue:
+        """`queue`, for a task."""
+        queue = Queue(await result(_queue_async, self._handle, seconds(timeout)))
+        queue._in_task()
+        return queue
 
     def push(
         self, tensors: Mapping[Any, Any], notify: tuple[str, int] | None = None, timeout: float | None = None
@@ -118,23 +157,39 @@ class Peer(Handle):
         A key `(name, start)` addresses a block of a larger segment. Every name, dtype and shape is checked before a
         byte moves. `notify=(name, counter)` is notified once, after all of them.
         """
-        name, counter = None, 0
-        if notify is not None:
-            if not isinstance(notify, tuple | list) or len(notify) != 2:
-                raise InvalidArgument(f"notify must be (name, counter), not {notify!r}")
-            name, counter = text(notify[0], "the name to notify"), whole(notify[1], "the counter to notify", 32)
+        name, counter = _notification(notify)
         batch = Batch(tensors, writable=False)
         _push(self._handle, *batch.arguments, name, counter, seconds(timeout))
+
+    async def push_async(
+        self, tensors: Mapping[Any, Any], notify: tuple[str, int] | None = None, timeout: float | None = None
+    ) -> None:
+        """`push`, for a task. If it is cancelled, what it has posted goes on. It notifies only if that is all."""
+        name, counter = _notification(notify)
+        batch = Batch(tensors, writable=False)
+        await run(_push_async, self._handle, *batch.arguments, name, counter, seconds(timeout), uses=batch.memories())
 
     def pull(self, tensors: Mapping[Any, Any], timeout: float | None = None) -> None:
         """Fills tensors from its segments of the same names. Keys and checks are as for `push`."""
         batch = Batch(tensors, writable=True)
         _pull(self._handle, *batch.arguments, seconds(timeout))
 
+    async def pull_async(self, tensors: Mapping[Any, Any], timeout: float | None = None) -> None:
+        """`pull`, for a task. If it is cancelled, reads into segments go on, and arrays are not touched again."""
+        batch = Batch(tensors, writable=True)
+        await run(_pull_async, self._handle, *batch.arguments, seconds(timeout), uses=batch.memories())
+
     def connect_tx(self, tag: int, capacity: int, dtype: Any, timeout: float | None = None) -> Sender:
         """The sending end of a channel, for messages of up to `capacity` elements. It waits for no receiver."""
         handle = output(_connect_tx, self._handle, *_terms(tag, capacity, dtype), seconds(timeout))
         return Sender(handle, capacity, dtype)
+
+    async def connect_tx_async(self, tag: int, capacity: int, dtype: Any, timeout: float | None = None) -> Sender:
+        """`connect_tx`, for a task."""
+        handle = await result(_connect_tx_async, self._handle, *_terms(tag, capacity, dtype), seconds(timeout))
+        sender = Sender(handle, capacity, dtype)
+        sender._in_task()
+        return sender
 
     def connect_rx(self, tag: int, capacity: int, dtype: Any) -> Receiver:
         """The receiving end of a channel. It waits for no sender, whose capacity and dtype must be the same."""
@@ -159,6 +214,17 @@ class Peer(Handle):
     def close(self, timeout: float | None = None) -> None:
         """Delivers what was posted and ends the connection. Afterwards nothing more from that peer lands."""
         _close(self._handle, seconds(timeout))
+
+    async def close_async(self, timeout: float | None = None) -> None:
+        """`close`, for a task. The connection goes on closing if this is cancelled."""
+        await run(_close_async, self._handle, seconds(timeout))
+
+    def abort(self) -> None:
+        """Ends the connection at once, and every wait on it with `Closed`. Nothing is delivered first.
+
+        This is no fence: a peer on this host that is stopped may still write when it resumes.
+        """
+        _abort(self._handle)
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if isinstance(other, Peer) else NotImplemented

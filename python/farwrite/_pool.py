@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from ._anchors import anchor
 from ._arguments import extents, seconds, sizes, text, whole
 from ._arrays import memory_of
 from ._dtypes import DType, dtype_of, is_torch
+from ._errors import InvalidArgument
+from ._futures import run
 from ._header import FW_NIC_ATOMICS, FW_READ_ONLY, fw_layout
 from ._native import Handle, at_once, declare, output, take_strings
-from ._segment import Segment
+from ._segment import Segment, Slice
 
 _alloc = declare("fw_pool_alloc")
 _register = declare("fw_pool_register")
@@ -21,6 +24,7 @@ _find = declare("fw_pool_find")
 _names = declare("fw_pool_names")
 _release = declare("fw_pool_release")
 _release_wait = declare("fw_release_wait")
+_release_wait_async = declare("fw_release_wait_async")
 
 
 def _layout(shape: tuple[int, ...], dtype: DType, counters: int, read_only: bool, nic_atomics: bool) -> fw_layout:
@@ -37,6 +41,11 @@ class Release(Handle):
     def wait(self, timeout: float | None = None) -> None:
         """Waits until no peer's operation can touch the memory any more."""
         _release_wait(self._handle, seconds(timeout))
+        _events.drain()
+
+    async def wait_async(self, timeout: float | None = None) -> None:
+        """`wait`, for a task."""
+        await run(_release_wait_async, self._handle, seconds(timeout))
         _events.drain()
 
     def is_done(self) -> bool:
@@ -81,6 +90,30 @@ class Pool(Handle):
         segment = Segment(handle, name, self)
         segment._tensor = array if is_torch(array) and memory.count else None
         return segment
+
+    def alias(
+        self,
+        name: str,
+        segment: Segment | Slice,
+        *,
+        shape: int | Sequence[int] | None = None,
+        counters: int = 16,
+        read_only: bool = False,
+    ) -> Segment:
+        """Publishes a segment, or a slice of one, under another name and with counters of its own.
+
+        Nothing is copied or registered anew. Once that name's release is done, nothing sent through it lands.
+        """
+        encoded = text(name, "the name")
+        if not isinstance(segment, (Segment, Slice)):
+            kind = type(segment).__name__
+            raise InvalidArgument(f"the alias {name!r} must be of a Segment or a Slice, not {kind}")
+        memory = segment._memory
+        shape = memory.shape if shape is None else extents(shape, "an extent of the shape")
+        if math.prod(shape) != memory.count:
+            raise InvalidArgument(f"the alias {name!r} has {memory.count} elements, so it cannot have shape {shape}")
+        layout = _layout(shape, memory.dtype, counters, read_only, False)
+        return Segment(output(_alias, self._handle, encoded, memory.segment, memory.offset, layout), name, self)
 
     def find(self, name: str) -> Segment | None:
         """The segment of this name, if there is one."""

@@ -18,6 +18,7 @@ from ._arguments import seconds, sizes, whole
 from ._arrays import HasMemory, Memory, as_array, as_tensor, bits_view
 from ._dtypes import DTYPES
 from ._errors import InvalidArgument
+from ._futures import result
 from ._header import FW_IMMUTABLE, FW_READ_ONLY, fw_layout
 from ._native import Handle, declare, output
 
@@ -30,7 +31,9 @@ _pin = declare("fw_segment_pin")
 _count = declare("fw_segment_count")
 _notify = declare("fw_segment_notify")
 _wait = declare("fw_segment_wait")
+_wait_async = declare("fw_segment_wait_async")
 _wait_any = declare("fw_segment_wait_any")
+_wait_any_async = declare("fw_segment_wait_any_async")
 _fetch_add = declare("fw_segment_fetch_add")
 _compare_swap = declare("fw_segment_compare_swap")
 
@@ -155,13 +158,27 @@ class Segment(Described, Viewable):
         counter, count = whole(counter, "counter", 32), whole(count, "count")
         return self._arrived(output(_wait, self._handle, counter, count, source, seconds(timeout)))
 
+    async def wait_async(
+        self, counter: int, count: int = 1, timeout: float | None = None, *, peer: Peer | None = None
+    ) -> int:
+        """`wait`, for a task."""
+        source = 0 if peer is None else handle_of(peer, "Peer", "peer")
+        counter, count = whole(counter, "counter", 32), whole(count, "count")
+        return self._arrived(await result(_wait_async, self._handle, counter, count, source, seconds(timeout)))
+
     def wait_any(self, counts: Sequence[int], first: int = 0, timeout: float | None = None) -> int:
         """Waits until some counter `first + i` has reached `counts[i]`, and returns its number."""
         goals = sizes(tuple(whole(count, "a count") for count in counts), c_uint64)
         first = whole(first, "first", 32)
         return self._arrived(output(_wait_any, self._handle, first, goals, len(goals), seconds(timeout), kind=c_uint32))
 
-    def _arrived(self, result: int) -> int:
+    async def wait_any_async(self, counts: Sequence[int], first: int = 0, timeout: float | None = None) -> int:
+        """`wait_any`, for a task."""
+        goals = sizes(tuple(whole(count, "a count") for count in counts), c_uint64)
+        arguments = self._handle, whole(first, "first", 32), goals, len(goals), seconds(timeout)
+        return self._arrived(await result(_wait_any_async, *arguments, kind=c_uint32))
+
+    def _arrived(self, value: int) -> int:
         # Nothing lets us refuse `tensor.data = other`.
         if self._tensor is not None and self._tensor.data_ptr() != self._memory.address:
             self._tensor = None
@@ -171,7 +188,7 @@ class Segment(Described, Viewable):
                 RuntimeWarning,
                 stacklevel=3,
             )
-        return result
+        return value
 
     def fetch_add(self, index: int, amount: int) -> int:
         """The owner's form of `Queue.fetch_add`, which is atomic against its peers'."""
@@ -187,6 +204,14 @@ class Slice(Viewable):
     """A run of a segment's elements, as a source or a destination."""
 
     def __init__(self, segment: Segment, start: int, count: int) -> None:
-        of = segment._memory
+        self._segment, of = segment, segment._memory
         address = of.address + start * of.dtype.size
         self._memory = Memory(address, of.dtype, (count,), None, of.writable, segment, of.segment, start)
+
+    def slice(self, start: int, stop: int) -> Slice:
+        """Elements `start` to `stop` of this run, counted from its own start."""
+        start, stop, count = whole(start, "start"), whole(stop, "stop"), self._memory.count
+        if not start <= stop <= count:
+            name = self._segment.name
+            raise InvalidArgument(f"{start}..{stop} is out of bounds for a slice of {count} elements of {name!r}")
+        return Slice(self._segment, self._memory.offset + start, stop - start)

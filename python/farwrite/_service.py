@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,7 @@ from ._arguments import seconds, sizes, strings, text, whole
 from ._arrays import contiguous, empty, memory_of
 from ._dtypes import DTYPES
 from ._errors import Closed, Error, InvalidArgument, OutOfMemory, Timeout
+from ._futures import run
 from ._header import FW_ANY_WORKER
 from ._native import Closing, Handle, declare, output, take_bytes, take_strings
 
@@ -38,6 +39,7 @@ _connect = declare("fw_client_connect")
 _call = declare("fw_client_call_async")
 _end_pass = declare("fw_client_end_pass_async")
 _wait = declare("fw_client_wait")
+_ready_async = declare("fw_pending_ready_async")
 _stop = declare("fw_client_stop")
 _stop_all = declare("fw_client_stop_all")
 _live_workers = declare("fw_client_live_workers")
@@ -54,7 +56,10 @@ def _again(error: Error) -> Error:
 
 
 class Pending(Handle, Generic[_T]):
-    """A call in flight. It goes on with no help from the caller, and also if this is collected."""
+    """A call in flight. It goes on with no help from the caller, and also if this is collected.
+
+    A task can await it.
+    """
 
     def __init__(self, handle: int, take: Callable[[int, float], _T]) -> None:
         self._handle, self._take = handle, take
@@ -79,6 +84,17 @@ class Pending(Handle, Generic[_T]):
         if isinstance(outcome, Error):
             raise _again(outcome)
         return outcome[0]
+
+    async def wait_async(self, timeout: float | None = None) -> _T:
+        """`wait`, for a task. If it is cancelled, the result stays."""
+        if self._outcome is None:
+            # Another task may take the outcome and free the handle, or the node may close. `wait` then ends at once.
+            with contextlib.suppress(Closed):
+                await run(_ready_async, self._handle, seconds(timeout))
+        return self.wait()
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        return self.wait_async().__await__()
 
     def is_done(self) -> bool:
         """Whether `wait` would end at once."""

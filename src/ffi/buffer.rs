@@ -101,6 +101,9 @@ pub struct fw_buffer {
     pub(super) place: u32,
 }
 
+// SAFETY: it only describes memory, for which the C caller vouches on whichever thread polls its future.
+unsafe impl Sync for fw_buffer {}
+
 /// Other kinds of memory, such as a GPU's, would have other numbers.
 #[inline]
 pub(super) fn check_place(place: u32) -> Result<()> {
@@ -111,6 +114,14 @@ pub(super) fn check_place(place: u32) -> Result<()> {
 pub(super) enum Local<'a> {
     Plain(RawSlice<'a, Byte>),
     Segment(Arc<Segment<Byte>>, Range<usize>),
+}
+
+impl Local<'_> {
+    /// Whether an operation may go on using it after its post has returned.
+    #[inline]
+    pub fn is_in_segment(&self) -> bool {
+        matches!(self, Self::Segment(..))
+    }
 }
 
 /// Evaluates `$body` with `$memory` as a `Source` and `Destination` of `Byte`s.

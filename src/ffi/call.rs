@@ -72,13 +72,15 @@ struct Details {
     peer_id: Option<u64>,
     rank: Option<usize>,
     errno: Option<i32>,
+    is_released: bool,
 }
 
 impl Details {
-    const NONE: Self = Self { peer_id: None, rank: None, errno: None };
+    const NONE: Self = Self { peer_id: None, rank: None, errno: None, is_released: false };
 
     fn of(error: &Error) -> Self {
-        Self { peer_id: error.peer_id(), rank: error.rank(), errno: error.errno() }
+        let is_released = matches!(error, Error::Released { .. });
+        Self { peer_id: error.peer_id(), rank: error.rank(), errno: error.errno(), is_released }
     }
 }
 
@@ -109,10 +111,9 @@ pub(super) fn blocking(timeout: f64, body: impl FnOnce() -> Result<()>) -> fw_st
     // Calls nest when the interrupt check runs a signal handler.
     let outer = CURRENT.replace(Current::FRESH);
     let status = call(|| {
-        let outcome = interruptible(should_stop, || match timeout {
-            FW_DEFAULT_TIMEOUT => body(),
-            0.0.. => within(Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX), body),
-            _ => Err(Error::InvalidArgument(format!("a time-out is 0 or more seconds, not {timeout}"))),
+        let outcome = interruptible(should_stop, || match time_limit(timeout)? {
+            Some(limit) => within(limit, body),
+            None => body(),
         });
         match outcome {
             _ if CURRENT.get().interrupted => Err(Error::Interrupted),
@@ -122,6 +123,16 @@ pub(super) fn blocking(timeout: f64, body: impl FnOnce() -> Result<()>) -> fw_st
     });
     CURRENT.set(outer);
     status
+}
+
+/// A caller's time-out, or `None` for the node's own.
+#[inline]
+pub(super) fn time_limit(timeout: f64) -> Result<Option<Duration>> {
+    match timeout {
+        FW_DEFAULT_TIMEOUT => Ok(None),
+        0.0.. => Ok(Some(Duration::try_from_secs_f64(timeout).unwrap_or(Duration::MAX))),
+        _ => Err(Error::InvalidArgument(format!("a time-out is 0 or more seconds, not {timeout}"))),
+    }
 }
 
 /// As [`blocking`], for a call that closes `subject`. Other threads' waits on it end, and so give up their turn.
@@ -220,6 +231,12 @@ pub extern "C" fn fw_last_error_details(peer_id: Option<&mut u64>, rank: Option<
     give(peer_id, details.peer_id.unwrap_or(0));
     give(rank, details.rank.map_or(-1, |rank| rank as i64));
     give(os_error, details.errno.unwrap_or(0));
+}
+
+/// Whether this thread's last call that failed gave `FW_INVALID_ARGUMENT` because a segment had been released.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_last_error_is_released() -> bool {
+    DETAILS.get().is_released
 }
 
 /// The library's version, as in "1.2.3".

@@ -1,17 +1,19 @@
 //! Objects behind handles: making, finding and freeing them.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Once, TryLockError};
+use std::sync::{Arc, Mutex, Once, PoisonError, TryLockError};
 use std::time::Duration;
 
 use super::arguments::{give, required};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status, in_background, watch};
-pub(super) use super::handle_table::fw_handle;
-use super::handle_table::{self, Slot, is_inherited, missing};
+use super::handle_table::{self, AnyObject, Slot, is_inherited, missing};
+pub(super) use super::handle_table::{Remains, fw_handle};
 use crate::memory::heap;
+use crate::node::KeepOpen;
 use crate::sys::{fork, thread};
 use crate::{Config, Deadline, Error, Result};
 
@@ -23,6 +25,17 @@ pub(super) trait Object: Send + Sync + 'static {
     const MAY_BLOCK_IN_DROP: bool = true;
     /// Saves what it holds when the process ends with its handle open. Nodes see to themselves.
     const AT_EXIT: Option<fn(&Self)> = None;
+
+    /// Does as much of freeing it as needs no wait. `delivers` says that the caller will wait for the rest.
+    fn dispose(self: Arc<Self>, _delivers: bool) -> Option<Remains> {
+        if Self::MAY_BLOCK_IN_DROP { Some(Box::new(self)) } else { None }
+    }
+}
+
+/// Disposes of something whose drop waits only if it closes `node`.
+pub(super) fn drop_inside<T>(node: KeepOpen, object: T) -> Option<Remains> {
+    drop(object);
+    Some(Box::new(node.into_last()?))
 }
 
 /// Makes a handle for `object`.
@@ -32,13 +45,18 @@ pub(super) fn insert<T: Object>(object: T) -> fw_handle {
 
 /// Makes a handle for an object that may have others.
 pub(super) fn share<T: Object>(object: Arc<T>) -> fw_handle {
-    let mut slot = Slot { object, kind: T::KIND, may_block: T::MAY_BLOCK_IN_DROP, at_exit: None, closers: 0 };
+    let mut slot =
+        Slot { object, kind: T::KIND, dispose: dispose::<T>, at_exit: None, closers: 0, dependants: BTreeMap::new() };
     if T::AT_EXIT.is_some() {
         static HANDLER: Once = Once::new();
         HANDLER.call_once(|| fork::at_exit(finish_all));
         slot.at_exit = Some(finish::<T>);
     }
     handle_table::insert(slot)
+}
+
+fn dispose<T: Object>(object: AnyObject, delivers: bool) -> Option<Remains> {
+    object.downcast::<T>().ok()?.dispose(delivers)
 }
 
 fn finish<T: Object>(object: &dyn Any) {
@@ -87,20 +105,44 @@ pub(super) fn get<T: Object>(handle: fw_handle) -> Result<Arc<T>> {
 
 /// Ends `handle`, and drops its object unless a call is using it.
 pub(super) fn remove(handle: fw_handle) -> Result<()> {
-    match handle_table::remove(handle) {
-        Some(slot) if slot.may_block => in_background(move || drop(slot)),
-        None if !is_inherited(handle) => Err(missing(handle, "object")),
-        _ => Ok(()),
+    match take(handle, true)? {
+        Some(remains) => in_background(move || drop(remains)),
+        None => Ok(()),
     }
 }
 
-/// Frees a handle of any kind. Calls that are waiting on it in other threads end with `FW_CLOSED`.
+/// Ends `handle` and its futures, and [disposes](Object::dispose) of its object.
+fn take(handle: fw_handle, delivers: bool) -> Result<Option<Remains>> {
+    let Some(slot) = handle_table::remove(handle) else {
+        return if is_inherited(handle) { Ok(None) } else { Err(missing(handle, "object")) };
+    };
+    for dependant in slot.dependants.into_values() {
+        dependant.lose_subject();
+    }
+    Ok((slot.dispose)(slot.object, delivers))
+}
+
+/// Frees a handle of any kind. Its futures, and calls that are waiting on it in other threads, end with `FW_CLOSED`.
 ///
 /// A queue or a sender first delivers what was posted, for as long as the peer is taking it. A node closes when its
 /// last job, node, pool, peer, queue and channel handle is freed. Freeing a segment's handle does not release its name.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_free(handle: fw_handle) -> fw_status {
     blocking(FW_DEFAULT_TIMEOUT, || remove(handle))
+}
+
+/// As `fw_free`, without waiting for any peer.
+///
+/// What a queue or a sender has posted is still delivered, and closing the node or ending the process waits for that.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_free_in_background(handle: fw_handle) -> fw_status {
+    call(|| {
+        if let Some(remains) = take(handle, false)? {
+            // With no thread to be had, it is dropped here.
+            let _ = thread::spawn("farwrite-close", move || drop(remains));
+        }
+        Ok(())
+    })
 }
 
 /// An object whose methods take `&mut self`. Threads take turns, and waiting for a turn is a wait like any other.
@@ -117,6 +159,20 @@ impl<T> Exclusive<T> {
     #[inline]
     pub fn with<R>(&self, body: impl FnOnce(&mut T) -> Result<R>) -> Result<R> {
         self.with_or(None, body)
+    }
+
+    /// Runs a step that does not wait, unless another call is in the way.
+    #[inline]
+    pub fn try_with<R>(&self, step: impl FnOnce(&mut T) -> R) -> Option<R> {
+        match self.value.try_lock() {
+            Ok(mut value) => Some(step(&mut value)),
+            Err(TryLockError::Poisoned(_)) => panic!("an earlier call on this panicked"),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    pub fn into_inner(self) -> T {
+        self.value.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives `if_busy`, if there is one, instead of waiting for another thread.

@@ -1,7 +1,7 @@
 //! The table of handles. Numbers are never used twice, so a stale one is always known for what it is.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -13,17 +13,27 @@ use crate::sys::lock;
 /// Names an object until it is given to `fw_free`. It is never 0, and any thread may use it.
 pub type fw_handle = u64;
 
-type AnyObject = Arc<dyn Any + Send + Sync>;
+pub(super) type AnyObject = Arc<dyn Any + Send + Sync>;
 type AtExit = fn(&dyn Any);
+/// What is left of a freed object, and may wait for a peer when it is dropped.
+pub(super) type Remains = Box<dyn Send>;
+
+/// A future, as a handle that it uses knows it.
+pub(super) trait Dependant: Send + Sync {
+    /// Lets go of the object of that handle, which has been freed.
+    fn lose_subject(&self);
+}
 
 /// An open handle's object, and what the table must know of its type.
 pub(super) struct Slot {
     pub object: AnyObject,
     pub kind: &'static str,
-    pub may_block: bool,
+    pub dispose: fn(AnyObject, bool) -> Option<Remains>,
     pub at_exit: Option<AtExit>,
     /// How many calls are closing it now.
     pub closers: i32,
+    /// The futures that use it, by their handles.
+    pub dependants: BTreeMap<fw_handle, Arc<dyn Dependant>>,
 }
 
 /// The open handles of this process. A forked child starts with an empty one.
@@ -93,6 +103,19 @@ pub(super) fn count_closer(handle: fw_handle, change: i32) {
     if let Some(slot) = lock(shard(handle)).get_mut(&handle) {
         slot.closers += change;
     }
+}
+
+/// Says whether `handle` is still open.
+pub(super) fn add_dependant(handle: fw_handle, future: fw_handle, dependant: Arc<dyn Dependant>) -> bool {
+    let mut shard = lock(shard(handle));
+    let Some(slot) = shard.get_mut(&handle) else { return false };
+    slot.dependants.insert(future, dependant);
+    true
+}
+
+pub(super) fn remove_dependant(handle: fw_handle, future: fw_handle) {
+    let removed = lock(shard(handle)).get_mut(&handle).and_then(|slot| slot.dependants.remove(&future));
+    drop(removed);
 }
 
 /// Whether `handle` was made by the process that this one was forked from.

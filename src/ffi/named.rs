@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::arguments::{array, check_array, fw_string, strings};
 use super::buffer::{check_place, dtype, fw_dtype};
 use super::call::{blocking, fw_status};
+use super::future::start;
 use super::handle::{fw_handle, get};
 use crate::{Byte, Error, Peer, RawSlice, Result, Segment, Tensor};
 
@@ -27,6 +28,9 @@ pub struct fw_tensor {
     /// As in `fw_buffer`.
     place: u32,
 }
+
+// SAFETY: it only describes memory, for which the C caller vouches on whichever thread polls its future.
+unsafe impl Sync for fw_tensor {}
 
 /// How many elements lie before the one whose indices are all 0, and how many the tensor spans.
 fn reach(shape: &[usize], strides: Option<&[isize]>) -> Option<(usize, usize)> {
@@ -77,22 +81,30 @@ impl fw_tensor {
     }
 }
 
-/// # Safety
-/// As for [`array`], for both arrays.
-unsafe fn transfer(
-    (names, tensors, count): (*const fw_string, *const fw_tensor, usize),
-    pulls: bool,
-    body: impl FnOnce(Vec<(&str, Tensor<'_>)>) -> Result<()>,
-) -> Result<()> {
-    // SAFETY: the caller vouches for the arrays.
-    let (names, tensors) = unsafe { (strings(names, count, "a name")?, array(tensors, count, "the tensors")?) };
-    let segment = |tensor: &fw_tensor| (tensor.segment != 0).then(|| get(tensor.segment)).transpose();
-    let segments: Vec<Option<Arc<Segment<Byte>>>> = tensors.iter().map(segment).collect::<Result<_>>()?;
-    let mut named = Vec::with_capacity(count);
-    for ((name, tensor), segment) in names.into_iter().zip(tensors).zip(&segments) {
-        named.push((name, tensor.tensor(name, segment.as_deref(), pulls)?));
+/// The arguments of a push or a pull, with the segments that they name.
+struct Batch<'a> {
+    names: Vec<&'a str>,
+    tensors: &'a [fw_tensor],
+    segments: Vec<Option<Arc<Segment<Byte>>>>,
+}
+
+impl Batch<'_> {
+    /// # Safety
+    /// As for [`array`], for both arrays.
+    unsafe fn new(names: *const fw_string, tensors: *const fw_tensor, count: usize) -> Result<Self> {
+        // SAFETY: the caller vouches for the arrays.
+        let (names, tensors) = unsafe { (strings(names, count, "a name")?, array(tensors, count, "the tensors")?) };
+        let segment = |tensor: &fw_tensor| (tensor.segment != 0).then(|| get(tensor.segment)).transpose();
+        Ok(Self { names, tensors, segments: tensors.iter().map(segment).collect::<Result<_>>()? })
     }
-    body(named)
+
+    fn named(&self, pulls: bool) -> Result<Vec<(&str, Tensor<'_>)>> {
+        let mut named = Vec::with_capacity(self.names.len());
+        for ((&name, tensor), segment) in self.names.iter().zip(self.tensors).zip(&self.segments) {
+            named.push((name, tensor.tensor(name, segment.as_deref(), pulls)?));
+        }
+        Ok(named)
+    }
 }
 
 /// Writes `count` tensors to the peer's segments of those names, and flushes.
@@ -112,7 +124,35 @@ pub unsafe extern "C" fn fw_peer_push(
     blocking(timeout, || {
         let (peer, notify) = (get::<Peer>(peer)?, notify.optional("the name to notify")?.map(|name| (name, counter)));
         // SAFETY: the caller vouches for the arrays.
-        unsafe { transfer((names, tensors, count), false, |named| peer.push(named, notify)) }
+        let batch = unsafe { Batch::new(names, tensors, count) }?;
+        peer.push(batch.named(false)?, notify)
+    })
+}
+
+/// `fw_peer_push` as a future.
+///
+/// If it is freed, what it has posted goes on. It notifies only if it had posted every tensor.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_peer_push_async(
+    peer: fw_handle,
+    names: *const fw_string,
+    tensors: *const fw_tensor,
+    count: usize,
+    notify: fw_string,
+    counter: u32,
+    timeout: f64,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let peer = get::<Peer>(peer)?;
+        let notify = notify.optional("the name to notify")?.map(str::to_owned);
+        // SAFETY: the caller vouches for the arrays.
+        let batch = unsafe { Batch::new(names, tensors, count) }?;
+        Ok(async move {
+            let notify = notify.as_deref().map(|name| (name, counter));
+            peer.push_async(batch.named(false)?, notify).await
+        })
     })
 }
 
@@ -128,6 +168,26 @@ pub unsafe extern "C" fn fw_peer_pull(
     blocking(timeout, || {
         let peer = get::<Peer>(peer)?;
         // SAFETY: the caller vouches for the arrays.
-        unsafe { transfer((names, tensors, count), true, |named| peer.pull(named)) }
+        let batch = unsafe { Batch::new(names, tensors, count) }?;
+        peer.pull(batch.named(true)?)
+    })
+}
+
+/// `fw_peer_pull` as a future. If it is freed, reads into segments go on, and plain memory is not touched again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_peer_pull_async(
+    peer: fw_handle,
+    names: *const fw_string,
+    tensors: *const fw_tensor,
+    count: usize,
+    timeout: f64,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let peer = get::<Peer>(peer)?;
+        // SAFETY: the caller vouches for the arrays.
+        let batch = unsafe { Batch::new(names, tensors, count) }?;
+        Ok(async move { peer.pull_async(batch.named(true)?).await })
     })
 }

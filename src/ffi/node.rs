@@ -2,6 +2,7 @@
 
 use super::arguments::{fw_string, required};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status, in_background};
+use super::future::{place, start};
 use super::handle::{Blob, Object, create, fw_handle, get, insert};
 use super::settings::config;
 use crate::Node;
@@ -59,10 +60,48 @@ pub extern "C" fn fw_node_connect(
     blocking(timeout, || create(peer, || get::<Node>(node)?.connect(address.get("the address")?)))
 }
 
+/// `fw_node_connect` as a future.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_node_connect_async(
+    node: fw_handle,
+    address: fw_string,
+    timeout: f64,
+    peer: Option<&'static mut fw_handle>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(node, (timeout, event_loop, future), || {
+        let (node, peer) = (get::<Node>(node)?, place(peer)?);
+        let address = address.get("the address")?.to_owned();
+        Ok(async move {
+            *peer = insert(node.connect_async(&address).await?);
+            Ok(())
+        })
+    })
+}
+
 /// Waits for the next peer that dialled this node. Peers are served whether or not they are accepted.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_node_accept(node: fw_handle, timeout: f64, peer: Option<&mut fw_handle>) -> fw_status {
     blocking(timeout, || create(peer, || get::<Node>(node)?.accept()))
+}
+
+/// `fw_node_accept` as a future. If it is freed before it is done, it has taken no peer.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_node_accept_async(
+    node: fw_handle,
+    timeout: f64,
+    peer: Option<&'static mut fw_handle>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(node, (timeout, event_loop, future), || {
+        let (node, peer) = (get::<Node>(node)?, place(peer)?);
+        Ok(async move {
+            *peer = insert(node.accept_async().await?);
+            Ok(())
+        })
+    })
 }
 
 /// Gives a blob that holds a new `fw_handle` for each peer that is connected now.
@@ -82,4 +121,20 @@ pub extern "C" fn fw_node_abort(node: fw_handle) -> fw_status {
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_node_close(node: fw_handle) -> fw_status {
     blocking(FW_DEFAULT_TIMEOUT, || get::<Node>(node).and_then(|node| in_background(move || node.close())))
+}
+
+/// `fw_node_close` as a future. From its first poll on, a thread closes the node whether or not it is freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_node_close_async(
+    node: fw_handle,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(node, (FW_DEFAULT_TIMEOUT, event_loop, future), || {
+        let node = get::<Node>(node)?;
+        Ok(async move {
+            node.close_async().await;
+            Ok(())
+        })
+    })
 }

@@ -1,12 +1,20 @@
 //! Peers.
 
+use std::sync::Arc;
+
 use super::arguments::{fw_string, required};
 use super::call::{blocking, call, fw_status};
-use super::handle::{Blob, Object, create, create_if_any, fw_handle, get};
+use super::future::{place, start};
+use super::handle::{Blob, Object, Remains, create, create_if_any, drop_inside, fw_handle, get, insert};
+use crate::node::KeepOpen;
 use crate::{Byte, Error, Peer};
 
 impl Object for Peer {
     const KIND: &'static str = "peer";
+
+    fn dispose(self: Arc<Self>, _delivers: bool) -> Option<Remains> {
+        drop_inside(KeepOpen::peer(&self), self)
+    }
 }
 
 /// A peer's state, and what this node has done towards it over all its queues and channels.
@@ -24,6 +32,15 @@ pub struct fw_peer_state {
     errors: u64,
     /// Whether it is connected, as far as this node knows.
     alive: bool,
+}
+
+/// Gives that node's id, which is cheaper than all of `fw_peer_get_state`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_id(peer: fw_handle, id: Option<&mut u64>) -> fw_status {
+    call(|| {
+        *required(id, "id")? = get::<Peer>(peer)?.id();
+        Ok(())
+    })
 }
 
 /// Gives a peer's state and counters. `size` is `sizeof *state`, since later releases may add fields.
@@ -74,6 +91,26 @@ pub extern "C" fn fw_peer_segment(
     blocking(timeout, || create(remote, || get::<Peer>(peer)?.segment::<Byte>(name.get("the name")?)))
 }
 
+/// `fw_peer_segment` as a future.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_segment_async(
+    peer: fw_handle,
+    name: fw_string,
+    timeout: f64,
+    remote: Option<&'static mut fw_handle>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let (peer, remote) = (get::<Peer>(peer)?, place(remote)?);
+        let name = name.get("the name")?.to_owned();
+        Ok(async move {
+            *remote = insert(peer.segment_async::<Byte>(&name).await?);
+            Ok(())
+        })
+    })
+}
+
 /// Gives the peer's segment of this name, or 0 if it has none now.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_peer_find(
@@ -85,14 +122,77 @@ pub extern "C" fn fw_peer_find(
     blocking(timeout, || create_if_any(remote, || get::<Peer>(peer)?.find::<Byte>(name.get("the name")?)))
 }
 
+/// `fw_peer_find` as a future.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_find_async(
+    peer: fw_handle,
+    name: fw_string,
+    timeout: f64,
+    remote: Option<&'static mut fw_handle>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let (peer, remote) = (get::<Peer>(peer)?, place(remote)?);
+        let name = name.get("the name")?.to_owned();
+        Ok(async move {
+            *remote = peer.find_async::<Byte>(&name).await?.map_or(0, insert);
+            Ok(())
+        })
+    })
+}
+
 /// Gives a blob that lists the names that the peer has published, oldest first.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_peer_names(peer: fw_handle, timeout: f64, blob: Option<&mut fw_handle>) -> fw_status {
     blocking(timeout, || create(blob, || get::<Peer>(peer)?.names().map(Blob::list)))
 }
 
+/// `fw_peer_names` as a future.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_names_async(
+    peer: fw_handle,
+    timeout: f64,
+    blob: Option<&'static mut fw_handle>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let (peer, blob) = (get::<Peer>(peer)?, place(blob)?);
+        Ok(async move {
+            *blob = insert(Blob::list(peer.names_async().await?));
+            Ok(())
+        })
+    })
+}
+
 /// Delivers what was posted and ends the connection. Once this has succeeded, nothing more from that peer lands.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_peer_close(peer: fw_handle, timeout: f64) -> fw_status {
     blocking(timeout, || get::<Peer>(peer)?.close())
+}
+
+/// `fw_peer_close` as a future. From its first poll on, the connection closes whether or not it is freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_close_async(
+    peer: fw_handle,
+    timeout: f64,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(peer, (timeout, event_loop, future), || {
+        let peer = get::<Peer>(peer)?;
+        Ok(async move { peer.close_async().await })
+    })
+}
+
+/// Ends the connection at once, and every wait on it with `FW_CLOSED`. Nothing is delivered first.
+///
+/// This is no fence: a shm peer that is stopped may still write when it resumes.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_abort(peer: fw_handle) -> fw_status {
+    call(|| {
+        get::<Peer>(peer)?.abort();
+        Ok(())
+    })
 }

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use super::arguments::{array, fw_string, required};
 use super::buffer::{byte_range, dtype, fw_dtype};
 use super::call::{blocking, call, fw_status};
+use super::future::start;
 use super::handle::{Blob, Object, create, create_if_any, fw_handle, get};
 use crate::registry::size_of_shape;
 use crate::{Byte, Error, Options, Pool, Release, Result, Segment};
@@ -151,4 +152,18 @@ pub extern "C" fn fw_pool_release(pool: fw_handle, name: fw_string, release: Opt
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_release_wait(release: fw_handle, timeout: f64) -> fw_status {
     blocking(timeout, || get::<Release>(release)?.wait())
+}
+
+/// `fw_release_wait` as a future.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_release_wait_async(
+    release: fw_handle,
+    timeout: f64,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(release, (timeout, event_loop, future), || {
+        let release = get::<Release>(release)?;
+        Ok(async move { release.wait_async().await })
+    })
 }

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use super::arguments::{array, give, required};
 use super::buffer::{byte_range, fw_dtype};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status};
+use super::future::{start, start_on};
 use super::handle::{Object, fw_handle, get};
 use super::pool::{FW_IMMUTABLE, FW_READ_ONLY, fw_layout};
 use crate::{Byte, DType, Error, Peer, RemoteSegment, Result, Segment};
@@ -105,6 +106,32 @@ pub extern "C" fn fw_segment_wait(
     })
 }
 
+/// `fw_segment_wait` as a future. Freeing the handle `peer` ends it too.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_segment_wait_async(
+    segment: fw_handle,
+    counter: u32,
+    count: u64,
+    peer: fw_handle,
+    timeout: f64,
+    value: Option<&'static mut u64>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start_on([segment, peer], (timeout, event_loop, future), || {
+        let segment = get::<Segment<Byte>>(segment)?;
+        let peer = (peer != 0).then(|| get::<Peer>(peer)).transpose()?;
+        Ok(async move {
+            let reached = match peer {
+                Some(peer) => segment.wait_from_async(&peer, counter, count).await?,
+                None => segment.wait_async(counter, count).await?,
+            };
+            give(value, reached);
+            Ok(())
+        })
+    })
+}
+
 /// Waits until one of the `len` counters from `first` on has reached its own entry of `counts`, and gives its number.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fw_segment_wait_any(
@@ -120,6 +147,29 @@ pub unsafe extern "C" fn fw_segment_wait_any(
         let (counts, counter) = (unsafe { array(counts, len as usize, "counts") }?, required(counter, "counter")?);
         *counter = get::<Segment<Byte>>(segment)?.wait_any(first..first.saturating_add(len), counts)?;
         Ok(())
+    })
+}
+
+/// `fw_segment_wait_any` as a future.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_segment_wait_any_async(
+    segment: fw_handle,
+    first: u32,
+    counts: *const u64,
+    len: u32,
+    timeout: f64,
+    counter: Option<&'static mut u32>,
+    event_loop: fw_handle,
+    future: Option<&mut fw_handle>,
+) -> fw_status {
+    start(segment, (timeout, event_loop, future), || {
+        let (segment, counter) = (get::<Segment<Byte>>(segment)?, required(counter, "counter")?);
+        // SAFETY: the caller vouches for the array.
+        let counts = unsafe { array(counts, len as usize, "counts") }?;
+        Ok(async move {
+            *counter = segment.wait_any_async(first..first.saturating_add(len), counts).await?;
+            Ok(())
+        })
     })
 }
 

@@ -1,13 +1,14 @@
 //! The tensor service. A worker's caller fetches each request and answers it, so no foreign code runs on our threads.
 
+use std::convert::identity;
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::arguments::{array, fw_string, give, required, strings};
 use super::buffer::{self, fw_dtype};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, call, fw_status};
-use super::handle::{Blob, Exclusive, Object, create, create_if_any, fw_handle, get, insert, share};
-use super::outcome::Outcome;
+use super::handle::{Blob, Exclusive, Object, Remains, create, create_if_any, fw_handle, get, insert, share};
+use super::outcome::{InFlight, Outcome};
 use super::settings::config;
 use crate::train::service::request_queue::{ReplyHandle, RequestQueue};
 use crate::train::service::{Client, ClientOptions, Tensors, Verb};
@@ -45,12 +46,14 @@ impl Object for Client {
     const KIND: &'static str = "client";
 }
 
-type Call = Exclusive<Outcome<Tensors, Arc<Bundle>>>;
+pub(super) type PendingCall = InFlight<Outcome<Tensors, Arc<Bundle>>>;
 
-impl Object for Call {
+impl Object for PendingCall {
     const KIND: &'static str = "client's call";
-    // Its client closes the node, so this is never what does.
-    const MAY_BLOCK_IN_DROP: bool = false;
+
+    fn dispose(self: Arc<Self>, _delivers: bool) -> Option<Remains> {
+        self.free()
+    }
 }
 
 /// Makes an empty set of named tensors.
@@ -197,7 +200,7 @@ pub extern "C" fn fw_client_call_async(
     pending: Option<&mut fw_handle>,
 ) -> fw_status {
     let send = |client: &Client| get::<Bundle>(inputs)?.with(|inputs| client.send(chosen(worker)?, Verb::Call, inputs));
-    blocking(timeout, || create(pending, || send(&*get(client)?).map(Outcome::new).map(Call::new)))
+    blocking(timeout, || create(pending, || send(&*get(client)?).map(|call| PendingCall::new(call, identity))))
 }
 
 /// Asks a worker to return and zero what it accumulated, and gives a handle for `fw_client_wait`.
@@ -209,7 +212,7 @@ pub extern "C" fn fw_client_end_pass_async(
     pending: Option<&mut fw_handle>,
 ) -> fw_status {
     let send = || get::<Client>(client)?.send(Some(worker), Verb::EndPass, &Tensors::new());
-    blocking(timeout, || create(pending, || send().map(Outcome::new).map(Call::new)))
+    blocking(timeout, || create(pending, || send().map(|call| PendingCall::new(call, identity))))
 }
 
 /// Waits for a call's outputs. A handler's failure is `FW_HANDLER`. Each wait gives a new handle of the same outputs.
@@ -218,7 +221,8 @@ pub extern "C" fn fw_client_wait(pending: fw_handle, timeout: f64, outputs: Opti
     blocking(timeout, || {
         let outputs = required(outputs, "the place for the new handle")?;
         *outputs = 0;
-        *outputs = share(get::<Call>(pending)?.with(|call| call.wait(|given| Arc::new(Bundle::new(given))).cloned())?);
+        let pending = get::<PendingCall>(pending)?;
+        *outputs = share(pending.call.with(|call| call.wait(|given| Arc::new(Bundle::new(given))).cloned())?);
         Ok(())
     })
 }

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use super::arguments::{array, fw_string, required, strings};
 use super::buffer::{Local, dtype, fw_buffer, fw_dtype};
 use super::call::{blocking, call, closing, fw_status};
-use super::handle::{Exclusive, Object, create, fw_handle, get};
-use super::outcome::Outcome;
+use super::handle::{Exclusive, Object, Remains, create, fw_handle, get};
+use super::outcome::{InFlight, Outcome};
 use crate::memory::heap;
 use crate::train::table::attendance::Attendance;
 use crate::train::table::handle::Handle;
@@ -31,14 +31,20 @@ impl Object for Attendance {
     const KIND: &'static str = "shard";
 }
 
-enum Call {
+pub(super) enum Call {
     /// With its table, and the number of bytes that it gives.
     Get(Outcome<Vec<u8>>, Arc<Spec>, usize),
     Add(Outcome<()>),
 }
 
-impl Object for Exclusive<Call> {
+pub(super) type PendingCall = InFlight<Call>;
+
+impl Object for PendingCall {
     const KIND: &'static str = "table's call";
+
+    fn dispose(self: Arc<Self>, _delivers: bool) -> Option<Remains> {
+        self.free()
+    }
 }
 
 fn pair(option: &str) -> Result<(&str, &str)> {
@@ -195,11 +201,8 @@ pub unsafe extern "C" fn fw_table_get_async(
     let start = |table: &mut Handle| {
         // SAFETY: the caller vouches for the array.
         let keys = unsafe { checked_keys(&table.spec, keys, key_count) }?;
-        Ok(Exclusive::new(Call::Get(
-            Outcome::new(table.get_async(heap::copy(keys)?)?),
-            table.spec.clone(),
-            table.bytes(keys),
-        )))
+        let rows = table.get_async(heap::copy(keys)?)?;
+        Ok(InFlight::new(rows, |rows| Call::Get(rows, table.spec.clone(), table.bytes(keys))))
     };
     blocking(timeout, || create(pending, || get::<Table>(table)?.with(start)))
 }
@@ -256,7 +259,7 @@ pub unsafe extern "C" fn fw_table_add_async(
     pending: Option<&mut fw_handle>,
 ) -> fw_status {
     let start = |table: &mut Handle, keys: &[u64], gradients: &[u8], step: &Step| {
-        table.add_async(heap::copy(keys)?, gradients, step).map(|add| Exclusive::new(Call::Add(Outcome::new(add))))
+        table.add_async(heap::copy(keys)?, gradients, step).map(|add| InFlight::new(add, Call::Add))
     };
     blocking(timeout, || {
         // SAFETY: the caller vouches for the arrays.
@@ -283,7 +286,7 @@ pub unsafe extern "C" fn fw_table_wait(pending: fw_handle, values: Option<&fw_bu
             rows.wait(|rows| rows).map(|rows| values.copy_from_slice(rows))
         }
     };
-    blocking(timeout, || get::<Exclusive<Call>>(pending)?.with(wait))
+    blocking(timeout, || get::<PendingCall>(pending)?.call.with(wait))
 }
 
 /// Gives the number of rows that a key-value table holds.

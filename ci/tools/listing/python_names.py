@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 CONSTRUCTED = "Client Feeder Master MasterClient Node Overlapped RecordReader RecordWriter SampleWriter Worker".split()
-SPECIAL = [f"__{name}__" for name in "contains enter exit getitem init iter len next".split()]
+SPECIAL = [f"__{name}__" for name in "aenter aexit await contains enter exit getitem init iter len next".split()]
 
 
 def signature(function: Any) -> str:

@@ -1,37 +1,17 @@
 //! Channels.
 
+mod end;
+mod futures;
+
 use std::ffi::c_void;
 
-use super::arguments::{give, required, user_tag};
-use super::buffer::{self, fw_buffer, fw_dtype, with_local};
+use end::{Rx, Tx, check_terms};
+
+use super::arguments::{give, required};
+use super::buffer::{fw_buffer, fw_dtype, with_local};
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, closing, fw_status};
-use super::handle::{Exclusive, Object, create, fw_handle, get};
-use crate::{Byte, DType, Peer, Receiver, Result, Sender};
-
-struct End<T> {
-    end: Exclusive<T>,
-    dtype: DType,
-    name: String,
-}
-
-type Tx = End<Sender<Byte>>;
-type Rx = End<Receiver<Byte>>;
-
-impl Object for Tx {
-    const KIND: &'static str = "sender";
-}
-
-impl Object for Rx {
-    const KIND: &'static str = "receiver";
-}
-
-impl<T> End<T> {
-    fn open(tag: u64, dtype: fw_dtype, connect: impl FnOnce(DType) -> Result<T>) -> Result<Self> {
-        user_tag(tag)?;
-        let dtype = buffer::dtype(dtype)?;
-        Ok(Self { end: Exclusive::new(connect(dtype)?), dtype, name: format!("channel {tag}") })
-    }
-}
+use super::handle::{create, fw_handle, get};
+use crate::{Peer, Sender};
 
 /// Opens the sending end of channel `tag`, for messages of up to `capacity` elements. It does not wait for a receiver.
 #[unsafe(no_mangle)]
@@ -43,8 +23,11 @@ pub extern "C" fn fw_peer_connect_tx(
     timeout: f64,
     sender: Option<&mut fw_handle>,
 ) -> fw_status {
-    let connect = |dtype| get::<Peer>(peer)?.connect_tx_bytes(tag, capacity, dtype);
-    blocking(timeout, || create(sender, || Tx::open(tag, dtype, connect)))
+    let open = || {
+        let (dtype, peer) = (check_terms(tag, dtype)?, get::<Peer>(peer)?);
+        Ok(Tx::new(peer.connect_tx_bytes(tag, capacity, dtype)?, &peer, tag, dtype))
+    };
+    blocking(timeout, || create(sender, open))
 }
 
 /// Opens the receiving end of channel `tag`. It does not wait for a sender, whose type and capacity must be the same.
@@ -56,8 +39,11 @@ pub extern "C" fn fw_peer_connect_rx(
     dtype: fw_dtype,
     receiver: Option<&mut fw_handle>,
 ) -> fw_status {
-    let connect = |dtype| get::<Peer>(peer)?.connect_rx_bytes(tag, capacity, dtype);
-    blocking(FW_DEFAULT_TIMEOUT, || create(receiver, || Rx::open(tag, dtype, connect)))
+    let open = || {
+        let (dtype, peer) = (check_terms(tag, dtype)?, get::<Peer>(peer)?);
+        Ok(Rx::new(peer.connect_rx_bytes(tag, capacity, dtype)?, &peer, tag, dtype))
+    };
+    blocking(FW_DEFAULT_TIMEOUT, || create(receiver, open))
 }
 
 /// Sends a message, and waits for room if the ring is full. Its memory may be reused when this returns.
@@ -65,8 +51,8 @@ pub extern "C" fn fw_peer_connect_rx(
 pub extern "C" fn fw_sender_write_remote(sender: fw_handle, message: Option<&fw_buffer>, timeout: f64) -> fw_status {
     blocking(timeout, || {
         let tx = get::<Tx>(sender)?;
-        let message = required(message, "the message")?.local(&tx.name, tx.dtype)?;
-        tx.end.with(|end| with_local!(message, |message| end.write_remote(message)))
+        let message = tx.local(message, "the message")?;
+        tx.end.value.with(|end| with_local!(message, |message| end.write_remote(message)))
     })
 }
 
@@ -79,8 +65,9 @@ pub extern "C" fn fw_sender_try_write_remote(
 ) -> fw_status {
     blocking(FW_DEFAULT_TIMEOUT, || {
         let (tx, sent) = (get::<Tx>(sender)?, required(sent, "sent")?);
-        let message = required(message, "the message")?.local(&tx.name, tx.dtype)?;
-        *sent = tx.end.with_or(Some(false), |end| with_local!(message, |message| end.try_write_remote(message)))?;
+        let message = tx.local(message, "the message")?;
+        *sent =
+            tx.end.value.with_or(Some(false), |end| with_local!(message, |message| end.try_write_remote(message)))?;
         Ok(())
     })
 }
@@ -99,7 +86,7 @@ pub extern "C" fn fw_sender_write_in_place(
 ) -> fw_status {
     blocking(timeout, || {
         let (tx, fill) = (get::<Tx>(sender)?, required(fill, "fill")?);
-        tx.end.with(|end| {
+        tx.end.value.with(|end| {
             let mut message = end.reserve(count.saturating_mul(tx.dtype.size()))?;
             if fill(context, message.as_mut_ptr().cast(), count) { message.commit() } else { Ok(()) }
         })
@@ -109,7 +96,12 @@ pub extern "C" fn fw_sender_write_in_place(
 /// Waits until every message has reached the receiving node, and ends the channel. After a time-out, call it again.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_sender_close(sender: fw_handle, timeout: f64) -> fw_status {
-    closing(sender, timeout, || get::<Tx>(sender)?.end.with(Sender::close))
+    closing(sender, timeout, || {
+        let tx = get::<Tx>(sender)?;
+        tx.end.value.with(Sender::close)?;
+        tx.end.line.wake_first();
+        Ok(())
+    })
 }
 
 /// Waits for the next message, copies it to the start of `buffer`, and gives its length in `count`, unless that is
@@ -125,8 +117,8 @@ pub extern "C" fn fw_receiver_read_remote(
 ) -> fw_status {
     blocking(timeout, || {
         let rx = get::<Rx>(receiver)?;
-        let buffer = required(buffer, "the buffer")?.local(&rx.name, rx.dtype)?;
-        let bytes = rx.end.with(|end| with_local!(buffer, |buffer| end.read_remote(buffer)))?;
+        let buffer = rx.local(buffer, "the buffer")?;
+        let bytes = rx.end.value.with(|end| with_local!(buffer, |buffer| end.read_remote(buffer)))?;
         give(count, bytes / rx.dtype.size());
         Ok(())
     })
@@ -144,7 +136,7 @@ pub extern "C" fn fw_receiver_peek(
 ) -> fw_status {
     blocking(timeout, || {
         let rx = get::<Rx>(receiver)?;
-        rx.end.with(|end| {
+        rx.end.value.with(|end| {
             let message = end.peek()?;
             give(data, message.as_ptr().cast());
             give(count, message.len() / rx.dtype.size());
@@ -157,5 +149,5 @@ pub extern "C" fn fw_receiver_peek(
 /// Waits for the next message, which is the one that `fw_receiver_peek` showed, and discards it.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_receiver_consume(receiver: fw_handle, timeout: f64) -> fw_status {
-    blocking(timeout, || get::<Rx>(receiver)?.end.with(|end| end.peek().map(drop)))
+    blocking(timeout, || get::<Rx>(receiver)?.end.value.with(|end| end.peek().map(drop)))
 }
