@@ -40,6 +40,12 @@ def comes_true(holds):
     return held
 
 
+def stop(process):
+    """Stops a child, and waits until all its threads have stopped."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
 def pytest_addoption(parser):
     parser.addoption("--transport", help="run only the tests that use a transport, over these: shm,tcp,verbs")
 
@@ -103,6 +109,22 @@ def spawn():
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def stoppable(spawn, new_node, transport):
+    """A process with a segment "x" of 64 bytes, and the peer that it is. It is killed before the nodes close."""
+    node = new_node()
+    code = """
+        node = fw.Node(transport=sys.argv[1])
+        x = node.pool.register("x", np.zeros(64, np.uint8))
+        print(node.address)
+        print(x.wait(0), x.array.sum())
+        sys.stdin.read()
+    """
+    process = spawn(code, transport)
+    yield process, node.connect(process.stdout.readline().strip())
+    process.kill()
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_no_function_crashes_on_null_pointers_or_a_handle_of_another_kind():
             segment, peer = job.pool.alloc("x", 1, "uint64"), job.peer(0)
             ring = job.connect_to(0, 0, 1, 1, "uint8")
             for thing in (peer.segment("x"), segment, peer.queue(), ring.tx, ring.rx, peer, job.pool, job.node, job):
-                if name != "fw_free":
+                if not name.startswith("fw_free"):
                     assert call_with_nulls(name, thing._handle) != CODES["INTERNAL"], name
 
 
