@@ -118,6 +118,17 @@ fn batches() {
 }
 
 #[test]
+fn lists() {
+    let (forwards, backwards): (Vec<_>, Vec<_>) = (0..LEN / 1024).zip((0..LEN / 1024).rev()).unzip();
+    transfer(|_, queue, remote, buffer| {
+        queue.write_blocks(&*buffer, &forwards, remote, &backwards, Some(1024), Some(0))?;
+        queue.send_notice(b"done")?;
+        queue.flush()
+    });
+    transfer(|_, queue, remote, buffer| queue.read_blocks(remote, &backwards, buffer, &forwards, Some(1024)).map(drop));
+}
+
+#[test]
 fn pushes_and_pulls() {
     transfer(|peer, _, _, buffer| peer.push([("target", Tensor::new(&buffer[4..]).at(&[4]))], Some(("target", 0))));
     transfer(|peer, _, _, buffer| peer.pull([("target", Tensor::new_mut(buffer))]));

@@ -5,6 +5,7 @@ mod addressing;
 mod breaches;
 mod failures;
 mod limits;
+mod lists;
 mod registration;
 
 use std::time::Duration;

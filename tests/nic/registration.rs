@@ -74,3 +74,22 @@ fn a_hundred_thousand_small_names_take_a_handful_of_registrations() -> Result<()
     assert!((1..=12).contains(&made), "{made} registrations");
     Ok(())
 }
+
+#[test]
+fn an_alias_for_each_request_asks_nothing_of_the_device() -> Result<()> {
+    let (near, far) = (nic("mlx5-roce", |_| ()), nic("mlx5-roce", |_| ()));
+    let pair = Pair::new(&near, &far)?;
+    let (pool, mut queue) = (pair.far.pool(), pair.to_far.queue()?);
+    let cache = pool.adopt("cache", vec![0u32; 100])?;
+    cache.pin()?;
+    let made = || [near.counts().registrations, far.counts().registrations];
+    let before = made();
+    for request in 0..100 {
+        let alias = pool.alias("request", cache.slice(request..), Options::new())?;
+        queue.write_notify(&[request as u32], pair.to_far.segment::<u32>("request")?.slice(..1), 0)?;
+        alias.wait(0, 1)?;
+        pool.release("request")?.wait()?;
+    }
+    assert_eq!((made(), cache.to_vec()?), (before, (0..100).collect()));
+    Ok(())
+}

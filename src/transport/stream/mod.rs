@@ -11,6 +11,8 @@ mod poster;
 mod responder;
 mod sending;
 mod setup;
+#[cfg(all(test, feature = "testing"))]
+mod tests;
 mod wire;
 
 pub(super) use poster::Poster;

@@ -176,6 +176,7 @@ impl Device for Context {
     unsafe fn post_send(&self, qp: Handle, mut next: *mut WorkRequest) -> i32 {
         let world = &mut *world::enter();
         let (mut code, drops_fences) = (0, self.nic().profile.sabotage == Some(Sabotage::DropFences));
+        self.nic().state().counts.doorbells += 1;
         // SAFETY: the caller vouches for the list.
         while let Some(&(mut request)) = unsafe { next.as_ref() } {
             // A list may be refused half way.
@@ -192,6 +193,7 @@ impl Device for Context {
             let number = world.qps.of(&self.owner, qp).sends.posted + 1;
             let mut work = Work { number, request, gather, inline: Vec::new() };
             world.check_post(&self.owner, qp, &work);
+            self.nic().state().counts.signals += u64::from(work.has(flag::SIGNALLED));
             if work.has(flag::INLINE) && gather.len > 0 {
                 let from = std::ptr::with_exposed_provenance(gather.address as usize);
                 // SAFETY: the caller keeps inline bytes valid until this returns.

@@ -41,6 +41,10 @@ pub struct SimCounts {
     pub setup_calls: u64,
     /// Calls that it made fail.
     pub failed_calls: u64,
+    /// Calls that posted work requests.
+    pub doorbells: u64,
+    /// Work requests that asked for a completion.
+    pub signals: u64,
     /// Parts of its writes that landed after a later write had.
     pub overtaken: u64,
     /// The GID and the partition key, by index, of the last queue pair to be connected. With no GRH there is no GID.
