@@ -9,7 +9,7 @@ use farwrite::{Config, Node, Queue, RemoteSegment, Result, Segment, Transport};
 
 const WRITES: usize = 1 << 16;
 const BATCH: usize = 32;
-const WORDS: usize = 1024;
+const WORDS: usize = 4096;
 
 struct Bench {
     queue: Queue,
@@ -48,12 +48,12 @@ const CASES: [(&str, Case, f64); 7] = [
     (
         "block of a written list",
         |bench| listed(bench, |b| b.queue.write_blocks(&b.source, &b.near, &b.target, &b.far, None, None)),
-        50.0,
+        48.0,
     ),
     (
         "block of a read list",
         |bench| listed(bench, |b| b.queue.read_blocks(&b.target, &b.far, &b.source, &b.near, None)),
-        50.0,
+        48.0,
     ),
 ];
 

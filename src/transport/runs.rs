@@ -16,49 +16,75 @@ pub(crate) struct Run {
 pub(crate) struct Runs {
     runs: Vec<Run>,
     bytes: usize,
+    /// No run ends past this at the near end, and none is longer than `longest`.
+    near_end: usize,
+    longest: usize,
 }
 
 impl Runs {
     pub fn clear(&mut self) {
         self.runs.clear();
-        self.bytes = 0;
+        (self.bytes, self.near_end, self.longest) = (0, 0, 0);
     }
 
     /// Adds `len` bytes, as a part of the last run if they follow it at both ends.
     pub fn push(&mut self, near: usize, far: usize, len: usize) {
-        self.bytes += len;
-        match self.runs.last_mut() {
-            Some(last) if near == last.near + last.len && far == last.far + last.len => last.len += len,
-            _ if len == 0 => {}
-            _ => self.runs.push(Run { near, far, len }),
+        if len == 0 {
+            return;
         }
+        let run_len = match self.runs.last_mut() {
+            Some(last) if near == last.near + last.len && far == last.far + last.len => {
+                last.len += len;
+                last.len
+            }
+            _ => {
+                self.runs.push(Run { near, far, len });
+                len
+            }
+        };
+        self.bytes += len;
+        self.near_end = self.near_end.max(near.saturating_add(len));
+        self.longest = self.longest.max(run_len);
     }
 
-    /// As [`push`](Self::push) for each of `count` blocks of `len` bytes, whose two offsets `place` gives. It stops at
-    /// the first for which that gives nothing, and returns its number.
-    #[inline]
-    pub fn push_blocks(
+    /// Becomes the runs of `blocks` of `len` bytes, which is not 0. Each is a pair of a near and a far index. False means
+    /// that one is not below its limit, and then no run is left. Each index is read once, so it may be changing.
+    #[inline(never)]
+    pub fn set_blocks(
         &mut self,
         len: usize,
-        count: usize,
-        place: impl Fn(usize) -> Option<(usize, usize)>,
-    ) -> Result<Option<usize>> {
-        heap::reserve(&mut self.runs, count)?;
-        let mut run = Run { near: 0, far: 0, len: 0 };
-        for number in 0..count {
-            let Some((near, far)) = place(number) else { return Ok(Some(number)) };
-            if near == run.near + run.len && far == run.far + run.len {
-                run.len += len;
-                continue;
+        blocks: impl ExactSizeIterator<Item = (usize, usize)>,
+        limits: (usize, usize),
+    ) -> Result<bool> {
+        let count = blocks.len();
+        // The last list's runs serve as room, which is much quicker to fill than to push to.
+        let missing = count.saturating_sub(self.runs.len());
+        heap::reserve(&mut self.runs, missing)?;
+        self.runs.resize(count, Run { near: 0, far: 0, len: 0 });
+        self.longest = len;
+        let (room, mut used) = (&mut self.runs[..], 0);
+        // Where the last run ends. No block starts here.
+        let mut end = (usize::MAX, usize::MAX);
+        for (near, far) in blocks {
+            if near >= limits.0 || far >= limits.1 {
+                self.clear();
+                return Ok(false);
             }
-            if run.len > 0 {
-                self.runs.push(run);
+            let (near, far) = (near * len, far * len);
+            if far == end.1 && near == end.0 {
+                std::hint::cold_path();
+                room[used - 1].len += len;
+                self.longest = self.longest.max(room[used - 1].len);
+            } else {
+                room[used] = Run { near, far, len };
+                used += 1;
             }
-            run = Run { near, far, len };
+            end = (near + len, far + len);
         }
-        self.runs.extend(Some(run).filter(|run| run.len > 0));
-        self.bytes += len * count;
-        Ok(None)
+        self.runs.truncate(used);
+        self.bytes = len * count;
+        self.near_end = limits.0 * len;
+        Ok(true)
     }
 
     /// The same runs at the far end, with their bytes side by side at the near one.
@@ -69,6 +95,11 @@ impl Runs {
             packed.push(packed.bytes, run.far, run.len);
         }
         Ok(packed)
+    }
+
+    /// Whether every run lies in `local` bytes at the near end, and has no more than `most`.
+    pub fn all_fit(&self, local: usize, most: usize) -> bool {
+        self.near_end <= local && self.longest <= most
     }
 
     pub fn bytes(&self) -> usize {
@@ -97,10 +128,13 @@ mod tests {
     fn blocks_that_are_neighbours_at_both_ends_become_one_run() {
         let (near, far) = ([0, 1, 2, 7, 8, 3], [4, 5, 6, 7, 9, 10]);
         let mut runs = Runs::default();
-        assert_eq!(runs.push_blocks(10, 6, |at| Some((near[at] * 10, far[at] * 10))), Ok(None));
+        assert_eq!(runs.set_blocks(10, near.into_iter().zip(far), (9, 11)), Ok(true));
         let run = |near, far, len| Run { near, far, len };
         assert_eq!(*runs, [run(0, 40, 30), run(70, 70, 10), run(80, 90, 10), run(30, 100, 10)]);
         assert_eq!(*runs.packed().unwrap(), [run(0, 40, 40), run(40, 90, 20)]);
         assert_eq!(runs.bytes(), 60);
+        assert!(runs.all_fit(90, 30) && !runs.all_fit(89, 30) && !runs.all_fit(90, 29));
+        let packed = runs.packed().unwrap();
+        assert!(packed.all_fit(60, 40) && !packed.all_fit(59, 40) && !packed.all_fit(60, 39));
     }
 }

@@ -12,7 +12,7 @@ pub trait BlockIndex: sealed::BlockIndex {}
 mod sealed {
     pub trait BlockIndex: Copy + super::Display + Send + Sync {
         /// A negative number gives one that no segment has.
-        fn get(self) -> u64;
+        fn get(self) -> usize;
     }
 }
 
@@ -21,8 +21,8 @@ macro_rules! implement {
         impl BlockIndex for $type {}
         impl sealed::BlockIndex for $type {
             #[inline(always)]
-            fn get(self) -> u64 {
-                self as u64
+            fn get(self) -> usize {
+                usize::try_from(self as u64).unwrap_or(usize::MAX)
             }
         }
     )*};
@@ -80,13 +80,14 @@ impl Ends<'_> {
         }
         let block = self.block(block, near.len())?;
         let (near_blocks, far_blocks) = (self.near.bytes / block, self.far.bytes / block);
-        let place = |position: usize| {
-            let (near, far) = (near[position].get(), far[position].get());
-            (near < near_blocks as u64 && far < far_blocks as u64)
-                .then(|| (near as usize * block, far as usize * block))
+        let blocks = || near.iter().zip(far).map(|(near, far)| (near.get(), far.get()));
+        if runs.set_blocks(block, blocks(), (near_blocks, far_blocks))? {
+            return Ok(());
+        }
+        let Some(position) = blocks().position(|(near, far)| near >= near_blocks || far >= far_blocks) else {
+            return Err(self.refuse("the indices changed during the call".into()));
         };
-        let Some(position) = runs.push_blocks(block, near.len(), place)? else { return Ok(()) };
-        let (side, index, blocks): (_, &dyn Display, _) = if near[position].get() < near_blocks as u64 {
+        let (side, index, blocks): (_, &dyn Display, _) = if near[position].get() < near_blocks {
             (self.name(false), &far[position], far_blocks)
         } else {
             (self.name(true), &near[position], near_blocks)

@@ -189,7 +189,6 @@ impl<H: Holder<Held = Queue>> Steps<H> {
         let spare = self.holder.with(|queue| queue.handle.spare_runs.take()).flatten();
         let mut shared = spare.filter(|spare| Arc::strong_count(spare) == 1).unwrap_or_default();
         let runs = Arc::get_mut(&mut shared).expect("nothing else has it");
-        runs.clear();
         ends.list(near, far, block.map(|block| block.saturating_mul(size_of::<T>())), runs)?;
         if shared.capacity() <= KEPT_RUNS {
             self.holder.with(|queue| queue.handle.spare_runs = Some(shared.clone()));

@@ -189,29 +189,37 @@ impl SendQueue {
         self.next = self.next.wrapping_add(1);
     }
 
-    /// Stages and defers the first of `runs` that need no signal and no doorbell, and have at most `most` bytes each.
-    /// It says how many those were. Their offsets count from `local` and from the `remote` address.
-    pub fn defer_runs(
-        &mut self,
-        opcode: u32,
-        (local, local_key): (Span<'_>, u32),
-        (address, remote_key): (u64, u32),
-        runs: &[Run],
-        most: usize,
-    ) -> usize {
-        let cells = (self.last.addr() - self.next.addr()) / size_of::<Cell>();
-        let slots = self.quiet_until.saturating_sub(self.posted) as usize;
-        let mut count = 0;
-        for run in runs.iter().take(cells.min(slots)) {
-            let Some(piece) = local.get(run.near, run.len).filter(|_| run.len <= most) else { break };
-            let remote = (address.wrapping_add(run.far as u64), remote_key);
-            // SAFETY: the cell comes before `last`, so it is in the list, and the device is not reading it now.
-            unsafe { fill(self.next.add(count), opcode, 0, Registered::new(piece, local_key), remote) };
-            count += 1;
+    /// Commits a request for each of the first `runs` that have a slot, and says how many those were. Their offsets
+    /// count from the `local` and the `remote` address. All must lie in `local`, and fit in a message.
+    #[inline(never)]
+    pub fn post_runs<const OPCODE: u32>(&mut self, local: Registered, remote: (u64, u32), runs: &[Run]) -> usize {
+        let near = |run: &Run| Registered { address: local.address + run.near as u64, len: run.len, key: local.key };
+        let far = |run: &Run| (remote.0.wrapping_add(run.far as u64), remote.1);
+        let runs = &runs[..runs.len().min(self.limit.saturating_sub(self.posted) as usize)];
+        let mut rest = runs;
+        loop {
+            // Most need neither a signal nor a doorbell.
+            let cells = (self.last.addr() - self.next.addr()) / size_of::<Cell>();
+            let slots = self.quiet_until.saturating_sub(self.posted) as usize;
+            let (quiet, after) = rest.split_at(rest.len().min(cells).min(slots));
+            let mut cell = self.next;
+            for run in quiet {
+                // SAFETY: the cell comes before `last`, so it is in the list, and the device is not reading it now.
+                let request = unsafe { fill(cell, OPCODE, 0, near(run), far(run)) };
+                // No run is empty, and saying so saves the test.
+                request.gather_count = 1;
+                cell = cell.wrapping_add(1);
+            }
+            self.next = cell;
+            self.posted += quiet.len() as u64;
+            let Some((run, after)) = after.split_first() else { return runs.len() };
+            let flags = self.signal(false);
+            self.stage(OPCODE, flags, near(run), far(run));
+            if !self.commit() {
+                return runs.len() - after.len();
+            }
+            rest = after;
         }
-        self.next = self.next.wrapping_add(count);
-        self.posted += count as u64;
-        count
     }
 
     /// Copies the next request's inline payload to where it can wait for the doorbell.

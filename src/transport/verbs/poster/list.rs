@@ -1,10 +1,11 @@
 //! A list as a chain of work requests, with a doorbell for each batch and few signals.
 
 use super::{CHUNK, Poster, Registered, SIGNAL_FROM, immediate, opcode, remote, until};
-use crate::transport::{Action, Operation, Posted, Progress, Run, Step};
+use crate::transport::verbs::send_queue::SendQueue;
+use crate::transport::{Action, Operation, Posted, Progress, Runs, Step};
 
 impl Poster {
-    pub(super) fn list(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<Posted> {
+    pub(super) fn list(&mut self, operation: &Operation<'_>, runs: &Runs, progress: &mut Progress) -> Step<Posted> {
         if let Action::Read { .. } = operation.action {
             self.begin_read(progress);
         }
@@ -22,18 +23,18 @@ impl Poster {
         }
     }
 
-    fn chain(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<()> {
+    fn chain(&mut self, operation: &Operation<'_>, runs: &Runs, progress: &mut Progress) -> Step<()> {
         let is_read = matches!(operation.action, Action::Read { .. });
+        let post_runs =
+            if is_read { SendQueue::post_runs::<{ opcode::READ }> } else { SendQueue::post_runs::<{ opcode::WRITE }> };
+        let (local, remote) = (operation.action.local(), remote(operation.target, operation.offset));
+        // Otherwise each run is checked, cut up or copied by itself.
+        let in_place = operation.local_key().filter(|_| runs.all_fit(local.len(), self.max_message));
         while progress.runs < runs.len() {
-            if let Some(key) = operation.local_key()
-                && progress.done == 0
-            {
+            if let Some(key) = in_place {
                 // The last run is signalled, and may notify.
                 let quiet = &runs[progress.runs..runs.len() - 1];
-                let local = (operation.action.local(), key);
-                let remote = remote(operation.target, operation.offset);
-                let opcode = if is_read { opcode::READ } else { opcode::WRITE };
-                let count = self.queue.defer_runs(opcode, local, remote, quiet, self.max_message);
+                let count = post_runs(&mut self.queue, Registered::new(local, key), remote, quiet);
                 progress.runs += count;
                 progress.accepted |= count > 0;
                 if is_read && count > 0 {
@@ -48,7 +49,7 @@ impl Poster {
     }
 
     /// Posts one work request, for as much of the next run as that can carry.
-    fn post_piece(&mut self, operation: &Operation<'_>, runs: &[Run], progress: &mut Progress) -> Step<()> {
+    fn post_piece(&mut self, operation: &Operation<'_>, runs: &Runs, progress: &mut Progress) -> Step<()> {
         let run = runs[progress.runs];
         let near = run.near + progress.done;
         let key = operation.local_key();
