@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use farwrite::{Config, Node, Options, Peer, Transport};
+use farwrite::{Config, Node, Options, Peer, Release, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
@@ -126,36 +126,60 @@ fn round_trips() -> Result {
     Ok(())
 }
 
-/// Looks each request's name up as it is published, and writes its number there.
+/// Looks up the name in each notice, and writes that name there.
 fn write_requests(address: &str) -> Result {
-    let peer = node(Transport::Shm)?.connect(address)?;
+    let node = node(Transport::Shm)?;
+    let peer = node.connect(address)?;
     let mut queue = peer.queue()?;
     println!();
-    for request in 0u64.. {
-        let remote = peer.segment::<u64>(&format!("request {request}"))?;
-        queue.write_notify(&[request], remote.slice(..1), 0)?;
+    while let Some(name) = node.read_notice()?.data {
+        queue.write_notify(&name, &peer.segment::<u8>(str::from_utf8(&name)?)?, 0)?;
     }
     Ok(())
 }
 
-fn aliases() -> Result {
-    const REQUESTS: u64 = 5000;
-    let node = node(Transport::Shm)?;
-    let cache = node.pool().alloc::<u64>("cache", 8 << 20)?;
-    let _partner = Partner::start(&format!("requests {}", node.address()))?;
-    let mut rates = Vec::new();
-    for round in 0..ROUNDS as u64 {
+/// Gives the requests that end in a second, where `ask` has the peer write a request's name through that name.
+fn request_rate(node: &Node, at_once: usize, mut ask: impl FnMut(&str) -> Result) -> Result<f64> {
+    const REQUESTS: usize = 4000;
+    const NAME: usize = 16;
+    let (pool, mut rates) = (node.pool(), Vec::new());
+    let cache = pool.alloc::<u8>("cache", 64 << 20)?;
+    for round in 0..ROUNDS {
         let began = Instant::now();
-        for request in round * REQUESTS..(round + 1) * REQUESTS {
-            let name = format!("request {request}");
-            let alias = node.pool().alias(&name, cache.slice(..), Options::new())?;
-            alias.wait(0, 1)?;
-            node.pool().release(&name)?.wait()?;
-            assert_eq!(cache.get(0)?, request);
+        for first in (round * REQUESTS..(round + 1) * REQUESTS).step_by(at_once) {
+            let (mut requests, mut releases) = (Vec::new(), Vec::new());
+            for place in 0..at_once {
+                let name = format!("request {:08}", first + place);
+                let alias = pool.alias(&name, cache.slice(place * NAME..(place + 1) * NAME), Options::new())?;
+                ask(&name)?;
+                requests.push((name, alias));
+            }
+            for (name, alias) in requests {
+                alias.wait(0, 1)?;
+                assert_eq!(alias.to_vec()?, name.as_bytes());
+                releases.push(pool.release(&name)?);
+            }
+            releases.iter().try_for_each(Release::wait)?;
         }
         rates.push(REQUESTS as f64 / began.elapsed().as_secs_f64());
     }
-    println!("alias, look-up, write and release over shm, one at a time: {:.0} a second", median(rates));
+    Ok(median(rates))
+}
+
+fn aliases() -> Result {
+    let owner = node(Transport::Shm)?;
+    let peer = node(Transport::Shm)?.connect(owner.address())?;
+    let mut queue = peer.queue()?;
+    let write = |name: &str| Ok(queue.write_notify(name.as_bytes(), &peer.segment::<u8>(name)?, 0).map(drop)?);
+    let rate = request_rate(&owner, 1, write)?;
+    println!("alias, look-up, write and release over shm, two nodes on one thread: {rate:.0} a second");
+    for at_once in [1, 16] {
+        let owner = node(Transport::Shm)?;
+        let _partner = Partner::start(&format!("requests {}", owner.address()))?;
+        let mut queue = owner.accept()?.queue()?;
+        let rate = request_rate(&owner, at_once, |name| Ok(queue.send_notice(name.as_bytes())?))?;
+        println!("the same with a notice to another process, {at_once} at a time: {rate:.0} a second");
+    }
     Ok(())
 }
 
