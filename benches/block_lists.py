@@ -95,9 +95,9 @@ class Farwrite:
 @dataclass(frozen=True)
 class Nixl:
     transports: str
-    """For UCX_TLS."""
+    """For UCX_TLS. With "sm" UCX takes cross-memory attach, which is ten times slower for these lists than "posix"."""
     error_handling: str = "none"
-    """NIXL's default is "peer", under which UCX leaves its shared-memory transports out."""
+    """NIXL's default is "peer", which limits the transports that UCX may choose."""
     reposts: bool = False
     """Whether each list's request is made once, outside the timing. A server cannot, since its lists never repeat."""
 

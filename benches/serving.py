@@ -44,23 +44,22 @@ def ratios(above: list[float], below: list[float]) -> str:
 def blocks(rounds: int) -> None:
     ways: dict[str, Farwrite | Nixl] = {
         "shm, pool to pool": Farwrite("shm"),
-        "NIXL, shm": Nixl("sm,self"),
+        "NIXL, tuned": Nixl("posix,self"),
         "shm, array to pool": Farwrite("shm", own_source=True),
-        "NIXL, shm, a request posted again": Nixl("sm,self", reposts=True),
+        "NIXL, tuned, a request posted again": Nixl("posix,self", reposts=True),
         "shm, array to registered array": Farwrite("shm", own_source=True, own_target=True),
-        "NIXL, default error handling": Nixl("sm,self,tcp", error_handling="peer"),
+        "NIXL, defaults": Nixl("sm,self,tcp", error_handling="peer"),
         "TCP, pool to pool": Farwrite("tcp"),
         "NIXL, TCP": Nixl("tcp"),
         "TCP, array to pool": Farwrite("tcp", own_source=True),
     }
     figures = alternate(rounds, {name: partial(between, way.target, way.writer) for name, way in ways.items()})
+    peers = {"shm": ["NIXL, tuned", "NIXL, defaults"], "TCP": ["NIXL, TCP"]}
     print(f"{BLOCKS:,} scattered blocks of {BLOCK_BYTES} B, with NIXL {importlib.metadata.version('nixl')}")
     for name, seconds in figures.items():
-        line = f"  {name}: {summary(seconds, 1e6, 0)} us"
-        if isinstance(ways[name], Farwrite):
-            theirs = figures["NIXL, shm" if name.startswith("shm") else "NIXL, TCP"]
-            line += f", times NIXL's speed: {ratios(theirs, seconds)}"
-        print(line)
+        print(f"  {name}: {summary(seconds, 1e6, 0)} us")
+        for peer in peers.get(name.split(",")[0], []):
+            print(f"    times the speed of {peer}: {ratios(figures[peer], seconds)}")
 
 
 def lend(writer: Connection) -> float:
