@@ -103,7 +103,7 @@ class Nixl:
 
     def agent(self, name: str, cache: NDArray[np.uint8]) -> Any:
         os.environ.update(UCX_TLS=self.transports, UCX_NET_DEVICES="lo", NIXL_LOG_LEVEL="ERROR")
-        from nixl import nixl_agent, nixl_agent_config
+        from nixl import nixl_agent, nixl_agent_config  # type: ignore[import-untyped]
 
         # Each side polls on its own CPU, where a progress thread would only compete with it.
         agent = nixl_agent(name, nixl_agent_config(enable_prog_thread=False, backends=[]))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkProcess
 from typing import Any
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -29,12 +30,13 @@ def between(server: Callable[..., Any], client: Callable[..., Any], *arguments: 
     for process in processes:
         process.start()
     try:
-        running = {process.sentinel: process for process in processes}
+        running: dict[object, ForkProcess] = {process.sentinel: process for process in processes}
         while running:
-            ended = wait(list(running), LIMIT)
+            ended = wait([process.sentinel for process in running.values()], LIMIT)
             if not ended:
                 raise SystemExit(f"{client.__name__} did not end in {LIMIT} s")
-            for process in map(running.pop, ended):
+            for sentinel in ended:
+                process = running.pop(sentinel)
                 process.join()
                 if process.exitcode:
                     raise SystemExit(f"a side of {client.__name__} ended with status {process.exitcode}")

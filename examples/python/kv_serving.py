@@ -28,7 +28,7 @@ def keys_and_values(request: int, layer: int) -> NDArray[np.uint8]:
 
 def blocks(pages: list[int], layer: int) -> NDArray[np.int64]:
     """The cache has a block for each page of each layer."""
-    return np.array(pages) + layer * PAGES
+    return np.array([layer * PAGES + page for page in pages], np.int64)
 
 
 async def send(queue: fw.Queue, kind: str, request: int = 0, **more: Any) -> None:
