@@ -39,13 +39,16 @@ impl Exports {
     }
 
     pub fn look_up(&self, names: &[String], watch: bool) -> Result<Vec<Option<Description>>> {
-        // Before looking, so that a name published meanwhile is either found or announced.
-        if watch {
-            self.is_watching.store(true, SeqCst);
-            self.session.context.is_watched.store(true, SeqCst);
-        }
         let domain = self.session.domain()?;
-        names.iter().map(|name| self.export(name, domain.as_deref())).collect()
+        let export_all = || names.iter().map(|name| self.export(name, domain.as_deref())).collect::<Result<Vec<_>>>();
+        let found = export_all()?;
+        if !watch || found.iter().all(Option::is_some) {
+            return Ok(found);
+        }
+        // Before looking again, so that a name published meanwhile is either found or announced.
+        self.is_watching.store(true, SeqCst);
+        self.session.context.is_watched.store(true, SeqCst);
+        export_all()
     }
 
     fn export(&self, name: &str, domain: Option<&dyn Domain>) -> Result<Option<Description>> {
@@ -81,7 +84,7 @@ impl Exports {
         let Some(held) = segments.get_mut(&entry.id) else { return };
         *held = Some(quarantine.clone());
         let region = &entry.extent.region;
-        let is_kept = entry.is_alias && self.session.is_local && region.mapping.is_some();
+        let is_kept = entry.alias_of.is_some() && self.session.is_local && region.mapping.is_some();
         if is_kept {
             lock(&self.kept_regions).insert(region.id, Arc::downgrade(region));
         }
@@ -96,8 +99,9 @@ impl Exports {
     }
 
     pub fn on_revoked(&self, segment: u64) {
-        if let Some(Some(quarantine)) = lock(&self.segments).remove(&segment) {
-            self.session.context.worker.run(move || drop(quarantine));
+        let held = lock(&self.segments).remove(&segment);
+        if let Some(Some(quarantine)) = held {
+            quarantine.let_go_without_blocking();
         }
     }
 

@@ -80,7 +80,7 @@ impl Imports {
         names.iter().map(|&name| known.by_name.get(name).cloned()).collect()
     }
 
-    /// One round trip. If it is to `watch`, the peer tells us of its next publication.
+    /// One round trip. If it is to `watch` and a name is missing, the peer tells us of its next publication.
     pub async fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         names.iter().try_for_each(|name| check_name(name))?;
         self.session.check()?;

@@ -11,7 +11,7 @@ use crate::registry::Entry;
 ///
 /// One handle is held for each peer that looked the name up, until that peer acknowledges or is cut off. One is held
 /// for each peer whose queues used it as local memory, until those have drained. The last drop may run a user's
-/// destructor, so the progress thread must not make it.
+/// destructor, so the progress thread [lets go](Self::let_go_without_blocking) in another way.
 pub(super) struct Quarantine {
     context: Arc<Context>,
     entry: Option<Arc<Entry>>,
@@ -26,17 +26,37 @@ impl Quarantine {
     }
 
     pub fn entry(&self) -> &Entry {
-        self.entry.as_ref().expect("only the drop takes it")
+        self.entry.as_ref().expect("only its end takes it")
+    }
+
+    /// Drops a handle, and leaves to the worker whatever may free memory.
+    ///
+    /// An alias frees none while its parent lives. Its end is on a server's path for each request, so it comes here.
+    pub fn let_go_without_blocking(self: Arc<Self>) {
+        let Some(mut last) = Arc::into_inner(self) else { return };
+        let context = last.context.clone();
+        let Some(parent) = last.entry().alias_of.and_then(|id| context.registry.reach(id)) else {
+            return context.worker.run(move || drop(last));
+        };
+        last.retire();
+        // The parent may have been retired meanwhile.
+        if let Some(parent) = Arc::into_inner(parent) {
+            context.worker.run(move || drop((parent, last)));
+        }
+    }
+
+    fn retire(&mut self) {
+        if let Some(entry) = self.entry.take() {
+            // A notification still in a completion queue would otherwise count for the slot's next owner.
+            self.context.reactor.collect();
+            self.context.registry.retire(entry.id);
+        }
     }
 }
 
 impl Drop for Quarantine {
     fn drop(&mut self) {
-        // A notification still in a completion queue would otherwise count for the slot's next owner.
-        self.context.reactor.collect();
-        if let Some(entry) = self.entry.take() {
-            self.context.registry.retire(entry.id);
-        }
+        self.retire();
         // When the node stops, quarantines end with no proof that the peers have.
         self.is_over.store(self.context.reactor.check().is_ok(), SeqCst);
         self.context.news().wake();

@@ -210,6 +210,14 @@ impl Queues {
         lock(&self.table).states()
     }
 
+    /// Whether all that was posted to this peer is seen to have landed, by a short look that waits for no poster.
+    pub(super) fn are_plainly_drained(&self) -> bool {
+        const MOST_VISITS: usize = 8;
+        let table = lock(&self.table);
+        let has_landed = |state: &Visitor<QueueState>| state.try_visit(|state| state.has_landed()) == Some(true);
+        table.listed.len() <= MOST_VISITS && table.listed.values().all(|listed| has_landed(&listed.state))
+    }
+
     /// Runs `then` on the worker once all that was posted to this peer has landed. Calls share one drain.
     pub(super) fn after_drain(self: &Arc<Self>, then: Box<dyn FnOnce() + Send>) {
         let mut table = lock(&self.table);

@@ -103,6 +103,10 @@ fn on_revoke(peer: &PeerState, segment: u64, keep_mapped: Option<u64>) {
     let Some(target) = peer.imports.revoke(segment) else {
         return peer.session.send(&Message::Revoked { segment });
     };
+    // Where the mapping is kept, dropping the target unmaps nothing.
+    if keep_mapped.is_some() && peer.queues.are_plainly_drained() {
+        return peer.session.send(&Message::Revoked { segment });
+    }
     let session = peer.session.clone();
     peer.queues.after_drain(Box::new(move || {
         drop(target);

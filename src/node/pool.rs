@@ -140,7 +140,8 @@ impl Pool {
         let nic_atomics = parent.map_or(options.wants_nic_atomics(), |parent| parent.atomic_unit.is_some());
         let atomic_unit = if nic_atomics { core.context.transports.atomic_unit()? } else { None };
         let any_shape = options.shape.is_none();
-        let request = Publication { name, meta, any_shape, address, atomic_unit, is_alias: parent.is_some() };
+        let request =
+            Publication { name, meta, any_shape, address, atomic_unit, alias_of: parent.map(|parent| parent.id) };
         let entry = core.context.registry.publish(request, memory)?;
         core.announce();
         Ok(Segment::new(entry, &core.context))

@@ -108,8 +108,8 @@ pub(crate) struct Entry {
     pub counters: Counters,
     pub epoch: Epoch,
     pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
-    /// Its memory was another entry's first.
-    pub is_alias: bool,
+    /// The id of the entry whose memory it shares, and so whose keeper too.
+    pub alias_of: Option<u64>,
     /// The last device to use this memory, in the high half, and its local key.
     pub device_key: AtomicU64,
     pub users: Users,

@@ -40,7 +40,7 @@ impl Guarded {
             any_shape: false,
             address: None,
             atomic_unit: None,
-            is_alias: false,
+            alias_of: None,
         };
         Self { entry: registry.publish(request, |_| Ok(extent)).expect("the name is new"), surroundings }
     }
@@ -55,7 +55,7 @@ impl Guarded {
             any_shape: false,
             address: None,
             atomic_unit: None,
-            is_alias: false,
+            alias_of: None,
         };
         registry.publish(mapped, |_| registry.alloc(8, false)).expect("the name is new");
         guarded.into()

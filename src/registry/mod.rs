@@ -50,7 +50,7 @@ pub(crate) struct Publication<'a> {
     /// Where the memory is, if the caller brings it.
     pub address: Option<usize>,
     pub atomic_unit: Option<Arc<dyn AtomicUnit>>,
-    pub is_alias: bool,
+    pub alias_of: Option<u64>,
 }
 
 /// How many of the entries that start before an address are asked whether they hold it. Few overlap.
@@ -66,7 +66,7 @@ struct Names {
 impl Names {
     fn insert(&mut self, entry: &Arc<Entry>) {
         self.by_name.insert(entry.name.clone(), entry.clone());
-        if !entry.is_alias {
+        if entry.alias_of.is_none() {
             self.by_address.insert((entry.extent.address(), entry.id), entry.clone());
         }
     }
@@ -158,8 +158,8 @@ impl Registry {
         if extent.region.mapping.is_some() || extent.is_whole_region() {
             regions.insert(&extent.region);
         }
-        let Publication { name, meta, atomic_unit, is_alias, .. } = request;
-        let entry = Arc::new(Entry { atomic_unit, is_alias, ..self.entry(name, meta, extent, counters) });
+        let Publication { name, meta, atomic_unit, alias_of, .. } = request;
+        let entry = Arc::new(Entry { atomic_unit, alias_of, ..self.entry(name, meta, extent, counters) });
         self.expose(&entry);
         self.names_mut().as_mut().expect("closing waits for this").insert(&entry);
         Ok(entry)
@@ -181,7 +181,7 @@ impl Registry {
             counters,
             epoch: Epoch::now(),
             atomic_unit: None,
-            is_alias: false,
+            alias_of: None,
             device_key: AtomicU64::new(0),
             users: Users::new(self.tag),
         }

@@ -119,6 +119,22 @@ impl<T> Visitor<T> {
         // SAFETY: the owner has left, and takes the mutex that we hold if it comes back.
         body(unsafe { &mut *inner.value.get() })
     }
+
+    /// As [`visit`](Self::visit), unless that would have to wait.
+    pub fn try_visit<R>(&self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let inner = &*self.0;
+        let _turn = inner.mutex.try_lock().ok()?;
+        let _leave = Leave(&inner.contended, !*HAS_MEMBARRIER);
+        if *HAS_MEMBARRIER {
+            inner.contended.store(true, SeqCst);
+            membarrier(MembarrierCommand::PrivateExpedited).ok()?;
+            if inner.owner_inside.load(Acquire) {
+                return None;
+            }
+        }
+        // SAFETY: as in `visit`.
+        Some(body(unsafe { &mut *inner.value.get() }))
+    }
 }
 
 impl<T> Clone for Visitor<T> {
@@ -143,5 +159,14 @@ mod tests {
             entries += 1;
         }
         assert_eq!(owner.enter(|count| *count), entries + 500);
+    }
+
+    #[test]
+    fn a_visit_that_would_wait_is_refused() {
+        let mut owner = BiasedLock::new(7);
+        let visitor = owner.visitor();
+        assert_eq!(owner.enter(|_| visitor.try_visit(|_| ())), None);
+        assert_eq!(visitor.visit(|_| visitor.try_visit(|_| ())), None);
+        assert_eq!(visitor.try_visit(|value| *value), Some(7));
     }
 }

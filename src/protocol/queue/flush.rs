@@ -2,7 +2,7 @@
 
 use super::{Completion, QueueState};
 use crate::protocol::order::Which;
-use crate::transport::{Fault, Path, Step};
+use crate::transport::{Fault, Ordering, Path, Step};
 
 /// A flush that has begun. A path's field is set once that path has said which point to wait for.
 #[derive(Clone, Copy)]
@@ -22,6 +22,12 @@ impl<P: Path> QueueState<P> {
 
     pub fn is_flushed(&self) -> bool {
         self.flushed == self.sequence()
+    }
+
+    /// Whether all that has been posted is visible at the target, with no need of a flush.
+    pub fn has_landed(&self) -> bool {
+        let is_immediate = self.capabilities().is_some_and(|primary| primary.ordering == Ordering::Immediate);
+        self.is_flushed() || is_immediate && !self.fallback_is_busy() && self.current.is_none()
     }
 
     /// Finishes once `completion` has come.
