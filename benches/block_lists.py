@@ -95,7 +95,7 @@ class Farwrite:
 @dataclass(frozen=True)
 class Nixl:
     transports: str
-    """For UCX_TLS. With "sm" UCX takes cross-memory attach, which is ten times slower for these lists than "posix"."""
+    """For UCX_TLS. With "sm" these lists are ten times slower than with "posix" alone."""
     error_handling: str = "none"
     """NIXL's default is "peer", which limits the transports that UCX may choose."""
     reposts: bool = False
