@@ -55,7 +55,8 @@ impl Opening {
         Ok(Self { offer, socket: near, call: Some(call) })
     }
 
-    /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet, and on one host it does not wait.
+    /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet, and on one host it does not
+    /// wait.
     pub async fn fallback_socket(peer: &PeerState) -> Result<NewSocket> {
         peer.data_sockets.connect().await
     }

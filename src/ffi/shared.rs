@@ -10,7 +10,8 @@ use crate::node::KeepOpen;
 use crate::node::steps::{Holder, Steps};
 use crate::{Peer, Result};
 
-/// A blocking call holds the value until it returns. A future holds it for one step at a time, and never while it waits.
+/// A blocking call holds the value until it returns. A future holds it for one step at a time, and never while it
+/// waits.
 pub(super) struct Shared<T> {
     pub value: Exclusive<T>,
     /// The futures that have something to post.

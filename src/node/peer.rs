@@ -155,8 +155,8 @@ impl Peer {
 
     /// [`push`](Self::push) as a future.
     ///
-    /// If it is dropped, what it has posted goes on, and lands before anything of a later push or pull. It notifies only
-    /// if it had posted every tensor.
+    /// If it is dropped, what it has posted goes on, and lands before anything of a later push or pull. It notifies
+    /// only if it had posted every tensor.
     pub fn push_async<'a, N: AsRef<str>>(
         &self,
         tensors: impl IntoIterator<Item = (N, Tensor<'a>)>,

@@ -21,8 +21,8 @@ pub(crate) trait Futex {
 /// the condition calls [`wake`](Self::wake) afterwards. Then either the waiter's last check sees the change, or its
 /// sleep ends. It works between processes if it lies in shared memory.
 ///
-/// A task cannot sleep here. It calls [`arm_for_task`](Self::arm_for_task) instead, and the next wake asks its caller to
-/// ring the owner's [`Doorbell`].
+/// A task cannot sleep here. It calls [`arm_for_task`](Self::arm_for_task) instead, and the next wake asks its caller
+/// to ring the owner's [`Doorbell`].
 ///
 /// The two low bits say that a thread or a task may be waiting. The other bits count the wake-ups.
 #[derive(Debug, Default)]

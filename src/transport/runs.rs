@@ -47,8 +47,8 @@ impl Runs {
         self.longest = self.longest.max(run_len);
     }
 
-    /// Becomes the runs of `blocks` of `len` bytes, which is not 0. Each is a pair of a near and a far index. False means
-    /// that one is not below its limit, and then no run is left. Each index is read once, so it may be changing.
+    /// Becomes the runs of `blocks` of `len` bytes, which is not 0. Each is a pair of a near and a far index. False
+    /// means that one is not below its limit, and then no run is left. Each index is read once, so it may be changing.
     #[inline(never)]
     pub fn set_blocks(
         &mut self,

@@ -49,8 +49,8 @@ fn counter_to_notify(counter: i64) -> Result<Option<u32>> {
     }
 }
 
-/// Copies block `local_indices[i]` of `local` to block `remote_indices[i]` of `remote`, for every `i`, as one operation.
-/// Then it adds one to `counter` of `remote`, unless that is `FW_NO_COUNTER`. `ticket` may be NULL.
+/// Copies block `local_indices[i]` of `local` to block `remote_indices[i]` of `remote`, for every `i`, as one
+/// operation. Then it adds one to `counter` of `remote`, unless that is `FW_NO_COUNTER`. `ticket` may be NULL.
 ///
 /// A block has `block` elements, which must divide both ends. With 0 it is one step of the first axis of whichever ends
 /// are whole segments. Everything is checked before a byte moves. A remote block that is listed twice gets an
@@ -114,7 +114,8 @@ pub unsafe extern "C" fn fw_queue_write_blocks_async(
     })
 }
 
-/// Copies block `remote_indices[i]` of `remote` to block `local_indices[i]` of `local`, for every `i`, as one operation.
+/// Copies block `remote_indices[i]` of `remote` to block `local_indices[i]` of `local`, for every `i`, as one
+/// operation.
 ///
 /// Unless `local` is in a segment, this waits for the data. The rest is as for `fw_queue_write_blocks`.
 #[unsafe(no_mangle)]

@@ -288,7 +288,8 @@ impl Queue {
         self.handle.poll(step).map(|done| done.is_some())
     }
 
-    /// Drops it without waiting for the peer. What was posted is still delivered, and a close of the node waits for that.
+    /// Drops it without waiting for the peer. What was posted is still delivered, and a close of the node waits for
+    /// that.
     pub fn close_in_background(mut self) {
         self.handle.close_in_background();
     }

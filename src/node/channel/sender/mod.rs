@@ -26,8 +26,8 @@ use crate::registry::{DType, Element, Entry};
 /// The sending end of a channel. Messages arrive once, whole, in order, with their length.
 ///
 /// At least one full message is buffered without the reader; beyond what the ring holds, a write waits. Dropping it
-/// [closes](Self::close) it, for as long as the peer is taking delivery, up to the node's time-out. Once an `_async` call
-/// has opened or used it, that happens in the background.
+/// [closes](Self::close) it, for as long as the peer is taking delivery, up to the node's time-out. Once an `_async`
+/// call has opened or used it, that happens in the background.
 ///
 /// A write that succeeded is delivered while both nodes live, and one that timed out or was interrupted is not.
 ///
