@@ -387,3 +387,16 @@ def test_a_tables_calls_are_awaited(ranks):
             return asyncio.run(step(table))
 
     assert ranks(1, body) == [[4, 4, 4]]
+
+
+def test_a_flush_covers_a_queues_first_notice(link):
+    owner, peer = link
+
+    async def main():
+        q = peer.queue()
+        (send,) = await started(q.send_notice_async(b"first"))
+        await q.flush_async()
+        assert owner.try_read_notice().data == b"first"
+        await send
+
+    asyncio.run(main())

@@ -15,7 +15,8 @@ use crate::memory::SpanMut;
 use crate::sys::task::block_on;
 use crate::sys::{Socket, lock, within};
 
-const MAX_PARKED: usize = 256;
+/// As many as a peer may have queues, since tasks may open them all at once.
+const MAX_PARKED: usize = 4096;
 const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
 
 /// Makes one session's data connections, and holds the ends that no path has claimed yet.
@@ -43,10 +44,11 @@ impl DataSockets {
         Self { session: session.clone(), parked: Mutex::new(Some(VecDeque::new())) }
     }
 
-    /// On one host this does not wait.
+    /// It ends with room for the call that names this connection to the peer.
     pub async fn connect(&self) -> Result<NewSocket> {
         let session = &self.session;
         if session.is_local {
+            session.room_for_call().await?;
             let pair = Socket::pair().and_then(|(near, far)| Ok((near, far.try_clone()?.into())));
             let (near, far) = pair.map_err(|cause| Error::os("make a data connection", "socketpair", cause))?;
             return Ok(NewSocket { near, far: DataSocket::Passed, descriptor: Some(far) });
@@ -56,8 +58,11 @@ impl DataSockets {
             self.dial(id).await?
         } else {
             session.call(|| "a data connection".into(), Request::DialBack { socket: id }).await?;
-            self.unpark(id).ok_or_else(|| session.violated("it made no data connection"))?
+            // The peer is not to blame if this task has been left unpolled.
+            let stale = || format!("a new data connection from {} closed before it was taken up", session.name());
+            self.unpark(id).ok_or_else(|| session.check().err().unwrap_or_else(|| Error::Unavailable(stale())))?
         };
+        session.room_for_call().await?;
         Ok(NewSocket { near, far: DataSocket::Parked(id), descriptor: None })
     }
 

@@ -1,13 +1,14 @@
 //! Looking up a peer's names, and forgetting one when the peer revokes it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use super::Session;
-use super::message::{Description, MAX_NAMES, Placement, Reply, Request};
-use crate::error::{Error, Result};
-use crate::memory::{Access, Extent, Mapping, Region};
+use super::mappings::Mappings;
+use super::message::{Description, MAX_NAMES, Reply, Request};
+use crate::error::Result;
+use crate::memory::Extent;
 use crate::registry::{MAX_COUNTERS, check_name};
 use crate::sys::task::OnDrop;
 use crate::sys::{Deadline, lock};
@@ -19,28 +20,55 @@ use crate::transport::{Keys, Target};
 pub(crate) struct Imports {
     session: Arc<Session>,
     known: Mutex<Known>,
+    pub(super) mappings: Mappings,
 }
 
 #[derive(Default)]
 struct Known {
     by_name: HashMap<Arc<str>, Arc<Target>>,
     by_id: HashMap<u64, Arc<Target>>,
-    /// A mapping lasts as long as some target lies in it, or it is kept.
-    regions: HashMap<u64, Weak<Region>>,
-    /// The regions that have had an alias revoked. The next alias will want the same mapping, with its pages in place.
-    kept: HashMap<u64, Arc<Region>>,
-    /// The look-ups that are under way, and the revocations that have come during them. A revocation can be handled
-    /// before the thread that looked the name up has its answer.
-    lookups: usize,
-    revoked_meanwhile: HashSet<u64>,
+    lookups: Lookups,
     /// How often the peer has said that it has published something.
     publications: u64,
     closed: bool,
 }
 
+/// The look-ups that are under way, and the revocations that have come during them. A revocation can be handled before
+/// the thread that looked the name up has its answer.
+#[derive(Default)]
+struct Lookups {
+    begun: u64,
+    under_way: BTreeSet<u64>,
+    /// Each segment's id, and the number of the last look-up that had begun.
+    revoked: HashMap<u64, u64>,
+}
+
+impl Lookups {
+    fn begin(&mut self) -> u64 {
+        self.begun += 1;
+        self.under_way.insert(self.begun);
+        self.begun
+    }
+
+    fn note_revoked(&mut self, segment: u64) {
+        if !self.under_way.is_empty() {
+            self.revoked.insert(segment, self.begun);
+        }
+    }
+
+    fn end(&mut self, number: u64) {
+        self.under_way.remove(&number);
+        match self.under_way.first() {
+            None => self.revoked = HashMap::new(),
+            Some(&oldest) if oldest > number => self.revoked.retain(|_, last| *last >= oldest),
+            Some(_) => {}
+        }
+    }
+}
+
 impl Imports {
     pub(super) fn new(session: &Arc<Session>) -> Self {
-        Self { session: session.clone(), known: Mutex::default() }
+        Self { session: session.clone(), known: Mutex::default(), mappings: Mappings::new(session) }
     }
 
     /// Asks the peer for `name`, and waits until it is published.
@@ -84,8 +112,12 @@ impl Imports {
     pub async fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
         names.iter().try_for_each(|name| check_name(name))?;
         self.session.check()?;
-        lock(&self.known).lookups += 1;
-        let _under_way = OnDrop::new(|| self.end_look_up());
+        let number = lock(&self.known).lookups.begin();
+        let _under_way = OnDrop::new(|| {
+            if self.session.context.reactor.epoch.is_current() {
+                lock(&self.known).lookups.end(number);
+            }
+        });
         let request = Request::Lookup { names: names.iter().map(|&name| name.into()).collect(), watch };
         let what = || names.first().map_or("an answer".into(), |name| format!("the place of {name:?}"));
         let found = match self.session.call(what, request).await? {
@@ -102,16 +134,6 @@ impl Imports {
         Ok(targets)
     }
 
-    fn end_look_up(&self) {
-        if self.session.context.reactor.epoch.is_current() {
-            let mut known = lock(&self.known);
-            known.lookups -= 1;
-            if known.lookups == 0 {
-                known.revoked_meanwhile = HashSet::new();
-            }
-        }
-    }
-
     /// Lists a segment that the peer has described. It gives `None` if that has been revoked since.
     pub(super) async fn install(&self, name: &str, description: Description) -> Result<Option<Arc<Target>>> {
         let id = description.id;
@@ -120,12 +142,12 @@ impl Imports {
         }
         // A segment that has been revoked may fail to map, which is no error. So this is looked at last.
         let mapping = match description.placement {
-            Some(placement) => self.map(id, placement, description.meta.bytes).await.map(Some),
+            Some(placement) => self.mappings.map(id, placement, description.meta.bytes).await.map(Some),
             None => Ok(None),
         };
         let target = mapping.and_then(|mapping| self.target(name, description, mapping));
         let mut known = lock(&self.known);
-        if known.revoked_meanwhile.contains(&id) {
+        if known.lookups.revoked.contains_key(&id) {
             return Ok(None);
         }
         if known.closed {
@@ -140,7 +162,7 @@ impl Imports {
     /// that.
     pub(super) fn ring(&self, name: &str, description: Description, file: Option<OwnedFd>) -> Result<Arc<Target>> {
         let mapping = match description.placement {
-            Some(_) => Some(self.map_file(file, Placement::WHOLE, description.meta.bytes)?),
+            Some(_) => Some(self.mappings.map_ring(file, description.meta.bytes)?),
             None => None,
         };
         self.target(name, description, mapping)
@@ -154,38 +176,6 @@ impl Imports {
             }
             _ => Err(self.session.violated("it described a segment that cannot exist")),
         }
-    }
-
-    async fn map(&self, segment: u64, placement: Placement, len: usize) -> Result<Extent> {
-        let mapped = lock(&self.known).regions.get(&placement.region).and_then(Weak::upgrade);
-        if let Some(region) = mapped {
-            return self.place(&region, placement, len);
-        }
-        let (_, file) = self.session.call(|| "shared memory".into(), Request::Map { segment }).await?;
-        let extent = self.map_file(file, placement, len)?;
-        let mut known = lock(&self.known);
-        // Another thread may have mapped it meanwhile, and only a listed mapping is let go of with the peer.
-        if let Some(region) = known.regions.get(&placement.region).and_then(Weak::upgrade) {
-            drop(known);
-            return self.place(&region, placement, len);
-        }
-        if known.regions.len() == known.regions.capacity() {
-            known.regions.retain(|_, region| region.strong_count() > 0);
-        }
-        known.regions.insert(placement.region, Arc::downgrade(&extent.region));
-        Ok(extent)
-    }
-
-    fn map_file(&self, file: Option<OwnedFd>, placement: Placement, len: usize) -> Result<Extent> {
-        let file = file.ok_or_else(|| Error::os("receive a peer's memory", "recvmsg", rustix::io::Errno::MFILE))?;
-        let access = if placement.writable { Access::Everyone } else { Access::Nobody };
-        let region = Region::mapped(Mapping::of_peer(&file, placement.writable)?, access);
-        self.place(&region, placement, len)
-    }
-
-    fn place(&self, region: &Arc<Region>, placement: Placement, len: usize) -> Result<Extent> {
-        let extent = region.extent(placement.offset, len, None);
-        extent.ok_or_else(|| self.session.violated("it placed a segment outside its file"))
     }
 
     /// All the names that the peer has published, a page at a time.
@@ -214,9 +204,7 @@ impl Imports {
     /// Makes every handle to a segment stale. It returns the target, if there was one, which queues may still be using.
     pub(super) fn revoke(&self, segment: u64) -> Option<Arc<Target>> {
         let mut known = lock(&self.known);
-        if known.lookups > 0 {
-            known.revoked_meanwhile.insert(segment);
-        }
+        known.lookups.note_revoked(segment);
         let target = known.by_id.remove(&segment)?;
         target.revoke();
         if known.by_name.get(&target.name).is_some_and(|named| named.id == segment) {
@@ -225,35 +213,28 @@ impl Imports {
         Some(target)
     }
 
-    /// Keeps our mapping of a region, if we have one, until the peer says to [unmap](Self::unmap) it.
-    pub(super) fn keep_mapped(&self, region: u64) {
-        let mut known = lock(&self.known);
-        if let Some(mapped) = known.regions.get(&region).and_then(Weak::upgrade).filter(|_| !known.closed) {
-            known.kept.insert(region, mapped);
-        }
-    }
-
-    pub(super) fn unmap(&self, region: u64) {
-        let mapped = lock(&self.known).kept.remove(&region);
-        self.session.context.worker.run(move || drop(mapped));
-    }
-
     pub(super) fn revoke_all(&self) {
         let mut known = lock(&self.known);
         for target in known.by_id.values() {
             target.revoke();
         }
-        let regions = std::mem::take(&mut known.regions);
-        *known = Known { closed: true, lookups: known.lookups, regions, ..Known::default() };
+        *known = Known { closed: true, ..Known::default() };
     }
+}
 
-    /// Lets go of the peer's memory once no queue can use it, even though the program keeps its handles.
-    pub(super) fn detach_mappings(&self) {
-        let mut known = lock(&self.known);
-        for region in std::mem::take(&mut known.regions).values().filter_map(Weak::upgrade) {
-            if let Some(mapping) = &region.mapping {
-                mapping.detach();
-            }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revocation_is_kept_only_for_the_look_ups_that_it_could_concern() {
+        let mut lookups = Lookups::default();
+        let mut older = lookups.begin();
+        for segment in 0..100 {
+            let newer = lookups.begin();
+            lookups.note_revoked(segment);
+            lookups.end(std::mem::replace(&mut older, newer));
+            assert_eq!(lookups.revoked.keys().collect::<Vec<_>>(), [&segment]);
         }
     }
 }

@@ -30,6 +30,7 @@ mod generations;
 mod imports;
 mod inbound;
 mod mailbox;
+mod mappings;
 mod quarantine;
 mod queues;
 

@@ -27,6 +27,8 @@ pub(crate) struct Notices(Mutex<Table>);
 struct Table {
     /// One for each peer, from its handshake until the word of its loss has been read.
     inboxes: HashMap<Token, Inbox>,
+    /// The inboxes of each node, oldest first. Only the first takes turns, so a connection's end precedes the next.
+    lines: HashMap<u64, VecDeque<Token>>,
     /// The inboxes that have something to give, each once. The first gives next.
     turns: VecDeque<Token>,
     /// The inboxes of the peers that have gone, oldest first.
@@ -63,7 +65,9 @@ impl Notices {
             account: ReceiveAccount::default(),
             has_gone: false,
         };
-        lock(&self.0).inboxes.insert(peer.session.token, inbox);
+        let mut table = lock(&self.0);
+        table.inboxes.insert(peer.session.token, inbox);
+        table.lines.entry(peer.session.identity.id).or_default().push_back(peer.session.token);
     }
 
     pub(super) fn for_queue(self: &Arc<Self>, session: &Arc<Session>) -> Arc<dyn QueueInbox> {
@@ -102,7 +106,7 @@ impl Notices {
         let has_turn = inbox.has_something();
         inbox.has_gone = true;
         if !has_turn {
-            table.turns.push_back(token);
+            table.give_turn(session);
         }
         table.departed.push_back(token);
         let dropped = table.make_room(session.context.settings.backlog);
@@ -135,8 +139,26 @@ impl Table {
     }
 
     fn forget(&mut self, token: Token) {
-        self.inboxes.remove(&token);
+        let Some(Inbox { session, .. }) = self.inboxes.remove(&token) else { return };
         self.departed.retain(|&other| other != token);
+        let line = self.lines.get_mut(&session.identity.id).expect("an inbox is in a line");
+        let was_first = line[0] == token;
+        line.retain(|&other| other != token);
+        match line.front() {
+            None => drop(self.lines.remove(&session.identity.id)),
+            Some(next) if was_first && self.inboxes[next].has_something() => {
+                self.turns.push_back(*next);
+                session.context.reactor.event(NodeEvent::Notices).wake();
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// For an inbox that has had nothing to give until now.
+    fn give_turn(&mut self, session: &Session) {
+        if self.lines[&session.identity.id][0] == session.token {
+            self.turns.push_back(session.token);
+        }
     }
 }
 
@@ -167,11 +189,12 @@ impl NoticeSink for QueueNotices {
             return false;
         }
         self.arrived.fetch_add(cost(data.len()), Relaxed);
-        if !inbox.has_something() {
-            table.turns.push_back(token);
-        }
+        let has_turn = inbox.has_something();
         inbox.unread.push_back(data);
         inbox.return_credit();
+        if !has_turn {
+            table.give_turn(&self.session);
+        }
         self.session.context.reactor.event(NodeEvent::Notices).wake();
         true
     }

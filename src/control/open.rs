@@ -36,6 +36,10 @@ pub(crate) struct OpenedRing {
 }
 
 impl Opening {
+    fn needs_call(offer: &Offer, ring: Option<&RingSpec>) -> bool {
+        offer.needs != Needs::Nothing || ring.is_some()
+    }
+
     fn start(
         peer: &PeerState,
         queue: u64,
@@ -43,7 +47,7 @@ impl Opening {
         socket: Option<NewSocket>,
         ring: Option<RingSpec>,
     ) -> Result<Self> {
-        if offer.needs == Needs::Nothing && ring.is_none() {
+        if !Self::needs_call(&offer, ring.as_ref()) {
             return Ok(Self { offer, socket: None, call: None });
         }
         let (near, far, descriptor) = match socket {
@@ -55,8 +59,7 @@ impl Opening {
         Ok(Self { offer, socket: near, call: Some(call) })
     }
 
-    /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet, and on one host it does not
-    /// wait.
+    /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet.
     pub async fn fallback_socket(peer: &PeerState) -> Result<NewSocket> {
         peer.data_sockets.connect().await
     }
@@ -95,6 +98,9 @@ pub(super) fn path_settings(session: &Session, credit: Option<Arc<Entry>>) -> Pa
 
 pub(super) async fn open_path(peer: &PeerState, queue: u64, offer: Offer, ring: Option<RingSpec>) -> Result<Opened> {
     let socket = if offer.needs == Needs::Socket { Some(peer.data_sockets.connect().await?) } else { None };
+    if socket.is_none() && Opening::needs_call(&offer, ring.as_ref()) {
+        peer.session.room_for_call().await?;
+    }
     let opening = Opening::start(peer, queue, offer, socket, ring)?;
     let what = || format!("the far end of a queue from {}", peer.session.name());
     peer.session.context.until(what, || opening.poll()).await?;

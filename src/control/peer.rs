@@ -52,7 +52,7 @@ impl PeerState {
     /// copy. Doing it twice does no harm.
     pub(super) fn fence(&self) {
         let is_cut_short = self.queues.stop_all();
-        self.imports.detach_mappings();
+        self.imports.mappings.detach();
         self.session.with_socket(ControlSocket::finish_sending);
         self.session.context.reactor.completions().wake();
         // Neither `close` returns this, and the queue's poster may never look.

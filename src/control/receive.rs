@@ -83,7 +83,7 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
         Message::Reply { id, reply } => session.on_reply(id, reply, descriptor),
         Message::Published => peer.imports.on_published(),
         Message::Revoke { segment, keep_mapped } => on_revoke(peer, segment, keep_mapped),
-        Message::Unmap { region } => peer.imports.unmap(region),
+        Message::Unmap { region } => peer.imports.mappings.unmap(region),
         Message::NoticeCredit(cost) => peer.queues.on_notice_credit(cost),
         Message::Revoked { segment } => peer.exports.on_revoked(segment),
         Message::CloseQueue { queue, how, notice_cost } => on_close_queue(peer, queue, how, notice_cost),
@@ -98,7 +98,7 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
 /// Acknowledges once nothing of ours can touch that segment any more.
 fn on_revoke(peer: &PeerState, segment: u64, keep_mapped: Option<u64>) {
     if let Some(region) = keep_mapped {
-        peer.imports.keep_mapped(region);
+        peer.imports.mappings.keep(region);
     }
     let Some(target) = peer.imports.revoke(segment) else {
         return peer.session.send(&Message::Revoked { segment });

@@ -60,6 +60,7 @@ pub unsafe extern "C" fn fw_queue_send_notice_async(
         Ok(async move {
             let queue = &poster.queue;
             let turn = queue.first_in(&queue.line).await?;
+            queue.steps(None).open_path_for_notices().await?;
             // The turn lasts to the end of this poll, by which the notice is accepted or has its place among notices.
             let mut turn = Some(turn);
             let mut send = std::pin::pin!(async {

@@ -163,7 +163,8 @@ impl Peer {
         notify: Option<(&str, u32)>,
     ) -> impl Future<Output = Result<()>> + Send {
         let (names, tensors) = with_own_names(tensors);
-        async move { named::push(&self.handle.state, names.iter().map(String::as_str).collect(), tensors, notify).await }
+        let peer = &self.handle.state;
+        async move { named::push(peer, names.iter().map(String::as_str).collect(), tensors, notify).await }
     }
 
     /// Fills tensors, made with [`Tensor::new_mut`], from its segments of the same names. Checks as `push` does.

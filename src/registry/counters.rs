@@ -85,6 +85,11 @@ impl Table {
         self.mapping.share()
     }
 
+    /// Lets go of a peer's table. Nothing that is done to it afterwards reaches that peer.
+    pub fn detach(&self) {
+        self.mapping.detach();
+    }
+
     /// Says how the doorbell is rung. It is called once, before anything is woken.
     pub fn ring_with(&self, ringer: impl Fn() + Send + Sync + 'static) {
         let _ = self.ringer.set(Box::new(ringer));

@@ -17,8 +17,14 @@ crate::contracts![
     a_future_has_a_deadline,
     a_forgotten_future_leaves_its_memory_and_its_queue_alone,
     @processes no_poll_waits_for_a_stopped_peer_and_its_death_wakes_them_all(patient),
-    @processes idle_tasks_are_never_woken_and_cost_no_thread(|config: &mut Config| config.liveness = Some(Duration::from_secs(4))),
+    @processes idle_tasks_are_never_woken_and_cost_no_thread(pings_often),
+    a_peer_that_has_left_takes_no_wake_up_from_a_task,
+    @processes a_dropped_read_of_many_leaves_plain_memory_as_it_was(patient),
 ];
+
+fn pings_often(config: &mut Config) {
+    config.liveness = Some(Duration::from_secs(4));
+}
 
 type Wait<'a> = Pin<Box<dyn Future<Output = Outcome> + Send + 'a>>;
 
@@ -269,5 +275,47 @@ fn idle_tasks_are_never_woken_and_cost_no_thread(r: &mut Rank) -> Outcome {
     assert!(r.rank == 0 || threads() <= before);
     drop(waits);
     r.sync();
+    Ok(())
+}
+
+/// Over shm a reader's credit wakes an event count at the sender, which unrelated segments share.
+fn a_peer_that_has_left_takes_no_wake_up_from_a_task(r: &mut Rank) -> Outcome {
+    if r.rank == 1 {
+        return Ok(());
+    }
+    let (server, reader, other) = (r.extra_node()?, r.extra_node()?, r.extra_node()?);
+    let alloc = |name: u32| server.pool().alloc::<u8>(&name.to_string(), 1);
+    let segments = (0..256).map(alloc).collect::<farwrite::Result<Vec<_>>>()?;
+    let (peer, accepted) = (reader.connect(server.address())?, server.accept()?);
+    let (mut tx, mut rx) = (accepted.connect_tx::<u8>(1, 1)?, peer.connect_rx::<u8>(1, 1)?);
+    (0..2).try_for_each(|_| tx.write_remote(&[1]))?;
+    rx.read_remote(&mut [0])?;
+    peer.close().and(accepted.close())?;
+    let (bystander, task) = (other.connect(server.address())?, Task::new());
+    let mut waits: Vec<_> = segments.iter().map(|segment| Box::pin(segment.wait_async(0, 1))).collect();
+    waits.iter_mut().for_each(|wait| task.put_to_sleep(wait.as_mut()));
+    rx.read_remote(&mut [0])?;
+    rx.read_remote(&mut [0]).unwrap_err();
+    // By its second answer, the server has looked at its event counts again.
+    bystander.names().and(bystander.names())?;
+    assert!(!task.sleep(Duration::ZERO));
+    Ok(())
+}
+
+fn a_dropped_read_of_many_leaves_plain_memory_as_it_was(r: &mut Rank) -> Outcome {
+    let ((_, allocated), (_, adopted)) = (r.both::<u8>("allocated", 8)?, r.both_adopted::<u8>("adopted", 8)?);
+    let mut queue = r.peer.queue()?;
+    queue.read(&adopted, &mut [0; 8])?;
+    r.sync();
+    if r.rank == 1 {
+        return await_death(r);
+    }
+    signal(r, Signal::STOP);
+    let mut plain = [7; 16];
+    let reads = queue.read_many_async([&allocated, &adopted].into_iter().zip(plain.chunks_mut(8)));
+    let is_pending = Task::new().poll(Box::pin(reads).as_mut()).is_pending();
+    // A device answers for a stopped process.
+    assert_eq!(plain, [if is_pending { 7 } else { 0 }; 16]);
+    signal(r, Signal::KILL);
     Ok(())
 }

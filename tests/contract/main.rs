@@ -6,6 +6,7 @@ mod bad_input;
 mod blocks;
 mod cancellation;
 mod channels;
+mod crowds;
 mod executor;
 mod fabrics;
 mod failures;
@@ -29,6 +30,7 @@ fn main() {
         fences::CONTRACTS,
         futures::CONTRACTS,
         cancellation::CONTRACTS,
+        crowds::CONTRACTS,
         pool::CONTRACTS,
         named::CONTRACTS,
         channels::CONTRACTS,

@@ -15,6 +15,7 @@ crate::contracts![
     a_sender_waits_while_unread_notices_fill_the_bound,
     peers_take_turns,
     a_peer_that_leaves_is_reported_once_after_its_notices,
+    word_of_a_loss_precedes_the_notices_of_the_next_connection,
     a_node_that_reads_none_keeps_only_its_backlog_of_lost_peers(|config: &mut Config| config.backlog = Some(2)),
     @processes a_killed_peer_is_reported_after_its_last_notice(patient),
     @processes notices_that_a_dropped_queue_never_delivered_leave_the_bound_whole(hasty),
@@ -212,4 +213,24 @@ fn notices_that_a_dropped_queue_never_delivered_leave_the_bound_whole(r: &mut Ra
         r.sync();
         (0..16).try_for_each(|_| queue.send_notice(&[0; LONGEST]))
     })
+}
+
+fn word_of_a_loss_precedes_the_notices_of_the_next_connection(r: &mut Rank) -> Outcome {
+    if r.rank == 1 {
+        return Ok(());
+    }
+    let (server, client) = (r.extra_node()?, r.extra_node()?);
+    for connection in 0..3 {
+        let peer = client.connect(server.address())?;
+        let mut queue = peer.queue()?;
+        (0..2).try_for_each(|_| queue.send_notice(&[connection]))?;
+        queue.flush()?;
+        if connection < 2 {
+            peer.close()?;
+        }
+    }
+    for expected in [Some(0), Some(0), None, Some(1), Some(1), None, Some(2), Some(2)] {
+        assert_eq!(server.read_notice()?.data, expected.map(|connection| vec![connection]));
+    }
+    Ok(())
 }

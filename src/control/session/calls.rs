@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use super::Session;
@@ -12,9 +14,16 @@ use crate::sys::lock;
 /// A reply, and the descriptor that came with it.
 pub(in crate::control) type Answer = (Reply, Option<OwnedFd>);
 
-/// The calls that are open, each with its outcome once that has come.
+/// Well below what a peer lets wait for its worker, and the descriptors that it lets us leave unread.
+const MAX_UNANSWERED: usize = 128;
+
 #[derive(Default)]
-pub(super) struct Calls(Mutex<HashMap<u64, Option<Result<Answer, Failure>>>>);
+pub(super) struct Calls {
+    /// Each with its outcome once that has come.
+    open: Mutex<HashMap<u64, Option<Result<Answer, Failure>>>>,
+    /// It falls as answers arrive, so a future that nobody polls holds up no other.
+    unanswered: AtomicUsize,
+}
 
 /// A request that has been sent. If this is dropped first, its answer is thrown away.
 pub(in crate::control) struct Call {
@@ -25,13 +34,13 @@ pub(in crate::control) struct Call {
 impl Call {
     /// Finishes once the answer has come.
     pub fn poll(&self) -> Result<Option<()>> {
-        self.session.unless_ended(|| lock(&self.session.calls.0).get(&self.id)?.as_ref().map(|_| ()))
+        self.session.unless_ended(|| lock(&self.session.calls.open).get(&self.id)?.as_ref().map(|_| ()))
     }
 
     /// The answer, once it has come.
     pub fn answer(self) -> Result<Answer> {
         let session = &self.session;
-        let outcome = lock(&session.calls.0).remove(&self.id).flatten();
+        let outcome = lock(&session.calls.open).remove(&self.id).flatten();
         let failure = match outcome.expect("the call was waited for") {
             Ok(answer) => return Ok(answer),
             Err(failure) => failure,
@@ -48,13 +57,20 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if self.session.context.reactor.epoch.is_current() {
-            lock(&self.session.calls.0).remove(&self.id);
+            lock(&self.session.calls.open).remove(&self.id);
         }
     }
 }
 
 impl Session {
-    /// Sends a request, for the peer's progress thread or worker to answer.
+    /// Waits while many calls are unanswered. Any number of tasks may want to make one.
+    pub(in crate::control) async fn room_for_call(&self) -> Result<()> {
+        let has_room = || self.unless_ended(|| (self.calls.unanswered.load(SeqCst) < MAX_UNANSWERED).then_some(()));
+        self.context.until(|| format!("answers to earlier calls from {}", self.name()), has_room).await
+    }
+
+    /// Sends a request, for the peer's progress thread or worker to answer. The caller has waited for
+    /// [room](Self::room_for_call).
     pub(in crate::control) fn start_call(
         self: &Arc<Self>,
         request: Request,
@@ -62,7 +78,8 @@ impl Session {
     ) -> Result<Call> {
         self.check()?;
         let call = Call { session: self.clone(), id: self.next_id() };
-        lock(&self.calls.0).insert(call.id, None);
+        lock(&self.calls.open).insert(call.id, None);
+        self.calls.unanswered.fetch_add(1, SeqCst);
         self.send_with(&Message::Call { id: call.id, request }, descriptor);
         Ok(call)
     }
@@ -73,13 +90,15 @@ impl Session {
         what: impl Fn() -> String,
         request: Request,
     ) -> Result<Answer> {
+        self.room_for_call().await?;
         let call = self.start_call(request, None)?;
         self.context.until(|| format!("{} from {}", what(), self.name()), || call.poll()).await?;
         call.answer()
     }
 
     pub(in crate::control) fn on_reply(&self, id: u64, reply: Result<Reply, Failure>, descriptor: Option<OwnedFd>) {
-        if let Some(outcome) = lock(&self.calls.0).get_mut(&id) {
+        self.calls.unanswered.update(SeqCst, SeqCst, |count| count.saturating_sub(1));
+        if let Some(outcome) = lock(&self.calls.open).get_mut(&id) {
             *outcome = Some(reply.map(|reply| (reply, descriptor)));
         }
     }

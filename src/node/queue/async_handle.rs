@@ -16,6 +16,9 @@ use crate::reactor::Wait;
 use crate::registry::{Atomic, Entry};
 use crate::transport::{Action, Local, MAX_NOTICE, Operation, Run, Runs, Step, Target};
 
+/// A queue holds this many bytes of copies, or else a single larger one.
+const MAX_COPIED: usize = 16 << 20;
+
 /// What is built on a queue.
 pub(in crate::node) trait HasQueue {
     fn queue(&mut self) -> &mut QueueHandle;
@@ -190,15 +193,32 @@ impl<H: Holder<Held: HasQueue>> Steps<H> {
         if let Some(near) = Near::in_place(entry, from.len(), far.target) {
             return self.post(action, near, far).await;
         }
+        let bytes = far.runs.map_or(from.len(), |runs| runs.bytes());
+        let copied = self.room_for_copy(bytes).await?;
         let mut copy = Vec::new();
-        heap::reserve(&mut copy, far.runs.map_or(from.len(), |runs| runs.bytes()))?;
+        heap::reserve(&mut copy, bytes)?;
         for run in far.runs(from.len()) {
             from.part(run.near, run.len).append_to(&mut copy);
         }
         let (copy, runs) = (owned(copy), far.packed_runs()?);
         let action = Action::Write { from: copy.span(), notify };
-        self.post(action, Near::Owned(&copy), Far { runs: runs.as_ref(), ..far }).await?;
+        let completion = self.post(action, Near::Owned(&copy), Far { runs: runs.as_ref(), ..far }).await?;
+        if !matches!(completion, Completion::Done) {
+            // If another thread has taken the queue just now, one copy goes uncounted. The post must be the last wait.
+            self.holder.with(|held| held.queue().copies = (copied + bytes, completion));
+        }
         Ok(Completion::Done)
+    }
+
+    /// Waits until the queue may hold a copy of `bytes` more, and gives the bytes that it holds.
+    async fn room_for_copy(&mut self, bytes: usize) -> Result<usize> {
+        let (copied, last) = self.once(|held| Ok(held.queue().copies)).await?;
+        if copied + bytes <= MAX_COPIED {
+            return Ok(copied);
+        }
+        self.complete(last).await?;
+        self.holder.with(|held| held.queue().copies = (0, Completion::Done));
+        Ok(0)
     }
 
     /// Unless `into` lies in a segment, this waits for the data.
@@ -244,20 +264,25 @@ impl<H: Holder<Held: HasQueue>> Steps<H> {
         Ok(u64::from_ne_bytes(old))
     }
 
+    pub async fn open_path_for_notices(&mut self) -> Result<()> {
+        let lacks_path = |held: &mut H::Held| {
+            let handle = held.queue();
+            handle.check_usable()?;
+            Ok(handle.enter(|state| state.lacks_path_for_notices()))
+        };
+        if self.once(lacks_path).await? {
+            self.open_fallback().await?;
+        }
+        Ok(())
+    }
+
     pub(in crate::node) async fn post_notice(&mut self, data: &[u8]) -> Result<()> {
         if data.len() > MAX_NOTICE {
             let reason = format!("a notice of {} bytes is over the limit of {MAX_NOTICE}", data.len());
             return Err(Error::InvalidArgument(reason));
         }
-        let prepare = |held: &mut H::Held| {
-            let handle = held.queue();
-            handle.check_usable()?;
-            Ok((handle.peer.queues.clone(), handle.enter(|state| state.lacks_path_for_notices())))
-        };
-        let (queues, lacks_path) = self.once(prepare).await?;
-        if lacks_path {
-            self.open_fallback().await?;
-        }
+        self.open_path_for_notices().await?;
+        let queues = self.once(|held| Ok(held.queue().peer.queues.clone())).await?;
         let what = || "room for a notice, which may need earlier ones to be read,".into();
         self.accept(what, |state| state.post_notice(data, &queues.notice_credit)).await
     }

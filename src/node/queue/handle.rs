@@ -34,6 +34,8 @@ pub(in crate::node) struct QueueHandle {
     pub is_async: bool,
     /// The last list, whose memory serves the next.
     pub spare_runs: Option<Arc<Runs>>,
+    /// The bytes of plain memory that have been copied and may not have left yet, and the completion of the last.
+    pub copies: (usize, Completion),
 }
 
 impl QueueHandle {
@@ -48,6 +50,7 @@ impl QueueHandle {
             is_draining: false,
             is_async: false,
             spare_runs: None,
+            copies: (0, Completion::Done),
         }
     }
 

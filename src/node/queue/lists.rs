@@ -198,12 +198,12 @@ impl<H: Holder<Held = Queue>> Steps<H> {
 
     /// Those that cannot land in place come to one buffer, as a list for each series from one segment.
     async fn read_many(mut self, reads: Vec<Read<'_, '_>>) -> Result<()> {
-        let mut staged = Vec::new();
+        let (mut staged, mut mapped) = (Vec::new(), Vec::new());
         for read in reads {
-            if Near::in_place(read.entry, read.into.len(), read.target).is_some() {
-                self.read_into(read.into, read.entry, Far::at(read.target, read.offset)).await?;
-            } else {
-                staged.push(read);
+            match Near::in_place(read.entry, read.into.len(), read.target) {
+                None => staged.push(read),
+                Some(Near::Transient) => mapped.push(read),
+                Some(_) => _ = self.read_into(read.into, read.entry, Far::at(read.target, read.offset)).await?,
             }
         }
         let buffer = owned(heap::zeroed(staged.iter().map(|read| read.into.len()).sum())?);
@@ -218,6 +218,10 @@ impl<H: Holder<Held = Queue>> Steps<H> {
             self.post(Action::Read { into: writable(&buffer) }, Near::Owned(&buffer), far).await?;
         }
         self.flush_all().await?;
+        // Plain memory changes only after the last wait.
+        for read in mapped {
+            self.read_into(read.into, None, Far::at(read.target, read.offset)).await?;
+        }
         let mut rest = buffer.span();
         for Read { into, .. } in staged {
             into.copy_from(rest.part(0, into.len()));
