@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ def _as_array(values: Any, what: str) -> NDArray[Any]:
             except OverflowError:
                 pass
         return np.array([_check_index(value, position, what) for position, value in enumerate(values)], _INDEX)
+    if isinstance(values, (int, str, Set, Mapping, Iterator)):
+        raise InvalidArgument(f"{what} must be a list, an array or a tensor, not {type(values).__name__}")
     memory = memory_of(values, what, strided=True)
     if memory.dtype.numpy is None:
         raise InvalidArgument(f"{what} must be integers, and are {memory.dtype.name}")
@@ -55,16 +57,17 @@ def _as_array(values: Any, what: str) -> NDArray[Any]:
 def block_length(block: int | None, local: Memory, remote: RemoteSegment) -> int:
     """The elements of a block, or 0 if the library is to take them from the segments. It knows no array's shape."""
     if block is not None:
-        length = whole(block, "block")
-        if length == 0:
-            raise InvalidArgument("block must be at least 1 element, not 0")
+        length = whole(block, "block", 65, signed=True)
+        if length < 1:
+            raise InvalidArgument(f"block must be at least 1 element, not {length}")
         return length
-    if local.segment or not local.shape:
+    # Elements of different sizes cannot be compared, and the library names their types.
+    if local.segment or not local.shape or local.dtype.size != remote._dtype.size:
         return 0
     near, far = math.prod(local.shape[1:]), math.prod(remote.shape[1:])
     if remote.shape and near != far:
         raise InvalidArgument(
-            f"cannot move blocks of {remote.name!r}: a step of the first axis is {near} elements in the local array "
-            f"and {far} elements at the peer, so give the length of a block"
+            f"cannot move blocks of {remote.name!r}: a step of the first axis has length {near} in the local array "
+            f"and {far} at the peer, so give the length of a block"
         )
     return near

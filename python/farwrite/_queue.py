@@ -71,10 +71,15 @@ def _counter(notify: int | None) -> int:
 
 
 def _notice(data: Any) -> bytes:
+    if type(data) is bytes:
+        return data
     try:
-        return data if type(data) is bytes else memoryview(data).tobytes()
+        view = memoryview(data)
     except (TypeError, ValueError, BufferError):
         raise InvalidArgument(f"a notice must be bytes or another buffer, not {type(data).__name__}") from None
+    if isinstance(data, ndarray) and data.dtype.hasobject:
+        raise InvalidArgument("a notice cannot hold Python objects, whose addresses mean nothing to the peer")
+    return view.tobytes()
 
 
 class _List:

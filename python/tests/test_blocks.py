@@ -99,13 +99,15 @@ def test_a_bad_list_gives_its_values_and_moves_no_byte(link):
         ("have shape (2, 1)", dict(far=np.zeros((2, 1), int))),
         ("not int", dict(far=1)),
         ("not str", dict(far="01")),
-        ("not set", dict(far={0, 1})),
+        ("a list, an array or a tensor, not set", dict(far={0, 1})),
         ("a block of 5 elements does not divide the 24 elements", dict(block=5)),
         ("a block of 3 elements does not divide the 32 elements", dict(block=3)),
-        ("at least 1 element", dict(block=0)),
+        ("at least 1 element, not 0", dict(block=0)),
+        ("at least 1 element, not -1", dict(block=-1)),
         ("does not divide", dict(block=2**63)),
-        ("2 elements in the local array and 4 elements at the peer", dict(local=values.reshape(12, 2))),
+        ("has length 2 in the local array and 4 at the peer", dict(local=values.reshape(12, 2))),
         ("float32", dict(local=values.view(np.float32))),
+        ("float64", dict(local=values.view(np.float64))),
         ("strided", dict(local=values[::2])),
     ]
     for message, wrong in cases:

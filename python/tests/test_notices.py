@@ -27,7 +27,8 @@ def test_notices_come_once_in_order_and_after_their_data(new_node):
         q.send_notice(data)
         q.flush()
         assert owner.try_read_notice() == fw.Notice(notice.peer, bytes(data))
-    for wrong, message in (("text", "not str"), (3, "not int"), (bytes(LARGEST + 1), "65537 bytes")):
+    objects = np.array(["text"], object), "Python objects"
+    for wrong, message in (("text", "not str"), (3, "not int"), objects, (bytes(LARGEST + 1), "65537 bytes")):
         with pytest.raises(fw.InvalidArgument, match=message):
             q.send_notice(wrong)
     with pytest.raises(fw.Timeout):
@@ -49,6 +50,8 @@ def test_a_sender_waits_at_the_bound_and_holds_up_no_write(link):
         await q.write_async(b"\7", remote, notify=0)
         await q.flush_async()
         assert far.array[0] == 7 and not any(task.done() for task in waiting)
+        with pytest.raises(fw.Timeout, match=r"room for a notice.*process \d+"):
+            await q.send_notice_async(b"never sent", timeout=0.05)
         assert [(await owner.read_notice_async()).data[0] for _ in range(18)] == list(range(18))
         await asyncio.gather(*waiting)
 

@@ -59,12 +59,13 @@ pub unsafe extern "C" fn fw_queue_send_notice_async(
         let data = unsafe { array(data.cast::<u8>(), size, "the notice") }?;
         Ok(async move {
             let queue = &poster.queue;
-            let turn = queue.first_in(&queue.line).await?;
+            let turn = queue.turn().await?;
             queue.steps(None).open_path_for_notices().await?;
             // The turn lasts to the end of this poll, by which the notice is accepted or has its place among notices.
             let mut turn = Some(turn);
             let mut send = std::pin::pin!(async {
-                let place = queue.first_in(&poster.notices).await?;
+                let place =
+                    queue.first_in(&poster.notices, "room for a notice, which needs earlier ones to be read").await?;
                 queue.steps(Some(place)).send_notice(data).await
             });
             std::future::poll_fn(|context| {

@@ -52,13 +52,18 @@ impl<T: Send> Shared<T> {
 
     /// Its async calls, once the futures that were started earlier have posted.
     pub async fn in_turn(&self) -> Result<Steps<Access<'_, T>>> {
-        Ok(self.steps(Some(self.first_in(&self.line).await?)))
+        Ok(self.steps(Some(self.turn().await?)))
     }
 
-    /// Joins `line`, and waits to come first.
-    pub async fn first_in<'a>(&self, line: &'a Line) -> Result<Place<'a>> {
+    /// Waits until the futures that were started earlier have posted.
+    pub async fn turn(&self) -> Result<Place<'_>> {
+        self.first_in(&self.line, "earlier posts on the same handle to be accepted").await
+    }
+
+    /// Joins `line`, and waits to come first. A time-out says that it waited for `what`.
+    pub async fn first_in<'a>(&self, line: &'a Line, what: &str) -> Result<Place<'a>> {
         let place = poll_fn(|context| Poll::Ready(line.join(context.waker()))).await;
-        let mut time_out = pin!(self.steps.time_out(|| "earlier posts on the same handle to be accepted".into()));
+        let mut time_out = pin!(self.steps.time_out(what));
         let turn = poll_fn(|context| match place.is_first() {
             true => Poll::Ready(Ok(())),
             false => time_out.as_mut().poll(context).map(Err),

@@ -44,7 +44,8 @@ impl<H> Steps<H> {
     }
 
     /// Gives the error of a wait that nothing of the node's ends: a time-out, unless the node stops first.
-    pub async fn time_out(&self, what: impl Fn() -> String) -> crate::Error {
+    pub async fn time_out(&self, what: &str) -> crate::Error {
+        let what = || format!("{what} by {}", self.session.name());
         let context = &self.session.context;
         let deadline = crate::Deadline::after(context.settings.timeout);
         loop {

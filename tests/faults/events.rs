@@ -18,6 +18,7 @@ fn cause_events() -> Outcome {
     start(Transport::Tcp, "another")?.connect(server.address()).unwrap_err();
     node(Transport::Shm).connect(node(Transport::Tcp).address()).unwrap_err();
     joins(&client, &server)?;
+    start(Transport::Auto, "one")?.connect(server.address())?.abort();
     let peer = server.connect(client.address())?;
     peer.connect_tx::<u8>(1, 16 << 20).unwrap_err();
     let mut tx = peer.connect_tx::<u8>(2, 1)?;
@@ -38,12 +39,13 @@ fn connections_and_failures_are_logged() -> Outcome {
     let mut log = String::new();
     process.child.stderr.take().unwrap().read_to_string(&mut log).unwrap();
     assert!(process.child.wait().unwrap().success(), "{log}");
-    let events: [&[&str]; 9] = [
+    let events: [&[&str]; 10] = [
         &["DEBUG", "listening", "127.0.0.1"],
         &["INFO", "connected", "shm"],
         &["WARN", "refused a connection", "another secret"],
         &["INFO", "could not connect", "FARWRITE_SECRET"],
         &["WARN", "gave up a connection", "FARWRITE_TRANSPORT is shm here and tcp there"],
+        &["WARN", "gave up a connection", "the connection to", "was aborted"],
         &["DEBUG", "refused a request", "channel_budget"],
         &["DEBUG", "an operation failed", "timed out"],
         &["WARN", "lost a peer", "it was aborted"],

@@ -235,7 +235,7 @@ impl State {
             }
             Event::Abandon { error, reason } if is_serving => {
                 if is_open {
-                    effects.warning = Some(Warning::Abandoned(reason.clone()));
+                    effects.warning = Some(Warning::Abandoned(error.to_string()));
                     self.reason = Some(Reason::Ours(error));
                 }
                 effects.signal = Some(Signal::Abandon(reason));

@@ -148,7 +148,7 @@ pub extern "C" fn fw_queue_flush_async(
     start(queue, (timeout, event_loop, future), || {
         let poster = get::<Poster>(queue)?;
         Ok(async move {
-            drop(poster.queue.first_in(&poster.queue.line).await?);
+            drop(poster.queue.turn().await?);
             let last = poster.tickets.last();
             poster.queue.steps(None).flush().await?;
             poster.tickets.retire(last);

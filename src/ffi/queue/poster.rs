@@ -60,7 +60,7 @@ impl Poster {
 
     /// As [`make_room`](Self::make_room), after the futures that were started earlier have posted.
     pub(super) async fn turn_with_room(&self) -> Result<Place<'_>> {
-        let place = self.queue.first_in(&self.queue.line).await?;
+        let place = self.queue.turn().await?;
         if let Some(number) = self.tickets.excess() {
             self.wait_async(number).await?;
         }

@@ -132,6 +132,7 @@ impl Ends<'_> {
 
     fn amount(&self, bytes: usize) -> String {
         match self.dtype.size() {
+            size if bytes == size => "1 element".into(),
             size if bytes.is_multiple_of(size) => format!("{} elements", bytes / size),
             _ => format!("{bytes} bytes"),
         }

@@ -312,7 +312,10 @@ fn refuse(session: &Session, target: &Target) -> Error {
     if target.session == session.token {
         return Error::ReadOnly { name: target.name.to_string() };
     }
-    Error::InvalidArgument(format!("{:?} was not looked up at {}, this queue's peer", target.name, session.name()))
+    let (name, peer) = (&target.name, session.name());
+    Error::InvalidArgument(format!(
+        "{name:?} was not looked up on this queue's connection to {peer}, but at another peer or on another connection"
+    ))
 }
 
 fn check_write(session: &Session, target: &Target, notify: Option<u32>) -> Result<()> {
