@@ -50,7 +50,13 @@ fn a_bad_operation_moves_nothing(r: &mut Rank) -> Outcome {
     refused!(ours.copy_from(3, &[1; 2]), OutOfBounds, "3..5");
     refused!(ours.copy_to(usize::MAX, &mut back), OutOfBounds);
     refused!(queue.write(&foreign, &theirs), InvalidArgument, "foreign", "another node");
-    refused!(queue.write(&ours, &elsewhere.segment("foreign")?), InvalidArgument, "foreign", "rank");
+    refused!(
+        queue.write(&ours, &elsewhere.segment("foreign")?),
+        InvalidArgument,
+        "foreign",
+        "rank",
+        "another connection"
+    );
     let ticket = elsewhere.queue()?.notify(&elsewhere.segment::<u64>("foreign")?, 0)?;
     refused!(queue.wait(ticket), InvalidArgument, "another queue");
 

@@ -131,7 +131,7 @@ fn a_bad_list_moves_no_byte_and_says_why(r: &mut Rank) -> Outcome {
     failure(queue.write_blocks(&[7; 5], &[0], &theirs, &[0], Some(5), None), &["5 elements", "12 elements"]);
     failure(
         queue.write_blocks(&flat, &[0], &theirs, &[0], None, None),
-        &["1 elements", "3 elements", "give the length"],
+        &["1 element in", "3 elements", "give the length"],
     );
     failure(queue.write_blocks(&[7; 3], &[0], theirs.slice(3..), &[0], None, None), &["give the length"]);
     failure(queue.write_blocks(&source, &[0], theirs.slice(3..15), &[0], None, None), &["3..15"]);
