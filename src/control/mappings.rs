@@ -121,9 +121,8 @@ impl Mappings {
                 mapping.detach();
             }
         }
-        // A channel's reader would go on taking wake-ups from the peer's tasks, with no doorbell to pass them on.
-        if let Some(counters) = self.session.route().and_then(|route| route.peer_counters()) {
-            counters.detach();
+        if let Some(route) = self.session.route() {
+            route.detach();
         }
     }
 }

@@ -83,6 +83,9 @@ pub(crate) trait Route: Send + Sync {
     /// Lets go of the peer's memory.
     fn close(&self) {}
 
+    /// Takes the peer's counters from whatever still holds them. The paths have stopped by now.
+    fn detach(&self) {}
+
     /// The ports at this end and at the peer's.
     fn ports(&self) -> Option<(String, String)> {
         None

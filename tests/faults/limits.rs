@@ -5,6 +5,7 @@ use std::sync::{Arc, Barrier};
 
 use farwrite::testing::RawPeer;
 use farwrite::{Node, Options, Transport};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::{Outcome, SECRET, alone, assert_mentions, comes_true, joins, node, read_until_dropped, status};
 
@@ -114,9 +115,12 @@ fn a_peers_queues_and_unread_channels_are_limited() -> Outcome {
 #[test]
 fn the_oldest_of_too_many_unclaimed_data_connections_is_closed() {
     alone(&[], || {
+        // Both ends of each connection are in this process.
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
         let server = node(Transport::Tcp);
         let mut peer = raw_peer(&server);
-        let mut streams: Vec<_> = (0..257).map(|_| peer.attach().unwrap().0).collect();
+        let mut streams: Vec<_> = (0..4097).map(|_| peer.attach().unwrap().0).collect();
         assert_eq!(read_until_dropped(&mut streams[0]), b"");
         streams[1].set_nonblocking(true).unwrap();
         assert_eq!(streams[1].read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);

@@ -1,7 +1,7 @@
 //! The route to a peer on this host. Its paths need only the peer's counters, and have no far end.
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Poster;
 use crate::config::Transport;
@@ -13,6 +13,8 @@ use crate::transport::{AnyPath, Needs, Offer, PathSettings, Proposal, Route};
 pub(crate) struct ShmRoute {
     /// `None` once the session has ended.
     counters: Mutex<Option<Arc<Table>>>,
+    /// The same table, for as long as a path or a channel's end holds it.
+    held: Weak<Table>,
 }
 
 impl ShmRoute {
@@ -20,7 +22,7 @@ impl ShmRoute {
     pub fn new(table: Option<OwnedFd>) -> Result<Self> {
         let file = table.ok_or_else(|| Error::os("receive a peer's counters", "recvmsg", rustix::io::Errno::MFILE))?;
         let counters = Arc::new(Table::of_peer(&file)?);
-        Ok(Self { counters: Mutex::new(Some(counters)) })
+        Ok(Self { held: Arc::downgrade(&counters), counters: Mutex::new(Some(counters)) })
     }
 }
 
@@ -48,5 +50,12 @@ impl Route for ShmRoute {
 
     fn close(&self) {
         *lock(&self.counters) = None;
+    }
+
+    /// A channel's reader would go on taking wake-ups from the peer's tasks, with no way to ring its doorbell.
+    fn detach(&self) {
+        if let Some(counters) = self.held.upgrade() {
+            counters.detach();
+        }
     }
 }
