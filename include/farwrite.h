@@ -926,8 +926,8 @@ fw_status fw_queue_compare_swap_async(fw_handle queue,
                                       fw_handle event_loop,
                                       fw_handle *future);
 
-// Copies block `local_indices[i]` of `local` to block `remote_indices[i]` of `remote`, for every `i`, as one operation.
-// Then it adds one to `counter` of `remote`, unless that is `FW_NO_COUNTER`. `ticket` may be NULL.
+// Copies block `local_indices[i]` of `local` to block `remote_indices[i]` of `remote`, for every `i`, as one
+// operation. Then it adds one to `counter` of `remote`, unless that is `FW_NO_COUNTER`. `ticket` may be NULL.
 //
 // A block has `block` elements, which must divide both ends. With 0 it is one step of the first axis of whichever ends
 // are whole segments. Everything is checked before a byte moves. A remote block that is listed twice gets an
@@ -959,7 +959,8 @@ fw_status fw_queue_write_blocks_async(fw_handle queue,
                                       fw_handle event_loop,
                                       fw_handle *future);
 
-// Copies block `remote_indices[i]` of `remote` to block `local_indices[i]` of `local`, for every `i`, as one operation.
+// Copies block `remote_indices[i]` of `remote` to block `local_indices[i]` of `local`, for every `i`, as one
+// operation.
 //
 // Unless `local` is in a segment, this waits for the data. The rest is as for `fw_queue_write_blocks`.
 fw_status fw_queue_read_blocks(fw_handle queue,

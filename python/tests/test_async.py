@@ -215,19 +215,24 @@ def test_tasks_share_a_queue_in_order_and_one_that_waits_holds_up_nothing(stoppa
         await q.write_async(b"\2", remote, offset=1)
         q.write(b"\3", remote, offset=2)
         q.send_notice(b"from the loop's thread")
-        await q.notify_async(remote, 0)
-        assert peer.transport == "verbs" or not any(task.done() for task in waits)
+        [notified] = await started(q.notify_async(remote, 0))
+        if peer.transport == "verbs":
+            # The notice goes by a socket that nobody reads, and the notification may not pass it.
+            assert (await asyncio.wait([notified], timeout=0.2))[1]
+        else:
+            await notified
+            assert not any(task.done() for task in waits)
         process.send_signal(signal.SIGCONT)
-        await asyncio.gather(*waits)
+        await asyncio.gather(notified, *waits)
 
     asyncio.run(main())
     assert process.stdout.readline() == "1 6\n" and out[0] == 1
 
 
-def test_posts_that_wait_for_room_are_accepted_in_the_order_in_which_they_started(link, transport):
+def test_posts_that_wait_for_room_are_accepted_in_the_order_in_which_they_started(link):
     owner, peer = link
     tx, rx = peer.connect_tx(1, 512, "i4"), owner.accept().connect_rx(1, 512, "i4")
-    count = 30 if transport == "verbs" else 300
+    count = 300
 
     async def main():
         # A short message would fit where the long one before it does not.
