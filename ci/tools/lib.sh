@@ -70,6 +70,18 @@ some_tests_pass() {
   return "$status"
 }
 
+# side_by_side FUNCTION FUNCTION: runs both to their ends, and fails if either does.
+side_by_side() {
+  local first second status=0
+  "$1" &
+  first=$!
+  "$2" &
+  second=$!
+  wait "$first" || status=1
+  wait "$second" || status=1
+  return "$status"
+}
+
 # run_checks DIRECTORY [WORD...]: runs its executables in name order, or those whose names hold one of the words.
 run_checks() {
   local directory=$1 check word began verdict passed=0 failed=0 summary=''
