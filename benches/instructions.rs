@@ -38,7 +38,7 @@ const CASES: [(&str, Case, f64); 7] = [
     (
         "batch from slices",
         |bench| batched(bench, |queue, _, target, i| queue.write(&[i as u64], target.slice(i..i + 1))),
-        77.0,
+        75.0,
     ),
     (
         "batch from a segment",
