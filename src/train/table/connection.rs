@@ -158,6 +158,14 @@ impl Queues {
         Self { peer, idle: Mutex::default() }
     }
 
+    /// Holds up every call of [`with`](Self::with) until the result is dropped. Each must then open a new queue.
+    #[cfg(test)]
+    pub fn hold(&self) -> impl Sized {
+        let mut idle = lock(&self.idle);
+        idle.clear();
+        idle
+    }
+
     /// A queue is kept for the next call unless `body` fails, which may have failed the queue.
     pub fn with<R>(&self, body: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
         let idle = lock(&self.idle).pop();

@@ -195,7 +195,7 @@ impl Serving {
         }
         self.membership.check()?;
         self.servers.retain(|_, server| server.resume(self.membership.state(), &mut self.answers));
-        moved |= self.post_answers();
+        moved |= self.post_answers()?;
         Ok(if moved { Some(true) } else { self.may_stop().then_some(false) })
     }
 
@@ -289,7 +289,7 @@ impl Serving {
                 guest.shard = shard;
                 connection.forget_replies(client);
                 self.take(shard, Call { asker: Asker { rank, client, serial }, request, body })?;
-                self.post_answers();
+                self.post_answers()?;
             }
         }
         if let Some(Some(connection)) = self.connections.get_mut(&rank) {
@@ -348,14 +348,17 @@ impl Serving {
         })
     }
 
-    fn post_answers(&mut self) -> bool {
+    /// Says whether there were any. Once the job has ended here, an answer may be the error of that ending, which means
+    /// nothing to another rank. So none is posted, and the rank that asked learns that this one has gone.
+    fn post_answers(&mut self) -> Result<bool> {
+        self.membership.check()?;
         let has_any = !self.answers.is_empty();
         for answer in self.answers.drain(..) {
             if let Some(Some(connection)) = self.connections.get_mut(&answer.to.rank) {
                 connection.answer(answer);
             }
         }
-        has_any
+        Ok(has_any)
     }
 
     /// One of a rank's tables has ended. If the rank `is_lost`, so have its shards.

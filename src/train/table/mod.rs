@@ -36,6 +36,8 @@ mod shard;
 mod shared;
 mod solver;
 mod strand;
+#[cfg(test)]
+mod tests;
 mod typed;
 mod value;
 mod window;
