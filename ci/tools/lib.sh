@@ -92,6 +92,8 @@ run_checks() {
   done
   # A build from cold gains nothing from the incremental cache, and is slower for writing it.
   export CARGO_INCREMENTAL=${CARGO_INCREMENTAL:-0}
+  # A panic names its line without debug information. Set this to 1 for the lines of its backtrace too.
+  export CARGO_PROFILE_DEV_DEBUG=${CARGO_PROFILE_DEV_DEBUG:-0}
   for check in "$directory"/*; do
     for word in "${@:-}"; do
       [[ ${check##*/} == *"$word"* ]] || continue

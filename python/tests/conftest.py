@@ -95,12 +95,16 @@ def command():
 
 @pytest.fixture
 def spawn():
-    """`spawn(code, *arguments, **variables)` starts Python with `fw`, `np`, `os` and `sys` imported, and text pipes."""
+    """`spawn(code, *arguments, **variables)` starts Python with text pipes.
+
+    The code is a script's path, or text that has `fw`, `np`, `os` and `sys` imported.
+    """
     started = []
 
     def start(code, *arguments, launcher=(), **variables):
-        code = "import os, sys, numpy as np, farwrite as fw\n" + textwrap.dedent(code)
-        line = [*launcher, sys.executable, "-u", "-c", code, *map(str, arguments)]
+        imports = "import os, sys, numpy as np, farwrite as fw\n"
+        program = [code] if isinstance(code, Path) else ["-c", imports + textwrap.dedent(code)]
+        line = [*launcher, sys.executable, "-u", *program, *map(str, arguments)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         started.append(subprocess.Popen(line, env={**os.environ, **variables}, text=True, **pipes))
         return started[-1]

@@ -53,9 +53,7 @@ ENDINGS = """main-return main-close main-leave fork-return fork-drop fork-exit f
 def test_every_orderly_end_delivers_what_was_posted(new_node, spawn, transport, tmp_path, caplog, ending):
     node, script = new_node(), tmp_path / "worker.py"
     script.write_text(textwrap.dedent(WORKER))
-    process = spawn(
-        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])", script, *ending.split("-"), transport, node.address
-    )
+    process = spawn(script, *ending.split("-"), transport, node.address)
     rx = node.accept().connect_rx(1, 100, "uint8")
     job = fw.Job.from_addresses(node, 0, [node.address, rx.read_remote().tobytes().decode()])
     table = job.array_table("sum", 1 << 14, servers=[0])
