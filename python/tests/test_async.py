@@ -146,10 +146,13 @@ def test_cancelling_at_random_loses_and_repeats_nothing(link, transport, seed):
     remote, messages, notices = peer.segment("x"), [], []
 
     async def persist(call, *arguments, **options):
-        """Tries a call until a try ends before its cancellation. Now and then one is left to finish."""
-        while dice.randrange(16):
+        """Tries a call until a try ends before its cancellation.
+
+        A call's very first try is cancelled at once, and now and then a later one is left to finish.
+        """
+        while call not in cancelled or dice.randrange(16):
             task = asyncio.create_task(call(*arguments, **options))
-            for _ in range(dice.randrange(6)):
+            for _ in range(dice.randrange(6) if call in cancelled else 0):
                 await asyncio.sleep(dice.choice([0, 0, 0, 0, 0.001]))
             task.cancel()
             await asyncio.wait([task])
@@ -180,7 +183,8 @@ def test_cancelling_at_random_loses_and_repeats_nothing(link, transport, seed):
 
     asyncio.run(main())
     assert messages == notices == list(range(count)) and far.count(0) == count
-    assert rx.try_read_remote() is None and owner.try_read_notice() is None and len(cancelled) > count // 2
+    assert rx.try_read_remote() is None and owner.try_read_notice() is None and len(set(cancelled)) == 6
+    assert len(cancelled) > count // 2
 
 
 def test_a_reader_that_is_woken_and_then_cancelled_strands_no_other(link):
