@@ -75,6 +75,21 @@ impl<'a> Span<'a> {
         self.part(start, self.len.wrapping_sub(start))
     }
 
+    /// Hints that the `len` bytes from `start` are about to be copied. Past the first few lines the CPU follows a copy
+    /// by itself.
+    #[inline]
+    pub(crate) fn prefetch(self, start: usize, len: usize) {
+        const LINE: usize = 64;
+        for offset in (0..len.min(8 * LINE)).step_by(LINE) {
+            let _line = self.ptr.wrapping_add(start).wrapping_add(offset);
+            // SAFETY: a prefetch never faults and changes nothing, and every x86-64 CPU has it.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+            }
+        }
+    }
+
     #[inline]
     pub(crate) fn append_to(self, buffer: &mut Vec<u8>) {
         buffer.reserve(self.len);

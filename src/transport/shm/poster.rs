@@ -9,6 +9,8 @@ use crate::transport::{
     Target,
 };
 
+const RUNS_AHEAD: usize = 2;
+
 /// A path over shared memory. It has no far end and nothing in flight: the mappings are the targets' own.
 pub(crate) struct Poster {
     /// The peer's.
@@ -23,17 +25,26 @@ impl Poster {
 
     fn copy_runs(&mut self, action: Action<'_>, target: &Target, offset: usize, runs: &[Run]) -> Option<Posted> {
         let mapping = target.mapping.as_ref()?;
+        // Scattered blocks miss the cache, so both ends of one are fetched while earlier ones are copied.
+        let prefetch_after = |index: usize| {
+            if let Some(run) = runs.get(index + RUNS_AHEAD) {
+                action.local().prefetch(run.near, run.len);
+                mapping.span().prefetch(offset + run.far, run.len);
+            }
+        };
         let mut notify = None;
         match action {
             Action::Write { from, notify: counter } => {
                 let into = mapping.span_mut()?;
-                for run in runs {
+                for (index, run) in runs.iter().enumerate() {
+                    prefetch_after(index);
                     into.get(offset + run.far, run.len)?.copy_from(from.part(run.near, run.len));
                 }
                 notify = counter;
             }
             Action::Read { into } => {
-                for run in runs {
+                for (index, run) in runs.iter().enumerate() {
+                    prefetch_after(index);
                     into.part(run.near, run.len).copy_from(mapping.span().get(offset + run.far, run.len)?);
                 }
             }
