@@ -31,7 +31,8 @@ pub mod train;
 mod transport;
 
 pub use collective::{Buffer, BufferMut, CompressedReceiver, CompressedSender, Group, Reduce, Reducible, Threshold};
-pub use config::{Config, Transport};
+pub use config::{Config, Rails, Transport};
+pub use control::Rail;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use job::{Job, Launcher};
@@ -49,7 +50,8 @@ pub use sys::{Deadline, interruptible, within};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::memory::Kernel;
-    pub use crate::transport::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
+    pub use crate::sys::locked_memory_limit;
+    pub use crate::transport::{DeviceSurvey, PortChoice, PortSurvey, RailSurvey, Unusable, survey_devices};
 }
 
 #[cfg(doctest)]

@@ -22,7 +22,7 @@ from ._job import Job
 from ._native import declare_plain as _declare_plain
 from ._native import library_path
 from ._node import Node, Notice
-from ._peer import Peer, Stats
+from ._peer import Peer, Rail, Stats
 from ._pool import Pool, Release
 from ._queue import Queue
 from ._segment import RemoteSegment, Segment, Slice
@@ -48,6 +48,7 @@ __all__ = [
     "Pool",
     "ProtocolError",
     "Queue",
+    "Rail",
     "Receiver",
     "Release",
     "Released",

@@ -38,6 +38,7 @@ _get_state = declare("fw_peer_get_state")
 _id = declare("fw_peer_id")
 _abort = declare("fw_peer_abort")
 _describe = declare("fw_peer_describe")
+_rails = declare("fw_peer_rails")
 _segment = declare("fw_peer_segment")
 _segment_async = declare("fw_peer_segment_async")
 _find = declare("fw_peer_find")
@@ -67,6 +68,20 @@ def _notification(notify: tuple[str, int] | None) -> tuple[bytes | None, int]:
     if not isinstance(notify, tuple | list) or len(notify) != 2:
         raise InvalidArgument(f"notify must be (name, counter), not {notify!r}")
     return text(notify[0], "the name to notify"), whole(notify[1], "the counter to notify", 32)
+
+
+@dataclass(frozen=True)
+class Rail:
+    """A pair of RDMA ports, or over TCP of interfaces, that leads to a peer."""
+
+    local: str
+    """The port at this end, as in "mlx5_0:1". Over TCP it is an IP address."""
+    remote: str
+    """The same at the peer's end."""
+    up: bool
+    """Whether it works, as far as this node knows."""
+    bytes: int
+    """The payload of this node's operations that it has carried. After a flush it includes all that was flushed."""
 
 
 class Peer(Handle):
@@ -112,6 +127,13 @@ class Peer(Handle):
         """What this node has done towards it."""
         state = self._state()
         return Stats(state.operations, state.bytes, state.stalls, state.errors)
+
+    @property
+    def rails(self) -> list[Rail]:
+        """The rails that lead to it as they are now, the preferred one first. Over shm there are none."""
+        facts = take_strings(output(_rails, self._handle))
+        rows = (facts[start : start + 4] for start in range(0, len(facts), 4))
+        return [Rail(local, remote, state == "up", int(carried)) for local, remote, state, carried in rows]
 
     def segment(self, name: str, timeout: float | None = None) -> RemoteSegment:
         """Its segment of this name. Waits until the name is published."""

@@ -13,6 +13,8 @@ pub(super) const SMALL: usize = 32 << 10;
 /// elsewhere each should be worth its system call or work request.
 const SHM_PIECE: usize = 32 << 10;
 const NETWORK_PIECE: usize = 256 << 10;
+/// A neighbour takes 16 pieces of locked memory, and a member of a group of 16 has up to six. The rest is the program's.
+const PIECES_IN_LIMIT: u64 = 256;
 
 /// Who is in a group, and where this member stands.
 pub(super) struct Roster {
@@ -72,7 +74,11 @@ impl Neighbour {
     /// Also returns the size of piece that suits the transport to that neighbour.
     fn open(job: &Job, member: usize, rank: usize, part: &Part) -> Result<(Self, usize)> {
         let peer = part.peer(&job.peer(rank)?)?;
-        let piece = if peer.transport() == Transport::Shm { SHM_PIECE } else { NETWORK_PIECE };
+        let piece = match (peer.transport(), peer.locked_limit()) {
+            (Transport::Shm, _) => SHM_PIECE,
+            (_, Some(limit)) => 1 << (limit / PIECES_IN_LIMIT).clamp(SMALL as u64, NETWORK_PIECE as u64).ilog2(),
+            (_, None) => NETWORK_PIECE,
+        };
         // A channel's ring holds four times its capacity, which makes eight pieces. Four are a window, one is being
         // passed on, two have been read and their credit is not due yet, and one is lost where the ring wraps round.
         let tx = peer.connect_tx(tags::COLLECTIVES, 2 * piece)?;

@@ -3,13 +3,19 @@
 mod filter;
 mod nccl;
 mod numbers;
+mod rails;
+mod seat;
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Mutex;
 use std::time::Duration;
 
 pub(crate) use filter::Filter;
 pub(crate) use numbers::number;
+pub(crate) use rails::MAX_RAILS;
+pub use rails::Rails;
+pub(crate) use seat::Seat;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
 
@@ -80,7 +86,7 @@ pub struct Config {
     pub rank: Option<usize>,
     /// `FARWRITE_SIZE`: the number of ranks. Default: the launcher's.
     pub size: Option<usize>,
-    /// `FARWRITE_LOCAL_RANK`: the rank within this host, which picks among devices. Default: the launcher's, else 0.
+    /// `FARWRITE_LOCAL_RANK`: the rank within this host, which picks among ports. Default: the launcher's.
     pub local_rank: Option<usize>,
     /// `FARWRITE_RENDEZVOUS`: where ranks meet, as `host:port`, `file:PATH` or `etcd://host:port/prefix`.
     pub rendezvous: Option<String>,
@@ -100,13 +106,15 @@ pub struct Config {
     /// `FARWRITE_DEVICE`, else `NCCL_IB_HCA`: the RDMA devices to use, as in `mlx5_0:1,mlx5_1`. Ours names whole
     /// devices, and NCCL's prefixes. A leading `^` excludes them.
     pub device: Option<String>,
+    /// `FARWRITE_RAILS`: how many ports or interfaces carry the traffic to each peer. Default: auto.
+    pub rails: Option<Rails>,
     /// `FARWRITE_GID_INDEX`, else on RoCE ports `NCCL_IB_GID_INDEX`. Default: chosen by type and address.
     pub gid_index: Option<u8>,
     /// `FARWRITE_TRAFFIC_CLASS`, else `NCCL_IB_TC`. Default: 0.
     pub traffic_class: Option<u8>,
     /// `FARWRITE_SERVICE_LEVEL`, else `NCCL_IB_SL`: 0 to 15. Default: 0.
     pub service_level: Option<u8>,
-    /// `FARWRITE_PKEY`: the partition key's value, not its index. Default: the first with full membership.
+    /// `FARWRITE_PKEY`: the partition key's value, not its index. Default: the first that both ends have.
     pub pkey: Option<u16>,
     /// `FARWRITE_LOG`: `off`, `error`, `warn`, `info`, `debug` or `trace`. If set, and the program has no `tracing`
     /// subscriber, events from this level up go to standard error.
@@ -133,6 +141,7 @@ impl fmt::Debug for Config {
             .field("liveness", &self.liveness)
             .field("interface", &self.interface)
             .field("device", &self.device)
+            .field("rails", &self.rails)
             .finish_non_exhaustive()
     }
 }
@@ -144,6 +153,10 @@ impl Config {
     /// These settings, with each unset field filled from its variable. Nodes and jobs call this themselves.
     pub fn with_env(&self) -> Result<Self> {
         self.with_variables(&variable)
+    }
+
+    pub(crate) fn seat(&self) -> Option<Seat> {
+        Seat::find(self, &Variables(&variable))
     }
 
     pub(crate) fn with_variables(&self, lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
@@ -164,6 +177,7 @@ impl Config {
         env.fill(&mut config.interface, "FARWRITE_INTERFACE", text)?;
         env.fill(&mut config.advertise, "FARWRITE_ADVERTISE", text)?;
         env.fill(&mut config.device, "FARWRITE_DEVICE", |value| Filter::devices(value).and(text(value)))?;
+        env.fill(&mut config.rails, "FARWRITE_RAILS", |value| value.parse().map_err(|_| rails::CHOICES.into()))?;
         env.fill(&mut config.gid_index, "FARWRITE_GID_INDEX", |value| number(value, 255))?;
         env.fill(&mut config.traffic_class, "FARWRITE_TRAFFIC_CLASS", |value| number(value, 255))?;
         env.fill(&mut config.service_level, "FARWRITE_SERVICE_LEVEL", |value| number(value, 15))?;
@@ -217,13 +231,16 @@ fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 /// A node's settings once the variables are read, the values checked and the defaults filled in.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub(crate) struct Settings {
     pub config: Config,
     pub transport: Transport,
     pub timeout: Duration,
     pub liveness: Duration,
     pub interfaces: Filter,
+    pub rails: Rails,
+    /// A job may learn it from its ranks' addresses, after its node has started.
+    pub seat: Mutex<Option<Seat>>,
     pub channel_budget: usize,
     pub backlog: usize,
 }
@@ -240,6 +257,10 @@ impl Settings {
         if let Some(depth) = config.queue_depth.filter(|depth| !(4..=8192).contains(depth)) {
             return Err(bad_setting("queue_depth", depth, "expected a whole number from 4 to 8192"));
         }
+        let rails = config.rails.unwrap_or(Rails::Auto);
+        if !rails.is_valid() {
+            return Err(bad_setting("FARWRITE_RAILS", rails, rails::CHOICES));
+        }
         let liveness = config.liveness.unwrap_or(Duration::from_secs(30));
         if liveness < Duration::from_millis(100) {
             return Err(bad_setting("FARWRITE_LIVENESS", liveness.as_secs_f64(), "expected at least 0.1 seconds"));
@@ -255,6 +276,8 @@ impl Settings {
             timeout: config.timeout.unwrap_or(Config::DEFAULT_TIMEOUT),
             liveness,
             interfaces: Filter::nccl(config.interface.as_deref().unwrap_or_default()),
+            rails,
+            seat: Mutex::new(config.seat()),
             channel_budget: config.channel_budget.unwrap_or(4 << 30),
             backlog: config.backlog.unwrap_or(config.size.unwrap_or(0).max(64)),
             config,
@@ -316,6 +339,7 @@ mod tests {
             ("FARWRITE_TIMEOUT", "nan"),
             ("FARWRITE_LIVENESS", "0"),
             ("FARWRITE_DEVICE", "mlx5_0:one"),
+            ("FARWRITE_RAILS", "33"),
             ("FARWRITE_PKEY", "0x10000"),
             ("FARWRITE_SERVICE_LEVEL", "16"),
         ] {

@@ -1,6 +1,7 @@
 //! Resolving addresses, and choosing those that a node gives to others.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, mpsc};
 
 use crate::address::{Address, Endpoint, MAX_ENDPOINTS};
@@ -8,6 +9,7 @@ use crate::config::{Filter, Settings, bad_setting};
 use crate::error::{Error, Result};
 use crate::reactor::{Reactor, Wait};
 use crate::registry::NodeEvent;
+use crate::sys::network::Interface;
 use crate::sys::{Deadline, thread};
 
 /// The resolver takes no deadline, so a name is looked up on a thread that may be left behind.
@@ -39,8 +41,8 @@ pub(super) fn from_here(bound: SocketAddr) -> SocketAddr {
     if bound.ip().is_unspecified() { SocketAddr::new(Ipv4Addr::LOCALHOST.into(), bound.port()) } else { bound }
 }
 
-/// The address that a node listening on `bound` gives to others.
-pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<String> {
+/// The address that a node listening on `bound` gives to others, and the interfaces in it if it listens on several.
+pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<(String, Vec<Interface>)> {
     if let Some(text) = &settings.config.advertise {
         let parsed = Address::with_default_port(text, Some(bound.port()));
         let mut address = parsed.map_err(|reason| bad_setting("FARWRITE_ADVERTISE", text, reason))?;
@@ -49,25 +51,29 @@ pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<Strin
                 endpoint.port = bound.port();
             }
         }
-        return Ok(address.to_string());
+        return Ok((address.to_string(), Vec::new()));
     }
     if !bound.ip().is_unspecified() {
-        return Ok(bound.to_string());
+        return Ok((bound.to_string(), Vec::new()));
     }
-    let mut all =
-        if_addrs::get_if_addrs().map_err(|cause| Error::os("list the network interfaces", "getifaddrs", cause))?;
-    all.retain(|interface| interface.ip().is_ipv4() || bound.is_ipv6() && !interface.is_link_local());
-    all.sort_by_key(|interface| (!interface.is_oper_up(), interface.ip().is_ipv6()));
+    let mut all = Interface::all().map_err(|cause| Error::os("list the network interfaces", "getifaddrs", cause))?;
+    all.retain(|interface| match interface.ip {
+        IpAddr::V4(_) => true,
+        IpAddr::V6(ip) => bound.is_ipv6() && !ip.is_unicast_link_local(),
+    });
+    // A dialler prefers the earlier ones.
+    all.sort_by_cached_key(|interface| (!interface.is_up, Reverse(interface.speed()), interface.ip.is_ipv6()));
     let offer = |filter: &Filter| {
-        let chosen = all.iter().filter(|interface| filter.admits(&interface.name, None));
-        let (loopback, others): (Vec<_>, _) = chosen.map(if_addrs::Interface::ip).partition(|ip| ip.is_loopback());
+        let chosen = all.iter().filter(|interface| filter.admits(&interface.name, None)).cloned();
+        let (loopback, others): (Vec<_>, _) = chosen.partition(|interface| interface.ip.is_loopback());
         // To another host a loopback address means that host, so one is offered only when there is nothing else.
-        let ips = if others.is_empty() { loopback } else { others };
-        let endpoints = ips.into_iter().map(|ip| SocketAddr::new(ip, bound.port()).to_string());
-        Some(endpoints.take(MAX_ENDPOINTS).collect::<Vec<_>>().join(",")).filter(|list| !list.is_empty())
+        let mut offered = if others.is_empty() { loopback } else { others };
+        offered.truncate(MAX_ENDPOINTS);
+        let endpoints: Vec<_> = offered.iter().map(|it| SocketAddr::new(it.ip, bound.port()).to_string()).collect();
+        (!offered.is_empty()).then(|| (endpoints.join(","), offered))
     };
-    if let Some(list) = offer(&settings.interfaces) {
-        return Ok(list);
+    if let Some(offered) = offer(&settings.interfaces) {
+        return Ok(offered);
     }
     if let Some(filter) = &settings.config.interface {
         let names: std::collections::BTreeSet<_> = all.iter().map(|interface| interface.name.as_str()).collect();
@@ -77,5 +83,5 @@ pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<Strin
         }
         tracing::warn!("ignoring NCCL_SOCKET_IFNAME={filter:?}: {reason}");
     }
-    Ok(offer(&Filter::default()).unwrap_or_else(|| from_here(bound).to_string()))
+    Ok(offer(&Filter::default()).unwrap_or_else(|| (from_here(bound).to_string(), Vec::new())))
 }

@@ -150,7 +150,7 @@ impl Connector<'_> {
             None => Some(address.endpoints.len() == 1 || challenge.fingerprint == advertised),
         };
         let candidates: Vec<_> = places.iter().map(|&place| place.into()).collect();
-        let remote = dialler.race(&candidates, judge, None).await?;
+        let remote = dialler.race(&candidates, judge).await?;
         let id = remote.challenge.node;
         let dialled = Some(places[remote.index]);
         self.node = Some(id);
@@ -180,7 +180,7 @@ impl Connector<'_> {
             return Ok(None);
         };
         let is_own = |challenge: &Challenge| challenge.node == id && challenge.fingerprint == handshake::LOCAL;
-        match self.dialler.race(&[name], |challenge| is_own(challenge).then_some(true), None).await {
+        match self.dialler.race(&[name], |challenge| is_own(challenge).then_some(true)).await {
             Ok(local) => Ok(Some((self.dialler.authenticate(&local.socket, &local.challenge).await?, local.socket))),
             Err(Miss::Absent(_)) => Ok(None),
             Err(miss) => Err(miss),

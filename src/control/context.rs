@@ -1,8 +1,8 @@
 //! What all the parts of one node share.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::message::{Identity, Role};
@@ -11,6 +11,8 @@ use crate::config::Settings;
 use crate::error::Result;
 use crate::reactor::{Reactor, Wait};
 use crate::registry::{Event, NodeEvent, Registry};
+use crate::sys::lock;
+use crate::sys::network::Interface;
 use crate::transport::Transports;
 
 /// A node's settings and services, without its peers.
@@ -30,6 +32,11 @@ pub(crate) struct Context {
     /// Some peer waits for a name.
     pub(super) is_watched: AtomicBool,
     pub(super) has_warned_of_fallback: AtomicBool,
+    /// A session has been given its rails, and may need a shorter tick.
+    pub(super) has_new_rails: AtomicBool,
+    /// Some session has a link that can go down. From then on the progress thread keeps `interfaces` up to date.
+    pub(super) has_links: AtomicBool,
+    pub(super) interfaces: Mutex<Option<Vec<Interface>>>,
 }
 
 impl Context {
@@ -51,6 +58,14 @@ impl Context {
     /// Fails unless the node takes new work.
     pub fn check_running(&self) -> Result<()> {
         self.reactor.check_running()
+    }
+
+    /// False if this address of ours is known to be gone, or its interface to be down.
+    pub(super) fn is_address_up(&self, ip: IpAddr) -> bool {
+        let is_up = |all: &Vec<Interface>| all.iter().any(|interface| interface.ip == ip && interface.is_up);
+        // Loopback takes addresses that are not listed, and IPv6's link-local ones are never listed.
+        let is_unlisted = ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        is_unlisted || lock(&self.interfaces).as_ref().is_none_or(is_up)
     }
 
     /// How long leaving waits for something that makes no progress.

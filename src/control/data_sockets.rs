@@ -1,15 +1,13 @@
 //! The sockets that streams run on. The side that dialled a peer dials these too, since it may not be reachable itself.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Session;
-use super::dialler::{Answered, Dialler, Miss};
-use super::handshake::{self, Challenge};
-use super::message::{DataSocket, Message, Request};
+use super::dialler::{Dialler, Miss};
+use super::message::{Attachment, DataSocket, Request};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
 use crate::sys::task::block_on;
@@ -18,6 +16,7 @@ use crate::sys::{Socket, lock, within};
 /// As many as a peer may have queues, since tasks may open them all at once.
 const MAX_PARKED: usize = 4096;
 const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
+const RAIL_ATTEMPT: Duration = Duration::from_millis(700);
 
 /// Makes one session's data connections, and holds the ends that no path has claimed yet.
 pub(super) struct DataSockets {
@@ -44,8 +43,8 @@ impl DataSockets {
         Self { session: session.clone(), parked: Mutex::new(Some(VecDeque::new())) }
     }
 
-    /// It ends with room for the call that names this connection to the peer.
-    pub async fn connect(&self) -> Result<NewSocket> {
+    /// It ends with room for the call that names this connection to the peer. Only a rail names its `link`.
+    pub async fn connect(&self, link: Option<usize>) -> Result<NewSocket> {
         let session = &self.session;
         if session.is_local {
             session.room_for_call().await?;
@@ -55,9 +54,9 @@ impl DataSockets {
         }
         let id = session.next_id();
         let near = if session.dialled.is_some() {
-            self.dial(id).await?
+            self.dial(id, link).await?
         } else {
-            session.call(|| "a data connection".into(), Request::DialBack { socket: id }).await?;
+            session.call(|| "a data connection".into(), Request::DialBack { socket: id, link }).await?;
             // The peer is not to blame if this task has been left unpolled.
             let stale = || format!("a new data connection from {} closed before it was taken up", session.name());
             self.unpark(id).ok_or_else(|| session.check().err().unwrap_or_else(|| Error::Unavailable(stale())))?
@@ -78,20 +77,27 @@ impl DataSockets {
     }
 
     /// Dials for a peer that cannot.
-    pub fn dial_back(&self, id: u64) -> Result<()> {
-        let socket = within(DIAL_BACK_LIMIT, || block_on(self.dial(id)))?;
+    pub fn dial_back(&self, id: u64, link: Option<usize>) -> Result<()> {
+        let socket = within(DIAL_BACK_LIMIT, || block_on(self.dial(id, link)))?;
         self.park(id, socket);
         Ok(())
     }
 
     /// A connection whose far end the peer has parked under `id`.
-    async fn dial(&self, id: u64) -> Result<Socket> {
+    async fn dial(&self, id: u64, link: Option<usize>) -> Result<Socket> {
+        match link {
+            Some(link) => self.dial_rail(id, link).await,
+            None => self.dial_until_answered(id).await,
+        }
+    }
+
+    /// It takes the link of the control connection, which may move meanwhile.
+    async fn dial_until_answered(&self, id: u64) -> Result<Socket> {
         let session = &*self.session;
-        let place = session.dialled.ok_or_else(|| Error::Protocol("this side did not dial".into()))?;
-        let mut dialler = Dialler::new(&session.context, session.name());
+        let mut dialler = Dialler::for_session(session, Duration::MAX);
         loop {
-            dialler.started = Instant::now();
-            let problem = match self.attempt(&dialler, place, id).await {
+            let link = session.with_socket(|socket| socket.link()).unwrap_or(0);
+            let problem = match dialler.attach(session, link, Attachment::Data(id)).await {
                 Ok(socket) => return Ok(socket),
                 Err(Miss::Fatal(error)) => return Err(error),
                 Err(Miss::Absent(problem) | Miss::Retry(problem)) => problem,
@@ -103,20 +109,24 @@ impl DataSockets {
         }
     }
 
-    async fn attempt(&self, dialler: &Dialler<'_>, place: SocketAddr, id: u64) -> Result<Socket, Miss> {
+    /// Gives up soon, since another rail may work. But a stopped peer answers on none, so it must be heard from first.
+    async fn dial_rail(&self, id: u64, link: usize) -> Result<Socket> {
         let session = &*self.session;
-        let is_peer = |challenge: &Challenge| (challenge.node == session.identity.id).then_some(true);
-        let Answered { socket, challenge, .. } = dialler.race(&[place.into()], is_peer, Some(session)).await?;
-        let binding = handshake::binding(&session.key, &dialler.authenticate(&socket, &challenge).await?);
-        let attach = Message::Attach { node: session.context.identity.id, socket: id, binding };
-        match dialler.introduce(&socket, &attach).await? {
-            Message::Attached => Ok(socket),
-            _ => Err(Miss::Retry("it did not take the connection".into())),
+        let mut dialler = Dialler::for_session(session, RAIL_ATTEMPT);
+        if let Ok(socket) = dialler.attach(session, link, Attachment::Data(id)).await {
+            return Ok(socket);
         }
+        session.echo().await?;
+        dialler.attach(session, link, Attachment::Data(id)).await.map_err(|miss| match miss {
+            Miss::Fatal(error) => error,
+            Miss::Absent(problem) | Miss::Retry(problem) => Error::Unavailable(format!("cannot connect: {problem}")),
+        })
     }
 
     pub fn park(&self, id: u64, socket: Socket) {
         if let Some(parked) = &mut *lock(&self.parked) {
+            // An attempt that its dialler gave up may have left one.
+            parked.retain(|parked| parked.id != id);
             if parked.len() == MAX_PARKED {
                 parked.pop_front();
             }

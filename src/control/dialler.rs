@@ -1,6 +1,7 @@
 //! The dialler's side of a handshake, for control and data connections alike. Its caller drives it.
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockAddr;
 
 use super::handshake::{self, CHALLENGE, Challenge, MAX_INTRODUCTION, Refusal};
-use super::message::{self, Key, Message};
+use super::message::{self, Attachment, Key, Message};
 use super::{Context, Session};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
@@ -17,6 +18,8 @@ use crate::sys::{Deadline, Socket, random};
 
 /// An address that says nothing for this long is dialled afresh.
 const ATTEMPT: Duration = Duration::from_secs(10);
+/// Once an address has answered, one that is listed before it gets this long to.
+const PREFERENCE: Duration = Duration::from_millis(100);
 
 /// Why an attempt failed.
 pub(super) enum Miss {
@@ -25,6 +28,15 @@ pub(super) enum Miss {
     /// Another attempt may do better.
     Retry(String),
     Fatal(Error),
+}
+
+impl std::fmt::Display for Miss {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Absent(problem) | Self::Retry(problem) => f.write_str(problem),
+            Self::Fatal(error) => error.fmt(f),
+        }
+    }
 }
 
 impl From<Error> for Miss {
@@ -41,6 +53,12 @@ pub(super) struct Dialler<'a> {
     pub text: String,
     /// When the current attempt began.
     pub started: Instant,
+    /// How long an attempt may go unanswered.
+    patience: Duration,
+    /// The address to dial from, unless the kernel chooses.
+    source: Option<IpAddr>,
+    /// The session that the connection is for. The attempts end when that does.
+    session: Option<&'a Session>,
 }
 
 /// A connection that has given its challenge.
@@ -53,26 +71,52 @@ pub(super) struct Answered {
 
 impl<'a> Dialler<'a> {
     pub fn new(context: &'a Context, text: String) -> Self {
-        Self { context, deadline: Deadline::after(context.settings.timeout), text, started: Instant::now() }
+        let (deadline, patience) = (Deadline::after(context.settings.timeout), ATTEMPT.min(context.settings.liveness));
+        Self { context, deadline, text, started: Instant::now(), patience, source: None, session: None }
     }
 
-    /// Dials all `places` at once. `judge` says of each challenge that it is the one (`true`), that it will do if no
-    /// better comes (`false`), or that it is from another node. The race ends early if `session` does.
+    /// For a further connection of `session`, whose link must answer within `patience`.
+    pub fn for_session(session: &'a Session, patience: Duration) -> Self {
+        let dialler = Self::new(&session.context, session.name());
+        Self { patience: patience.min(dialler.patience), session: Some(session), ..dialler }
+    }
+
+    /// One attempt at a connection on a link of `session`, which the peer takes for `purpose`.
+    pub async fn attach(&mut self, session: &Session, link: usize, purpose: Attachment) -> Result<Socket, Miss> {
+        let links = session.links();
+        let (Some(dialled), Some(&link)) = (session.dialled, links.get(link)) else {
+            return Err(Error::Protocol("this side cannot dial that link".into()).into());
+        };
+        self.source = (link != links[0]).then_some(link.near);
+        let place = if link == links[0] { dialled } else { SocketAddr::new(link.far, dialled.port()) };
+        self.started = Instant::now();
+        let is_peer = |challenge: &Challenge| (challenge.node == session.identity.id).then_some(true);
+        let Answered { socket, challenge, .. } = self.race(&[place.into()], is_peer).await?;
+        self.started = Instant::now();
+        let binding = handshake::binding(&session.key, &self.authenticate(&socket, &challenge).await?);
+        match self.introduce(&socket, &Message::Attach { node: self.context.identity.id, purpose, binding }).await? {
+            Message::Attached => Ok(socket),
+            _ => Err(Miss::Retry("it did not take the connection".into())),
+        }
+    }
+
+    /// Dials all `places` at once, and prefers the earlier ones. `judge` says of each challenge that it is the one
+    /// (`true`), that it will do if no better comes (`false`), or that it is from another node.
     pub async fn race(
         &self,
         places: &[SockAddr],
         judge: impl Fn(&Challenge) -> Option<bool>,
-        session: Option<&Session>,
     ) -> Result<Answered, Miss> {
         let mut racing = Vec::new();
         let mut miss = Miss::Absent("it has no address".into());
         let mut second_best = None;
+        let mut best: Option<(Answered, Instant)> = None;
         let mut note = |new: Miss| match (&miss, &new) {
             (Miss::Fatal(_), _) | (Miss::Retry(_), Miss::Absent(_)) => {}
             _ => miss = new,
         };
         for (index, place) in places.iter().enumerate() {
-            match Socket::new(place.domain()).and_then(|socket| start_connecting(socket, place)) {
+            match Socket::new(place.domain()).and_then(|socket| start_connecting(socket, self.source, place)) {
                 Ok(socket) => racing.push((index, socket, [0; CHALLENGE], 0)),
                 Err(cause) => note(self.failed(cause)),
             }
@@ -83,7 +127,7 @@ impl<'a> Dialler<'a> {
                 note(late);
                 break;
             }
-            session.map_or(Ok(()), Session::check)?;
+            self.session.map_or(Ok(()), Session::check_serving)?;
             for (index, socket, mut bytes, filled) in std::mem::take(&mut racing) {
                 let read = socket.receive_span(SpanMut::new(&mut bytes[filled..])).map_err(|cause| self.failed(cause));
                 let checked = read.and_then(|count| {
@@ -92,7 +136,11 @@ impl<'a> Dialler<'a> {
                 });
                 match checked.map(|filled| (filled, Challenge::decode(&bytes))) {
                     Ok((CHALLENGE, Ok(challenge))) => match judge(&challenge) {
-                        Some(true) => return Ok(Answered { socket, challenge, index }),
+                        Some(true) if best.as_ref().is_some_and(|(best, _)| best.index < index) => {}
+                        Some(true) => {
+                            let since = best.map_or_else(Instant::now, |(_, since)| since);
+                            best = Some((Answered { socket, challenge, index }, since));
+                        }
                         Some(false) => second_best = second_best.or(Some(Answered { socket, challenge, index })),
                         None => note(Miss::Absent("another node listens there now".into())),
                     },
@@ -100,11 +148,16 @@ impl<'a> Dialler<'a> {
                     Err(failure) => note(failure),
                 }
             }
-            if second_best.is_some() && self.started.elapsed() > Duration::from_secs(1) {
+            if let Some((best, since)) = &best {
+                racing.retain(|(index, ..)| *index < best.index && since.elapsed() < PREFERENCE);
+            } else if second_best.is_some() && self.started.elapsed() > Duration::from_secs(1) {
                 break;
             }
         }
-        second_best.ok_or(miss)
+        match miss {
+            Miss::Fatal(Error::Interrupted) => Err(miss),
+            _ => best.map(|(best, _)| best).or(second_best).ok_or(miss),
+        }
     }
 
     pub async fn authenticate(&self, socket: &Socket, challenge: &Challenge) -> Result<Key, Miss> {
@@ -149,10 +202,10 @@ impl<'a> Dialler<'a> {
         if is_ready {
             return Ok(());
         }
-        self.context.check_running()?;
+        self.session.map_or_else(|| self.context.check_running(), Session::check_serving)?;
         match self.deadline.check(String::new) {
             Err(Error::Interrupted) => Err(Error::Interrupted.into()),
-            Ok(()) if self.started.elapsed() < ATTEMPT.min(self.context.settings.liveness) => Ok(()),
+            Ok(()) if self.started.elapsed() < self.patience => Ok(()),
             _ => Err(Miss::Retry("no answer".into())),
         }
     }
@@ -180,9 +233,12 @@ fn is_ready_within(sockets: &[BorrowedFd<'_>], limit: Duration) -> bool {
     rustix::event::poll(&mut sockets, Timespec::try_from(limit).ok().as_ref()).is_ok_and(|ready| ready > 0)
 }
 
-fn start_connecting(socket: Socket, place: &SockAddr) -> io::Result<Socket> {
+fn start_connecting(socket: Socket, source: Option<IpAddr>, place: &SockAddr) -> io::Result<Socket> {
     // Otherwise the port that the kernel picks for this end could not be listened on for a minute after.
     socket.set_reuse_address(!place.is_unix())?;
+    if let Some(source) = source {
+        socket.bind(&SocketAddr::new(source, 0).into())?;
+    }
     match socket.connect(place) {
         Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
         // Dialling a local port that nobody listens on can pick that very port, and connect to itself.

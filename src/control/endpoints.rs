@@ -1,18 +1,19 @@
 //! The far ends of a peer's queues and channels.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::Session;
 use super::exports::describe;
 use super::inbound::{Inbound, Usage};
 use super::mailbox::Mailboxes;
-use super::message::{Closing, Placement, Reply, RingSpec};
+use super::message::{Closing, Message, Placement, Reply, RingSpec};
 use super::session::Answer;
-use crate::config::Transport;
+use super::{Session, rails};
+use crate::config::{MAX_RAILS, Transport};
 use crate::error::{Error, Result};
+use crate::protocol::rails::FarEnds;
 use crate::sys::{Socket, lock};
-use crate::transport::{Acceptance, Endpoint, NoticeSink, Proposal, Purpose};
+use crate::transport::{Acceptance, Endpoint, EndpointSettings, NoticeSink, Opaque, Proposal, Purpose, Tally};
 
 /// How many queues and channels one peer may have open here.
 const MAX_QUEUES: usize = 4096;
@@ -36,12 +37,36 @@ pub(super) struct Endpoints {
 struct Table {
     /// By the number that the peer has given each.
     queues: HashMap<u64, FarEnd>,
+    /// The far ends of those that are striped. They are used only under this table's lock, or by a channel's reader.
+    striped: HashMap<u64, Weak<Mutex<FarEnds>>>,
     closed: bool,
 }
 
+impl Table {
+    fn striped_ends(&self, queue: u64) -> Option<Arc<Mutex<FarEnds>>> {
+        self.striped.get(&queue)?.upgrade()
+    }
+}
+
+/// The far ends of all the paths of a striped queue, which stop when this is dropped.
+struct StripedEnd {
+    session: Arc<Session>,
+    queue: u64,
+    ends: Arc<Mutex<FarEnds>>,
+}
+
+impl Endpoint for StripedEnd {
+    fn send_credit(&mut self, slot: u32, amount: u64) -> bool {
+        if !lock(&self.ends).send_credit(slot, amount) {
+            self.session.send(&Message::Credit { queue: self.queue, amount });
+        }
+        true
+    }
+}
+
 enum FarEnd {
-    /// At most one for each transport.
-    Queue(Vec<(Transport, Box<dyn Endpoint>)>, Arc<dyn QueueInbox>),
+    /// At most one for each transport, or else one for all its rails.
+    Queue(Vec<(Option<Transport>, Box<dyn Endpoint>)>, Arc<dyn QueueInbox>),
     Channel(Arc<Inbound>),
 }
 
@@ -54,7 +79,7 @@ impl Endpoints {
     pub fn open_queue(
         &self,
         queue: u64,
-        proposal: &Proposal,
+        proposal: Option<&Proposal>,
         socket: Option<Socket>,
         notices: Arc<dyn QueueInbox>,
     ) -> Result<Answer> {
@@ -72,8 +97,9 @@ impl Endpoints {
             return Err(closed());
         };
         // A poster asks for a path again only if the last try failed, and then that path has carried nothing.
-        endpoints.retain(|(transport, _)| *transport != proposal.transport);
-        endpoints.extend(endpoint.map(|endpoint| (proposal.transport, endpoint)));
+        let transport = proposal.map(|proposal| proposal.transport);
+        endpoints.retain(|(other, _)| *other != transport);
+        endpoints.extend(endpoint.map(|endpoint| (transport, endpoint)));
         Ok((Reply::Opened { answer, ring: None }, None))
     }
 
@@ -81,7 +107,7 @@ impl Endpoints {
     pub fn open_channel(
         &self,
         queue: u64,
-        proposal: &Proposal,
+        proposal: Option<&Proposal>,
         socket: Option<Socket>,
         spec: RingSpec,
         mailboxes: &Mailboxes,
@@ -105,19 +131,58 @@ impl Endpoints {
         Ok((Reply::Opened { answer, ring: Some(description) }, file))
     }
 
-    fn accept(&self, queue: u64, proposal: &Proposal, socket: Option<Socket>, purpose: Purpose) -> Result<Acceptance> {
-        let table = lock(&self.table);
+    /// With no `proposal` the queue is striped, and gets a far end that stands for those of all its paths.
+    fn accept(
+        &self,
+        queue: u64,
+        proposal: Option<&Proposal>,
+        socket: Option<Socket>,
+        purpose: Purpose,
+    ) -> Result<Acceptance> {
+        let mut table = lock(&self.table);
         if table.queues.len() >= MAX_QUEUES && !table.queues.contains_key(&queue) {
             return Err(Error::Exhausted(format!("a peer may have {MAX_QUEUES} queues and channels open")));
         }
+        let Some(proposal) = proposal else {
+            let striped = StripedEnd { session: self.session.clone(), queue, ends: Arc::default() };
+            table.striped.insert(queue, Arc::downgrade(&striped.ends));
+            return Ok(Acceptance { endpoint: Some(Box::new(striped)), answer: Opaque::default() });
+        };
         drop(table);
-        self.session.context.transports.accept(proposal, socket, purpose, self.session.tick_period())
+        let settings = EndpointSettings { purpose, interval: self.session.tick_period(), tally: None };
+        self.session.context.transports.accept(proposal, socket, settings)
+    }
+
+    /// Makes the far end of a striped queue's path on `rail`, and gives the answer to its offer.
+    pub fn open_path(&self, queue: u64, rail: usize, proposal: &Proposal, socket: Option<Socket>) -> Result<Opaque> {
+        let purpose = match lock(&self.table).queues.get(&queue).filter(|_| rail < 2 * MAX_RAILS) {
+            Some(FarEnd::Queue(_, notices)) => Purpose::Queue(notices.clone()),
+            Some(FarEnd::Channel(_)) => Purpose::Channel,
+            None => return Err(closed()),
+        };
+        let tally = Arc::<Tally>::default();
+        let settings = EndpointSettings { purpose, interval: rails::TICK / 2, tally: Some(tally.clone()) };
+        let Acceptance { endpoint, answer } = self.session.context.transports.accept(proposal, socket, settings)?;
+        let table = lock(&self.table);
+        let (ends, endpoint) = table.striped_ends(queue).zip(endpoint).ok_or_else(closed)?;
+        lock(&ends).add(rail, endpoint, tally);
+        Ok(answer)
+    }
+
+    /// Stops the far end of a path that has failed, and tells the peer what that has applied.
+    pub fn stop_path(&self, queue: u64, rail: usize) {
+        let table = lock(&self.table);
+        // If there is none, the queue or the session is ending, and nobody waits for the answer.
+        if let Some(receipt) = table.striped_ends(queue).and_then(|ends| lock(&ends).stop(rail)) {
+            self.session.send(&Message::PathStopped { queue, rail, receipt });
+        }
     }
 
     /// Lets land what has arrived on a queue or channel, and nothing after it.
     pub fn close(&self, queue: u64, how: Closing, notice_cost: u64, mailboxes: &Mailboxes) {
         // The lock is held throughout, so that nobody takes the session for ended while this is still landing data.
         let mut table = lock(&self.table);
+        table.striped.remove(&queue);
         let ring = match table.queues.remove(&queue) {
             None => return,
             Some(FarEnd::Channel(ring)) => ring,

@@ -90,7 +90,7 @@ pub fn fuzz_control(bytes: &[u8]) {
     lock(&core.peers).insert(&peer);
     if is_ready {
         let choice = Proposal::plain(if is_local { Transport::Shm } else { Transport::Tcp });
-        negotiate::adopt(session, &choice, core.context.registry.table().share().ok());
+        negotiate::adopt(&peer, &choice, core.context.registry.table().share().ok());
     }
     if is_raw {
         trickle(&far, bytes, settings, || receive::receive(core, &peer));

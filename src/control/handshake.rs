@@ -11,12 +11,12 @@ use sha2::{Digest, Sha256};
 use super::message::{self, Key, Message};
 
 const MAGIC: &[u8; 8] = b"farwrite";
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 /// The magic and the version, which every later version keeps in place.
 pub(crate) const PREAMBLE: usize = 12;
 pub(crate) const CHALLENGE: usize = PREAMBLE + 8 + 8 + 32;
 pub(crate) const VERDICT: usize = 1 + 32;
-pub(crate) const MAX_INTRODUCTION: usize = 4096;
+pub(crate) const MAX_INTRODUCTION: usize = 8192;
 
 /// The fingerprint of a challenge given on a Unix socket. Anyone can take a distant node's socket name on this host,
 /// and must not get our memory files by passing that node's TCP handshake through it.

@@ -1,6 +1,6 @@
 //! Connections between nodes: the handshake, look-ups, revocation and liveness. No operation passes through here.
 //!
-//! Each pair of nodes has one [`Session`], with a control socket on which both send [messages](message). Two threads
+//! Each pair of nodes has one [`Session`], with a [control socket](socket) on which both send [messages](message). Two threads
 //! serve all sessions: the progress thread, which never blocks, and the worker, which takes whatever might.
 //!
 //! The modules are listed from the bottom up, and each uses only those of its own group and of earlier ones.
@@ -9,6 +9,7 @@
 mod address;
 mod context;
 mod handshake;
+mod links;
 mod listener;
 pub(crate) mod message;
 #[cfg_attr(not(feature = "train"), allow(dead_code, reason = "only tables and services have any"))]
@@ -33,11 +34,15 @@ mod mailbox;
 mod mappings;
 mod quarantine;
 mod queues;
+mod rails;
 
 // One peer as a whole.
+mod keeper;
 mod negotiate;
 mod open;
 mod peer;
+mod queue_setup;
+mod rejoin;
 
 // All the peers of a node.
 mod core;
@@ -64,9 +69,11 @@ pub(crate) use connect::{Callee, connect};
 pub(crate) use context::Context;
 pub(crate) use data_sockets::NewSocket;
 pub(crate) use inbound::Inbound;
-pub(crate) use open::{OpenedRing, Opening, open_channel, open_queue};
+pub(crate) use open::Opening;
 pub(crate) use peer::PeerState;
+pub(crate) use queue_setup::{OpenedRing, open_channel, open_queue};
 pub(crate) use queues::{OpenQueue, queue_closed};
+pub use rails::Rail;
 pub(crate) use session::Session;
 pub(crate) use start::start;
 

@@ -2,55 +2,103 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::message::{Closing, Message, Reply, Request};
-use super::open::{open_path, path_settings};
-use super::{PeerState, Session};
+use super::links::{self, Link};
+use super::message::{Message, Reply, Request};
+use super::open::{self, Place};
+use super::rails::RailTable;
+use super::{PeerState, Session, keeper};
+use crate::config::{MAX_RAILS, Transport};
 use crate::error::{Error, ErrorKind, Result};
-use crate::reactor::Wait;
 use crate::sys::task::on_failure;
-use crate::sys::{Deadline, within};
-use crate::transport::{Negotiator, Opaque, Path, Posted, Proposal, Route};
-
-/// How long a route has to answer a read. A working one takes microseconds.
-const PROBE: Duration = Duration::from_secs(4);
+use crate::sys::{Deadline, lock};
+use crate::transport::{Negotiator, Opaque, Proposal, Route};
 
 /// The dialler's part. On one host there is nothing to choose, and each side proposes by itself.
-pub(super) async fn choose(peer: &PeerState) -> Result<()> {
+pub(super) async fn choose(peer: &Arc<PeerState>) -> Result<()> {
     let session = &peer.session;
     if session.is_local {
         return Ok(());
     }
-    let agree = async {
-        let route = session.context.transports.choose(session.identity.transport, peer).await?;
-        let proposal = route.proposal();
-        settle(session, route, Some(proposal));
-        Ok(())
-    };
     let give_up = |error: &Error| {
         if session.context.reactor.epoch.is_current() {
             session.abandon(error.clone(), &error.to_string());
         }
     };
-    on_failure(agree, give_up).await
+    on_failure(agree(peer), give_up).await
+}
+
+async fn agree(peer: &Arc<PeerState>) -> Result<()> {
+    let session = &peer.session;
+    let (ours, theirs) = (&session.context.identity, &session.identity);
+    let rails = ours.rails.with(theirs.rails);
+    let route: Arc<dyn Route> = session.context.transports.choose(theirs.transport, rails, &**peer).await?.into();
+    let first = session.first_link.ok_or_else(|| session.loss("its connection closed"))?;
+    let links = links::pair(first, &ours.interfaces, &theirs.interfaces);
+    session.set_links(links::choose(links, rails, route.transport() == Transport::Tcp));
+    let table = make_table(peer, &route);
+    if table.is_striped() {
+        keeper::try_rails(peer, &table).await?;
+    }
+    let versions = table.versions();
+    let links = session.links().iter().map(|link| link.reversed()).collect();
+    session.send(&Message::Links { links, versions: versions.clone() });
+    let proposal = route.proposal();
+    settle(session, route, Some(proposal));
+    table.tell_changes_since(&versions);
+    Ok(())
+}
+
+fn make_table(peer: &PeerState, route: &Arc<dyn Route>) -> Arc<RailTable> {
+    let (session, context) = (&peer.session, &peer.session.context);
+    let links = session.links();
+    // The peer may have been reached on an interface that the settings leave out.
+    let is_admitted = |link: &Link| context.identity.interfaces.iter().any(|interface| interface.ip == link.near);
+    let spares_first_link = !links.first().is_some_and(is_admitted) && links.iter().any(is_admitted);
+    let table = Arc::new(RailTable::new(session, route.clone(), links, spares_first_link));
+    peer.rails.set_table(table.clone());
+    context.has_links.fetch_or(links.iter().any(|link| !link.near.is_loopback()), Relaxed);
+    context.has_new_rails.store(true, Release);
+    context.reactor.poller.wake();
+    table
+}
+
+/// Takes the links that the dialler has chosen.
+pub(super) fn adopt_links(peer: &PeerState, mut links: Vec<Link>, versions: Vec<u64>) {
+    let session = &peer.session;
+    let (Some(&first), Some(own), true) = (links.first(), session.first_link, links.len() <= MAX_RAILS) else {
+        return drop(session.violated("it chose links that cannot be"));
+    };
+    // Behind a NAT the two sides see other addresses.
+    for link in links.iter_mut().filter(|link| **link == first) {
+        *link = own;
+    }
+    session.set_links(links);
+    *lock(&peer.first_versions) = versions;
 }
 
 /// Takes the route that the peer has proposed, and says whether the session has one because of that.
-pub(super) fn adopt(session: &Arc<Session>, proposal: &Proposal, descriptor: Option<OwnedFd>) -> bool {
+pub(super) fn adopt(peer: &PeerState, proposal: &Proposal, descriptor: Option<OwnedFd>) -> bool {
+    let session = &peer.session;
     if session.route().is_some() {
         return false;
     }
     match session.context.transports.adopt(proposal, descriptor, session.is_local) {
-        Ok(Some(route)) => settle(session, route, None),
+        Ok(Some(route)) => {
+            let route = route.into();
+            if session.first_link.is_some() {
+                make_table(peer, &route).start_from(&lock(&peer.first_versions));
+            }
+            settle(session, route, None);
+        }
         Ok(None) => _ = session.violated("it chose a transport that was not offered"),
         Err(error) => session.abandon(error.clone(), &error.to_string()),
     }
     session.route().is_some()
 }
 
-fn settle(session: &Arc<Session>, route: Box<dyn Route>, proposal: Option<Proposal>) {
+fn settle(session: &Arc<Session>, route: Arc<dyn Route>, proposal: Option<Proposal>) {
     let peer = session.name();
     if let Some(reason) = route.fallback_reason() {
         // One warning says it. The same for each of a thousand peers would bury it.
@@ -62,28 +110,6 @@ fn settle(session: &Arc<Session>, route: Box<dyn Route>, proposal: Option<Propos
     }
     tracing::info!(peer, transport = route.transport().name(), "connected");
     session.settle(route, proposal);
-}
-
-/// Opens a path on `route` and flushes it. A path's first flush makes a round trip.
-async fn round_trip(peer: &PeerState, queue: u64, route: &dyn Route) -> Result<()> {
-    let offer = route.offer(path_settings(&peer.session, None))?;
-    let mut path = open_path(peer, queue, offer, None).await?.path;
-    let mut flush = None;
-    let poll = |last| {
-        if last {
-            path.arm();
-        }
-        if flush.is_none() {
-            flush = path.flush()?;
-        }
-        match flush {
-            Some(Posted::Until(point)) => Ok(path.poll(point)?),
-            other => Ok(other.map(drop)),
-        }
-    };
-    let reactor = &peer.session.context.reactor;
-    let deadline = within(PROBE, || Deadline::after(PROBE));
-    deadline.apply_to(reactor.until(Wait::Drive, reactor.completions(), || "a read".into(), poll)).await
 }
 
 impl Negotiator for PeerState {
@@ -105,9 +131,7 @@ impl Negotiator for PeerState {
     }
 
     async fn probe(&self, route: &dyn Route) -> Result<Result<(), Error>> {
-        let queue = self.session.next_id();
-        let outcome = round_trip(self, queue, route).await;
-        self.session.send(&Message::CloseQueue { queue, how: Closing::Unused, notice_cost: 0 });
+        let outcome = open::probe(self, Place { route, rail: 0, link: None }).await;
         let Err(error) = outcome else { return Ok(Ok(())) };
         if error.kind() == ErrorKind::Interrupted {
             return Err(error);

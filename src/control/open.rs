@@ -1,18 +1,27 @@
-//! Opening queues, channels and their paths, for each of which the peer makes a far end.
+//! Opening paths, for each of which the peer makes a far end.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::data_sockets::NewSocket;
-use super::message::{Closing, Description, Reply, Request, RingSpec};
-use super::queues::queue_closed;
+use super::message::{Closing, DataSocket, Description, Message, Reply, Request, RingSpec};
+use super::rails::RailTable;
 use super::session::Call;
 use super::{OpenQueue, PeerState, Session};
 use crate::error::Result;
-use crate::memory::Extent;
+use crate::reactor::Wait;
 use crate::registry::Entry;
-use crate::sys::Socket;
-use crate::transport::{AnyPath, Needs, Offer, Opaque, PathSettings, Target};
+use crate::sys::{Deadline, Socket, within};
+use crate::transport::{
+    AnyPath, Heartbeat, Needs, Offer, Opaque, Path, PathSettings, Posted, Proposal, RailPath, Route, Tally,
+};
+
+/// For how long a device sends again on one of several rails, and on one that is being probed.
+const RAIL_PATIENCE: Duration = Duration::from_millis(800);
+const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a rail has to answer a read. A working one takes microseconds.
+const PROBE: Duration = Duration::from_secs(4);
 
 /// A path that has been offered to the peer. A wait that times out leaves it as it is, to be waited for again.
 pub(crate) struct Opening {
@@ -25,49 +34,36 @@ pub(crate) struct Opening {
 pub(super) struct Opened {
     pub path: AnyPath,
     /// The ring, if one was asked for, and its memory file if we may map it.
-    ring: Option<Description>,
-    file: Option<OwnedFd>,
-}
-
-/// A channel's ring at the peer, and the entry whose counter takes its credit.
-pub(crate) struct OpenedRing {
-    pub target: Arc<Target>,
-    pub credit: Arc<Entry>,
+    pub ring: Option<Description>,
+    pub file: Option<OwnedFd>,
 }
 
 impl Opening {
-    fn needs_call(offer: &Offer, ring: Option<&RingSpec>) -> bool {
-        offer.needs != Needs::Nothing || ring.is_some()
-    }
-
     fn start(
         peer: &PeerState,
-        queue: u64,
         offer: Offer,
         socket: Option<NewSocket>,
-        ring: Option<RingSpec>,
+        request: impl FnOnce(Proposal, Option<DataSocket>) -> Request,
     ) -> Result<Self> {
-        if !Self::needs_call(&offer, ring.as_ref()) {
-            return Ok(Self { offer, socket: None, call: None });
-        }
         let (near, far, descriptor) = match socket {
             Some(NewSocket { near, far, descriptor }) => (Some(near), Some(far), descriptor),
             None => (None, None, None),
         };
-        let request = Request::Open { queue, proposal: offer.proposal.clone(), socket: far, ring };
-        let call = peer.session.start_call(request, descriptor)?;
+        let call = peer.session.start_call(request(offer.proposal.clone(), far), descriptor)?;
         Ok(Self { offer, socket: near, call: Some(call) })
     }
 
     /// The first step towards a [`fallback`](Self::fallback). It concerns no queue yet.
     pub async fn fallback_socket(peer: &PeerState) -> Result<NewSocket> {
-        peer.data_sockets.connect().await
+        peer.data_sockets.connect(None).await
     }
 
     /// Offers the path that takes all that a queue's first one cannot.
     pub fn fallback(peer: &PeerState, queue: &OpenQueue, socket: NewSocket) -> Result<Self> {
         let offer = peer.session.context.transports.offer_fallback(path_settings(&peer.session, None));
-        Self::start(peer, queue.id, offer, Some(socket), None)
+        let request =
+            |proposal, socket| Request::Open { queue: queue.id, proposal: Some(proposal), socket, ring: None };
+        Self::start(peer, offer, Some(socket), request)
     }
 
     /// Finishes when the peer has answered, which is news of the control plane.
@@ -92,99 +88,107 @@ impl Opening {
     }
 }
 
+/// The settings of a queue's only path of its kind. It holds on through a flap for as long as the session does, which
+/// is the liveness limit less the time between two pings and a tick.
 pub(super) fn path_settings(session: &Session, credit: Option<Arc<Entry>>) -> PathSettings {
-    PathSettings { reactor: session.context.reactor.clone(), heartbeat: session.heartbeat(), credit }
+    let (reactor, heartbeat) = (session.context.reactor.clone(), session.heartbeat());
+    let patience = heartbeat.limit / 100 * 85;
+    PathSettings { reactor, heartbeat, credit, rail: 0, patience, tally: None }
 }
 
 pub(super) async fn open_path(peer: &PeerState, queue: u64, offer: Offer, ring: Option<RingSpec>) -> Result<Opened> {
-    let socket = if offer.needs == Needs::Socket { Some(peer.data_sockets.connect().await?) } else { None };
-    if socket.is_none() && Opening::needs_call(&offer, ring.as_ref()) {
+    let needs_call = offer.needs != Needs::Nothing || ring.is_some();
+    let request = |proposal, socket| Request::Open { queue, proposal: Some(proposal), socket, ring };
+    if !needs_call {
+        return Opening { offer, socket: None, call: None }.connect(&peer.session);
+    }
+    ask_for_far_end(peer, offer, None, request).await
+}
+
+async fn ask_for_far_end(
+    peer: &PeerState,
+    offer: Offer,
+    link: Option<usize>,
+    request: impl FnOnce(Proposal, Option<DataSocket>) -> Request,
+) -> Result<Opened> {
+    let socket = if offer.needs == Needs::Socket { Some(peer.data_sockets.connect(link).await?) } else { None };
+    if socket.is_none() {
         peer.session.room_for_call().await?;
     }
-    let opening = Opening::start(peer, queue, offer, socket, ring)?;
+    let opening = Opening::start(peer, offer, socket, request)?;
     let what = || format!("the far end of a queue from {}", peer.session.name());
     peer.session.context.until(what, || opening.poll()).await?;
     opening.connect(&peer.session)
 }
 
-pub(crate) async fn open_queue(peer: &PeerState) -> Result<OpenQueue> {
-    let mut new = NewQueue::new(peer, None)?;
-    open_primary(peer, new.queue(), None, None).await?;
-    Ok(new.finish())
+/// One rail, as a path is opened on it.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    pub route: &'a dyn Route,
+    pub rail: usize,
+    /// The link of its socket, if it is no pair of ports.
+    pub link: Option<usize>,
 }
 
-/// Opens the sending end of a channel, whose ring must have `bytes`.
-pub(crate) async fn open_channel(
-    peer: &PeerState,
-    mut spec: RingSpec,
-    bytes: usize,
-) -> Result<(OpenQueue, OpenedRing)> {
-    let session = &peer.session;
-    session.check()?;
-    let name = format!("channel {}", spec.tag);
-    let credit = session.context.registry.unnamed(&name, Extent::empty())?;
-    if let Some(event) = spec.role.writers_event() {
-        credit.counters.share_event(event);
-    }
-    spec.credit_slot = credit.counters.first;
-    let mut new = NewQueue::new(peer, Some(spec.credit_slot))?;
-    let (ring, file) = open_primary(peer, new.queue(), Some(spec), Some(credit.clone())).await?;
-    new.queue().state.enter(|state| state.keep(credit.clone()));
-    let ring = ring.filter(|ring| ring.meta.bytes == bytes && ring.placement.is_some() == session.is_local);
-    let ring = ring.ok_or_else(|| session.violated("it made a ring of another size"))?;
-    let target = peer.imports.ring(&name, ring, file)?;
-    Ok((new.finish(), OpenedRing { target, credit }))
-}
-
-/// A queue that is being opened. If it is dropped before it is finished, the peer is told to forget whatever it made.
-struct NewQueue<'a> {
-    peer: &'a PeerState,
-    queue: Option<OpenQueue>,
-}
-
-impl<'a> NewQueue<'a> {
-    fn new(peer: &'a PeerState, credit_slot: Option<u32>) -> Result<Self> {
-        peer.session.check()?;
-        Ok(Self { peer, queue: Some(peer.queues.add(credit_slot)) })
+impl<'a> Place<'a> {
+    pub fn of(table: &'a RailTable, rail: usize) -> Self {
+        Self { route: &*table.route, rail, link: table.rails[rail].link }
     }
 
-    fn queue(&mut self) -> &mut OpenQueue {
-        self.queue.as_mut().expect("it is not finished")
-    }
-
-    fn finish(mut self) -> OpenQueue {
-        self.queue.take().expect("it is finished once")
-    }
-}
-
-impl Drop for NewQueue<'_> {
-    fn drop(&mut self) {
-        if let Some(queue) = &mut self.queue
-            && self.peer.session.context.reactor.epoch.is_current()
-        {
-            self.peer.queues.stop(queue, queue_closed(), Closing::Unused);
-            self.peer.queues.remove(queue);
+    /// Offers a path whose failure does not end the session.
+    fn offer(self, session: &Session, settings: PathSettings) -> Result<Offer> {
+        let heartbeat = Heartbeat { outage: Arc::default(), ..settings.heartbeat };
+        let settings = PathSettings { rail: self.rail, heartbeat, ..settings };
+        match self.link {
+            Some(_) => Ok(session.context.transports.offer_fallback(settings)),
+            None => self.route.offer(settings),
         }
     }
 }
 
-/// Gives a queue the path of the session's route. It returns what the peer says of the ring, if one is asked for.
-async fn open_primary(
+/// Opens a path of a striped queue. Its near end counts the credit that it receives in `tally`.
+pub(super) async fn on_rail(
     peer: &PeerState,
-    queue: &mut OpenQueue,
-    ring: Option<RingSpec>,
+    queue: u64,
+    place: Place<'_>,
     credit: Option<Arc<Entry>>,
-) -> Result<(Option<Description>, Option<OwnedFd>)> {
-    let session = &peer.session;
-    // Again, now that the queue is listed. So it is either refused here, or found by the drain or the fence.
-    session.check()?;
-    let route = session.route().ok_or_else(|| session.error())?;
-    queue.domain = route.domain()?;
-    let offer = match route.offer(path_settings(session, credit)) {
-        Ok(offer) => offer,
-        Err(error) => return session.check().and(Err(error)),
+    tally: Arc<Tally>,
+) -> Result<AnyPath> {
+    let settings = PathSettings { patience: RAIL_PATIENCE, tally: Some(tally), ..path_settings(&peer.session, credit) };
+    let offer = place.offer(&peer.session, settings)?;
+    let request = |proposal, socket| Request::OpenPath { queue, rail: place.rail, proposal, socket };
+    Ok(ask_for_far_end(peer, offer, place.link, request).await?.path)
+}
+
+/// Sees whether a rail carries an operation to the peer and back.
+pub(super) async fn probe(peer: &PeerState, place: Place<'_>) -> Result<()> {
+    let queue = peer.session.next_id();
+    let outcome = round_trip(peer, queue, place).await;
+    peer.session.send(&Message::CloseQueue { queue, how: Closing::Unused, notice_cost: 0 });
+    outcome
+}
+
+/// Opens a path and flushes it.
+async fn round_trip(peer: &PeerState, queue: u64, place: Place<'_>) -> Result<()> {
+    let settings = PathSettings { patience: PROBE_PATIENCE, ..path_settings(&peer.session, None) };
+    let offer = place.offer(&peer.session, settings)?;
+    let request = |proposal, socket| Request::Open { queue, proposal: Some(proposal), socket, ring: None };
+    let mut path = ask_for_far_end(peer, offer, place.link, request).await?.path;
+    path.ping();
+    let mut flush = None;
+    let poll = |last| {
+        if last {
+            path.arm();
+        }
+        if flush.is_none() {
+            flush = path.flush()?;
+        }
+        match flush {
+            Some(Posted::Until(point)) => Ok(path.poll(point)?),
+            other => Ok(other.map(drop)),
+        }
     };
-    let Opened { path, ring, file } = open_path(peer, queue.id, offer, ring).await?;
-    queue.state.enter(|state| state.attach(path));
-    Ok((ring, file))
+    let reactor = &peer.session.context.reactor;
+    let deadline = within(PROBE, || Deadline::after(PROBE));
+    deadline.apply_to(reactor.until(Wait::Drive, reactor.completions(), || "a read".into(), poll)).await
 }

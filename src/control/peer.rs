@@ -1,6 +1,8 @@
 //! All that a node keeps for one peer.
 
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::Session;
 use super::data_sockets::DataSockets;
@@ -10,8 +12,9 @@ use super::generations::Generations;
 use super::imports::Imports;
 use super::mailbox::Mailboxes;
 use super::queues::Queues;
+use super::rails::{self, PeerRails};
 use super::session::Event;
-use super::socket::ControlSocket;
+use super::socket::{ControlSocket, SLOTS};
 use crate::sys::always_followed_by;
 
 /// One peer: its session, and the parts that use that session. Each part has its own lock.
@@ -23,6 +26,7 @@ pub(crate) struct PeerState {
     /// Its segments that we use, and our queues to it.
     pub imports: Imports,
     pub queues: Arc<Queues>,
+    pub rails: PeerRails,
     /// Our segments that it uses, and the far ends of its queues.
     pub(super) exports: Exports,
     pub(super) endpoints: Endpoints,
@@ -31,6 +35,11 @@ pub(crate) struct PeerState {
     pub(super) generations: Mutex<Generations>,
     /// One clone for each of its calls that is with the worker.
     pub(super) slow_calls: Arc<()>,
+    /// How many control connections have been dialled anew, and for which slots one is being dialled.
+    pub(super) rejoins: AtomicU64,
+    pub(super) is_rejoining: [AtomicBool; SLOTS],
+    /// The versions of its rails, between the two messages that settle the route.
+    pub(super) first_versions: Mutex<Vec<u64>>,
 }
 
 impl PeerState {
@@ -44,8 +53,17 @@ impl PeerState {
             data_sockets: DataSockets::new(&session),
             generations: Mutex::default(),
             slow_calls: Arc::default(),
+            rails: PeerRails::default(),
+            rejoins: AtomicU64::new(0),
+            is_rejoining: Default::default(),
+            first_versions: Mutex::default(),
             session,
         }
+    }
+
+    /// How often the progress thread must keep time for it.
+    pub(super) fn tick_period(&self) -> Duration {
+        self.rails.striped().map_or(Duration::MAX, |_| rails::TICK).min(self.session.tick_period())
     }
 
     /// Stops our own queues, and shuts our half of the socket to say so. It blocks while a poster is in the middle of a

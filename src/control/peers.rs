@@ -35,6 +35,10 @@ impl Peers {
         self.live.insert(session.identity.id, peer.clone())
     }
 
+    pub fn update_tick(&mut self) {
+        self.shortest_tick = self.live.values().map(|peer| peer.tick_period()).min();
+    }
+
     /// The newest peer whose session `matches`, among those that dialled us and have left.
     pub fn departed(&self, matches: impl Fn(&Session) -> bool) -> Option<Arc<PeerState>> {
         self.arrivals.iter().rev().find(|peer| peer.session.has_ended() && matches(&peer.session)).cloned()

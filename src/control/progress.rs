@@ -5,17 +5,19 @@ use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
 use super::handshake::{self, Challenge, Greeter, Greeting, Refusal};
-use super::message::{self, Identity, Key, Message};
+use super::message::{self, Attachment, Identity, Key, Message};
 use super::session::Connection;
-use super::{Core, lifecycle, receive};
+use super::{Core, keeper, lifecycle, receive};
 use crate::error::{Error, Result};
 use crate::memory::SpanMut;
 use crate::reactor::{Status, Token, new_token};
+use crate::sys::network::{Interface, LinkWatch};
 use crate::sys::{Socket, lock, random};
 
 /// How many connections may be in their handshake, and for how long. The oldest makes way for a new one.
@@ -39,6 +41,8 @@ pub(super) struct Progress {
     paused: bool,
     /// At most one refusal a tick is a warning, so that a port scan cannot fill the log.
     has_warned: bool,
+    /// It is tried once, when a session first has a link that can go down.
+    link_watch: Option<(Token, Option<LinkWatch>)>,
 }
 
 impl Progress {
@@ -47,7 +51,7 @@ impl Progress {
         listeners
             .iter()
             .try_for_each(|(token, listener)| core.context.reactor.poller.watch(listener.as_fd(), *token))?;
-        Ok(Self { core, listeners, strangers: BTreeMap::new(), paused: false, has_warned: false })
+        Ok(Self { core, listeners, strangers: BTreeMap::new(), paused: false, has_warned: false, link_watch: None })
     }
 
     pub fn run(mut self) {
@@ -68,6 +72,12 @@ impl Progress {
         while matches!(reactor.status(), Status::Running | Status::Closing) {
             let period = lock(&self.core.peers).shortest_tick.unwrap_or(LONGEST_TICK).min(LONGEST_TICK);
             reactor.turn(period.saturating_sub(last_tick.elapsed()), &mut lease_tick, |token| self.on_ready(token));
+            if reactor.has_port_news.load(Acquire) && reactor.has_port_news.swap(false, Acquire) {
+                self.on_link_news();
+            }
+            if self.core.context.has_new_rails.load(Relaxed) && self.core.context.has_new_rails.swap(false, Acquire) {
+                self.on_new_rails();
+            }
             if last_tick.elapsed() >= period {
                 // Time for which this process was stopped is not the peers' silence.
                 self.tick(last_tick.elapsed().min(2 * period), period);
@@ -80,12 +90,11 @@ impl Progress {
         self.core.context.reactor.poller.tick_streams(elapsed, period);
         for peer in self.core.peers() {
             peer.session.tick(elapsed, period);
+            keeper::tick(&peer, elapsed, false);
             peer.data_sockets.close_stale();
             peer.exports.unmap_dead_regions();
         }
-        let mut peers = lock(&self.core.peers);
-        peers.shortest_tick = peers.live.values().map(|peer| peer.session.tick_period()).min();
-        drop(peers);
+        lock(&self.core.peers).update_tick();
         while self.strangers.first_key_value().is_some_and(|(_, oldest)| oldest.since.elapsed() > HANDSHAKE_LIMIT) {
             self.drop_oldest_stranger();
         }
@@ -93,6 +102,31 @@ impl Progress {
             self.listen(EventFlags::IN);
         }
         self.has_warned = false;
+    }
+
+    fn on_new_rails(&mut self) {
+        lock(&self.core.peers).update_tick();
+        let context = &self.core.context;
+        if self.link_watch.is_some() || !context.has_links.load(Relaxed) {
+            return;
+        }
+        // Without it, a link that goes down is found as one that has fallen silent.
+        let watch = LinkWatch::new().inspect_err(|cause| tracing::debug!(%cause, "cannot watch the links")).ok();
+        let token = new_token();
+        self.link_watch =
+            Some((token, watch.filter(|watch| context.reactor.poller.watch(watch.as_fd(), token).is_ok())));
+        self.on_link_news();
+    }
+
+    /// Some port or interface of this host may have changed.
+    fn on_link_news(&self) {
+        if let Some((_, Some(watch))) = &self.link_watch {
+            watch.clear();
+            *lock(&self.core.context.interfaces) = Interface::all().ok();
+        }
+        for peer in self.core.peers() {
+            keeper::tick(&peer, Duration::ZERO, true);
+        }
     }
 
     fn listen(&self, interest: EventFlags) {
@@ -111,6 +145,8 @@ impl Progress {
     fn on_ready(&mut self, token: Token) {
         if let Some(index) = self.listeners.iter().position(|(listener, _)| *listener == token) {
             self.accept(index);
+        } else if self.link_watch.as_ref().is_some_and(|(watch, _)| *watch == token) {
+            self.on_link_news();
         } else if let Some(stranger) = self.strangers.remove(&token) {
             self.greet(token, stranger);
         } else {
@@ -182,14 +218,20 @@ impl Progress {
                 peer.age.at = stranger.since;
                 self.welcome(stranger.socket, key, peer);
             }
-            Some((key, Message::Attach { node, socket: id, binding })) => {
+            Some((key, Message::Attach { node, purpose, binding })) => {
                 let peer = lock(&self.core.peers).live.get(&node).cloned();
                 if let Some(peer) = peer.filter(|peer| handshake::is_binding(&peer.session.key, &key, &binding))
                     && socket.send_whole(&message::encode(&Message::Attached, false)).is_ok()
                 {
-                    peer.data_sockets.park(id, stranger.socket);
+                    match purpose {
+                        Attachment::Data(id) => peer.data_sockets.park(id, stranger.socket),
+                        // If it cannot be watched it closes, and is found to have by the dialler.
+                        Attachment::Control(rejoin) => {
+                            drop(peer.session.with_socket(|control| control.add_strand(stranger.socket, rejoin)));
+                        }
+                    }
                 } else {
-                    tracing::debug!(from = origin(socket), "refused a data connection that belongs to no peer");
+                    tracing::debug!(from = origin(socket), "refused a connection that belongs to no peer");
                 }
             }
             Some(_) => self.log_refusal(socket, Refusal::Malformed),

@@ -4,10 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use super::message::{Closing, Message};
+use super::rails::Group;
 use super::session::Event;
 use super::socket::{ControlSocket, Received};
-use super::{Core, PeerState, lifecycle, negotiate, requests};
+use super::{Core, PeerState, keeper, lifecycle, negotiate, requests};
 use crate::sys::lock;
+use crate::transport::MAX_CREDIT;
 
 /// How much of the reason that a peer gives for leaving goes into errors and logs.
 const MAX_REASON: usize = 4096;
@@ -41,8 +43,8 @@ pub(super) fn receive(core: &Arc<Core>, peer: &Arc<PeerState>) {
 
 /// Whether a message can end a wait on the control plane. Those that come all the time must not disturb idle waits.
 fn is_news(message: &Message) -> bool {
-    use Message::{Call, Doorbell, NoticeCredit, Ping, Revoke, Revoked};
-    !matches!(message, Ping | Doorbell | NoticeCredit(_) | Call { .. } | Revoke { .. } | Revoked { .. })
+    use Message::{Call, Credit, Doorbell, NoticeCredit, Ping, Revoke, Revoked};
+    !matches!(message, Ping | Doorbell | NoticeCredit(_) | Credit { .. } | Call { .. } | Revoke { .. } | Revoked { .. })
 }
 
 fn on_failure(peer: &Arc<PeerState>, cause: &io::Error) {
@@ -67,12 +69,29 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
     let session = &peer.session;
     match message {
         Message::Ready(proposal) => {
-            if negotiate::adopt(session, &proposal, descriptor) && session.dialled.is_none() {
+            if negotiate::adopt(peer, &proposal, descriptor) && session.dialled.is_none() {
                 lock(&core.peers).arrivals.push_back(peer.clone());
             }
         }
         // Each turn of this thread wakes the tasks that are due.
-        Message::Ping | Message::Doorbell => {}
+        Message::Ping | Message::Doorbell | Message::Acknowledge(_) => {}
+        Message::Resume(_) => session.on_return(),
+        Message::Echo => session.send(&Message::Echoed),
+        Message::Echoed => session.on_echoed(),
+        Message::Links { links, versions } => negotiate::adopt_links(peer, links, versions),
+        Message::Rail { rail, version, mut reason } if session.is_settled() && version < u64::MAX / 2 => {
+            reason.truncate(reason.floor_char_boundary(MAX_REASON));
+            keeper::change(peer, rail, version, &format!("the peer says: {reason}"), false);
+        }
+        // The dialler says it again once the route is settled.
+        Message::Rail { .. } => {}
+        Message::StopPath { queue, rail } => peer.endpoints.stop_path(queue, rail),
+        Message::PathStopped { queue, rail, receipt } => keeper::on_receipt(peer, queue, rail, receipt),
+        Message::Credit { queue, amount } => {
+            if let Some(bundle) = peer.rails.bundle(queue, Group::Primary) {
+                bundle.add_credit(amount.min(MAX_CREDIT));
+            }
+        }
         Message::Delivering => session.apply(Event::HeardDelivering),
         Message::Goodbye => session.apply(Event::HeardGoodbye),
         Message::Abandon(mut reason) => {

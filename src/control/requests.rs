@@ -50,16 +50,21 @@ fn answer(core: &Core, peer: &PeerState, request: Request, descriptor: Option<Ow
         Request::Lookup { names, watch } => Reply::Found(peer.exports.look_up(&names, watch)?),
         Request::Names { after } => Reply::Names(context.registry.names(after, MAX_NAMES)?),
         Request::Map { segment } => return Ok((Reply::Done, Some(peer.exports.file_of(segment)?))),
-        Request::DialBack { socket } => {
-            peer.data_sockets.dial_back(socket)?;
+        Request::DialBack { socket, link } => {
+            peer.data_sockets.dial_back(socket, link)?;
             Reply::Done
+        }
+        Request::OpenPath { queue, rail, proposal, socket } => {
+            let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;
+            Reply::Opened { answer: peer.endpoints.open_path(queue, rail, &proposal, socket)?, ring: None }
         }
         Request::Open { queue, proposal, socket, ring } => {
             let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;
+            let proposal = proposal.as_ref();
             let Some(spec) = ring else {
-                return peer.endpoints.open_queue(queue, &proposal, socket, core.notices.for_queue(&peer.session));
+                return peer.endpoints.open_queue(queue, proposal, socket, core.notices.for_queue(&peer.session));
             };
-            let opened = peer.endpoints.open_channel(queue, &proposal, socket, spec, &peer.mailboxes)?;
+            let opened = peer.endpoints.open_channel(queue, proposal, socket, spec, &peer.mailboxes)?;
             core.jobs.discard_unwanted(peer, spec.tag, spec.scope);
             context.event_of(spec.role).wake();
             context.news().wake();

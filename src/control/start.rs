@@ -23,14 +23,17 @@ pub(crate) fn start(listen: &str, config: &Config) -> Result<Arc<Core>> {
     let reactor = Reactor::new(settings.timeout, registry.counters.clone())?;
     let transports = Transports::new(&settings, &reactor, &registry)?;
     let (tcp_listener, bound) = listener::bind(listen, &reactor, &Deadline::after(settings.timeout))?;
+    let (address, interfaces) = address::advertised(bound, &settings)?;
     let identity = Identity {
         id: u64::from_ne_bytes(random()?),
-        address: address::advertised(bound, &settings)?,
+        address,
         host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         pid: std::process::id(),
         transport: settings.transport,
         liveness: settings.liveness,
         age: Duration::ZERO.into(),
+        rails: settings.rails,
+        interfaces,
     };
     let mut listeners = vec![tcp_listener];
     if settings.transport.allows(Transport::Shm) {
@@ -57,6 +60,9 @@ pub(crate) fn start(listen: &str, config: &Config) -> Result<Arc<Core>> {
         offers_shm: listeners.len() > 1,
         is_watched: AtomicBool::new(false),
         has_warned_of_fallback: AtomicBool::new(false),
+        has_new_rails: AtomicBool::new(false),
+        has_links: AtomicBool::new(false),
+        interfaces: Default::default(),
     });
     let progress = Progress::new(core.clone(), listeners)?;
     core.spawn("farwrite-worker", work)?;

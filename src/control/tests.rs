@@ -66,7 +66,7 @@ fn no_thread_may_use_a_route_before_the_peer_has_been_told_of_it() {
     std::thread::scope(|scope| {
         // While this holds the socket, the proposal cannot be sent.
         session.with_socket(|_| {
-            scope.spawn(|| session.settle(route, Some(proposal)));
+            scope.spawn(|| session.settle(route.into(), Some(proposal)));
             while session.route().is_none() {
                 std::thread::yield_now();
             }

@@ -1,12 +1,14 @@
 //! The thread for work that may block: registering memory, visiting queues, running users' destructors.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::pin::Pin;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::task::Wake;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake};
 use std::time::Duration;
 
 use crate::reactor::{Reactor, Token, new_token};
+use crate::sys::lock;
 
 /// Work that is called again, after a pause, until it returns true.
 type Task = Box<dyn FnMut() -> bool + Send>;
@@ -15,7 +17,7 @@ const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// The handle to a node's worker thread. Its tasks may block for a while, but none may wait for a peer: such a task
-/// returns false, and is called again later.
+/// returns false and is called again later, or is a future.
 pub(super) struct Worker {
     inbox: Arc<Inbox>,
     /// Its name among the reactor's tasks.
@@ -28,6 +30,24 @@ impl Wake for Inbox {
     /// Any new task has the unfinished ones called again.
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(Some(Box::new(|| true)));
+    }
+}
+
+/// A future that the worker polls whenever it is woken. Its wakers keep it alive.
+struct Spawned {
+    future: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
+    inbox: Arc<Inbox>,
+}
+
+impl Wake for Spawned {
+    fn wake(self: Arc<Self>) {
+        let inbox = self.inbox.clone();
+        let poll = move || {
+            let waker = self.clone().into();
+            lock(&self.future).take_if(|future| future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready());
+            true
+        };
+        let _ = inbox.0.send(Some(Box::new(poll)));
     }
 }
 
@@ -52,6 +72,11 @@ impl Worker {
     pub fn repeat(&self, task: impl FnMut() -> bool + Send + 'static) {
         // After the thread has ended there is nothing left for the task to act on.
         let _ = self.inbox.0.send(Some(Box::new(task)));
+    }
+
+    /// Runs a task that waits for a peer.
+    pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
+        Arc::new(Spawned { future: Mutex::new(Some(Box::pin(future))), inbox: self.inbox.clone() }).wake();
     }
 
     /// Ends the current pause as soon as some operation may have got further.

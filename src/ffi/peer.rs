@@ -7,7 +7,7 @@ use super::call::{blocking, call, fw_status};
 use super::future::{place, start};
 use super::handle::{Blob, Object, Remains, create, create_if_any, drop_inside, fw_handle, get, insert};
 use crate::node::KeepOpen;
-use crate::{Byte, Error, Peer};
+use crate::{Byte, Error, Peer, Rail};
 
 impl Object for Peer {
     const KIND: &'static str = "peer";
@@ -68,6 +68,18 @@ pub extern "C" fn fw_peer_describe(peer: fw_handle, blob: Option<&mut fw_handle>
         let fallback = peer.fallback_reason().unwrap_or_default();
         let facts = [peer.transport().name(), peer.address(), peer.host(), &name, &near, &far, fallback];
         create(blob, || Ok(Blob::list(facts)))
+    })
+}
+
+/// Gives a blob that lists four strings for each rail to the peer: its end here, its end there, `up` or `down`, and in
+/// decimal the bytes that it has carried. Over shm there are none.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_peer_rails(peer: fw_handle, blob: Option<&mut fw_handle>) -> fw_status {
+    call(|| {
+        let facts =
+            |rail: Rail| [rail.local, rail.remote, if rail.up { "up" } else { "down" }.into(), rail.bytes.to_string()];
+        let facts: Vec<_> = get::<Peer>(peer)?.rails()?.into_iter().flat_map(facts).collect();
+        create(blob, || Ok(Blob::list(facts.iter().map(String::as_str))))
     })
 }
 

@@ -32,7 +32,8 @@ pub(super) unsafe fn config(settings: *const fw_string, count: usize) -> Result<
 }
 
 const KEYS: &str = "transport, rank, size, local_rank, rendezvous, job_id, secret, timeout, liveness, interface, \
-    advertise, device, gid_index, traffic_class, service_level, pkey, log, queue_depth, channel_budget and backlog";
+    advertise, device, rails, gid_index, traffic_class, service_level, pkey, log, queue_depth, channel_budget and \
+    backlog";
 
 /// Fails with the reason, or with none if the key is unknown.
 fn set(config: &mut Config, key: &str, value: &str) -> Result<(), Option<String>> {
@@ -50,6 +51,7 @@ fn set(config: &mut Config, key: &str, value: &str) -> Result<(), Option<String>
         "interface" => config.interface = text(),
         "advertise" => config.advertise = text(),
         "device" => config.device = text(),
+        "rails" => config.rails = Some(value.parse().map_err(|error: Error| error.to_string())?),
         "gid_index" => config.gid_index = Some(number(value, 255)?),
         "traffic_class" => config.traffic_class = Some(number(value, 255)?),
         "service_level" => config.service_level = Some(number(value, 15)?),

@@ -10,7 +10,7 @@ mod rendezvous;
 pub(crate) mod waits;
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::time::Duration;
@@ -152,15 +152,15 @@ impl Job {
         // Hosts may have an address in common, as that of a container bridge, but not all of them.
         let host = |address: &str| {
             let endpoints = Address::dialable_endpoints(address).unwrap_or_default();
-            endpoints.into_iter().map(|endpoint| endpoint.host).collect::<Vec<_>>()
+            endpoints.into_iter().map(|endpoint| endpoint.host).collect::<BTreeSet<_>>()
         };
-        let neighbours = || {
-            let here = host(&addresses[rank]);
-            addresses[..rank].iter().filter(|address| host(address) == here).count()
-        };
+        let here = host(&addresses[rank]);
+        let neighbours = |addresses: &[String]| addresses.iter().filter(|address| host(address) == here).count();
+        let local_rank = local_rank.unwrap_or_else(|| neighbours(&addresses[..rank]));
+        node.take_seat(local_rank, || neighbours(&addresses));
         Self(Arc::new(Inner {
             rank,
-            local_rank: local_rank.unwrap_or_else(neighbours),
+            local_rank,
             barrier: Mutex::new(Barrier::new(rank, addresses.len())),
             everyone: membership.part(BARRIER, None),
             layers: Default::default(),

@@ -4,6 +4,7 @@
 mod arena;
 mod available;
 mod borrowed;
+mod bounce;
 mod copy;
 mod handover;
 pub(crate) mod heap;
@@ -18,6 +19,7 @@ mod span;
 
 pub(crate) use arena::Arenas;
 pub(crate) use borrowed::{Borrow, Kept, Lender};
+pub(crate) use bounce::Bounce;
 pub use copy::Kernel;
 pub(crate) use handover::Handover;
 pub(crate) use mapping::Mapping;

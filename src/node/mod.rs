@@ -32,13 +32,13 @@ pub use remote::{RemoteSegment, RemoteSlice};
 pub use segment::Segment;
 pub use tensor::Tensor;
 
-use crate::config::Config;
+use crate::config::{Config, Seat};
 use crate::control::jobs::{Ending, JobState};
 use crate::control::message::Role;
 use crate::control::{self, Callee, Core, PeerState};
 use crate::error::Result;
-use crate::sys::Deadline;
 use crate::sys::task::{Background, block_on};
+use crate::sys::{Deadline, lock};
 
 /// Keeps a node open, or a job on it. The node's own threads hold the core but not this, so the last user's handle
 /// ends it.
@@ -233,6 +233,31 @@ impl Node {
             Ok(closed) => closed.await,
             Err(_) => self.close(),
         }
+    }
+}
+
+impl Node {
+    /// Tells it its place among the ranks of its host, unless a launcher has.
+    pub(crate) fn take_seat(&self, rank: usize, ranks_here: impl FnOnce() -> usize) {
+        let mut seat = lock(&self.core().context.settings.seat);
+        if seat.is_none_or(|seat| seat.of.is_none()) {
+            let rank = seat.map_or(rank, |seat| seat.rank);
+            // Containers of one host may each have an address of their own.
+            *seat = Some(Seat { rank, of: Some(ranks_here()).filter(|&count| count > rank) });
+        }
+    }
+
+    /// Its address, with the interface first on which `peer` is connected to a node of this host. Unless that link
+    /// `was_named` by the user, a faster one stays before it.
+    pub(crate) fn address_preferring_link_of(&self, peer: &Peer, was_named: bool) -> String {
+        let interfaces = &self.core().context.identity.interfaces;
+        let mut endpoints: Vec<_> = self.address().split(',').collect();
+        if let Some(index) = interfaces.iter().position(|interface| Some(interface.ip) == peer.session().own_ip())
+            && (was_named || interfaces[index].speed() >= interfaces[0].speed())
+        {
+            endpoints[..=index].rotate_right(1);
+        }
+        endpoints.join(",")
     }
 }
 

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use super::{Duplex, PeerHandle, Queue, Receiver, RemoteSegment, Sender, Tensor, named};
 use crate::config::Transport;
-use crate::control::Session;
+use crate::control::{Rail, Session};
 use crate::error::Result;
 use crate::protocol::Stats;
 use crate::registry::{Byte, DType, Element};
@@ -42,9 +42,16 @@ impl Peer {
         self.session().route().map_or(Transport::Tcp, Route::transport)
     }
 
-    /// Over verbs, the device and port at this end and at the peer's, as in `mlx5_0:1`.
+    /// Over verbs, the device and port at this end and at the peer's, as in `mlx5_0:1`. They are the first rail's.
     pub fn devices(&self) -> Option<(String, String)> {
-        self.session().route()?.ports()
+        self.session().route()?.rails().into_iter().next().map(|ends| (ends.local, ends.remote))
+    }
+
+    /// The rails that lead to it, the preferred one first. Over shm there are none. See [`Rails`](crate::Rails).
+    pub fn rails(&self) -> Result<Vec<Rail>> {
+        let state = &self.handle.state;
+        state.session.context.reactor.epoch.check()?;
+        Ok(state.rails.list(|| state.queues.stats().bytes))
     }
 
     /// Why verbs is not in use, if it was tried and TCP took its place.
@@ -117,7 +124,7 @@ impl Peer {
         self.handle.state.imports.names().await
     }
 
-    /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket.
+    /// Opens a queue to it. Over verbs a queue has a queue pair of its own, and over TCP a socket, on each rail.
     pub fn queue(&self) -> Result<Queue> {
         block_on(Queue::new(&self.handle))
     }
@@ -261,6 +268,15 @@ impl Peer {
 impl Peer {
     pub(super) fn session(&self) -> &Session {
         &self.handle.state.session
+    }
+
+    pub(crate) fn is_on_loopback(&self) -> bool {
+        self.session().own_ip().is_none_or(|ip| ip.is_loopback())
+    }
+
+    /// The smaller of the two nodes' limits on locked memory, if its transport locks any.
+    pub(crate) fn locked_limit(&self) -> Option<u64> {
+        self.session().route()?.locked_limit()
     }
 
     /// The same peer, whose channels have `role`.

@@ -1,4 +1,4 @@
-//! What is built on paths: queues, their order, channels, and the bound on notices.
+//! What is built on paths: queues, their order, striping over rails, channels, and the bound on notices.
 //!
 //! A protocol decides from a path's capabilities. It does no I/O, keeps no time and never waits, so
 //! a test can drive it over a model of a path.
@@ -7,6 +7,7 @@ pub(crate) mod channel;
 pub(crate) mod notice;
 mod order;
 mod queue;
+pub(crate) mod rails;
 mod stats;
 
 pub(crate) use queue::{Accepted, Completion, QueueState};

@@ -10,8 +10,8 @@ use crate::transport::{Action, Capabilities, Ordering, Target};
 pub(super) enum Which {
     /// The path of the session's transport.
     Primary,
-    /// A path on which the owner does what the primary one cannot. It is opened at its first use, and its ordering is
-    /// [`Ordering::Strict`].
+    /// A path on which the owner does what the primary one cannot. It is opened at its first use. Its atomics and
+    /// notices follow all that it was given before them.
     Fallback,
 }
 

@@ -74,10 +74,11 @@ impl Lease {
         }
     }
 
-    /// Has a device wake the progress thread again, unless waiting threads serve it.
+    /// Has a device wake the progress thread again, unless waiting threads serve it. A lease lingers after the last
+    /// wait, and a device that would run dry meanwhile stays armed.
     pub fn arm_unless_held(&self, device: &dyn Device) {
         let _change = lock(&self.change);
-        if !self.is_held() {
+        if !self.is_held() || device.runs_dry() {
             device.arm();
         }
     }

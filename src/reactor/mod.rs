@@ -1,5 +1,6 @@
 //! Progress and waiting: who serves a node's sockets and devices, and how threads and tasks wait for them.
 
+mod backlog;
 mod lease;
 mod poller;
 mod sleepers;
@@ -11,6 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::{Duration, Instant};
 
+use backlog::Backlog;
+pub(crate) use backlog::Pending;
 use lease::Lease;
 pub(crate) use poller::{Device, Stream, Token, new_token};
 use poller::{Poller, Ready};
@@ -47,6 +50,9 @@ pub(crate) struct Reactor {
     lease: Lease,
     tasks: Tasks,
     pub poller: Poller,
+    pub backlog: Backlog,
+    /// Some device has reported that a port may have changed. The progress thread clears it.
+    pub has_port_news: AtomicBool,
 }
 
 impl Reactor {
@@ -60,6 +66,8 @@ impl Reactor {
             lease: Lease::default(),
             tasks: Tasks::new(),
             poller: Poller::new()?,
+            backlog: Backlog::default(),
+            has_port_news: AtomicBool::new(false),
         });
         let weak = Arc::downgrade(&reactor);
         reactor.counters.table.ring_with(move || {
@@ -137,6 +145,7 @@ impl Reactor {
         } else if is_leased {
             moved |= self.poller.serve_last_busy();
         }
+        moved |= self.backlog.advance(moved);
         if is_leased {
             self.lease.renew();
             if moved {
@@ -178,10 +187,13 @@ impl Reactor {
             }
             self.lease.review(&self.poller);
         }
+        self.backlog.advance(true);
     }
 
     fn serve_device(&self, device: &dyn Device) -> bool {
-        device.take_events();
+        if device.take_events() {
+            self.has_port_news.store(true, Release);
+        }
         self.completions().wake();
         self.lease.arm_unless_held(device);
         device.collect(true)

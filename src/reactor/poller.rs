@@ -42,8 +42,10 @@ pub(crate) trait Device: Send + Sync {
     fn collect(&self, surely: bool) -> bool;
     /// Has the next notification make a descriptor readable.
     fn arm(&self);
-    /// Takes the events behind its readable descriptors.
-    fn take_events(&self);
+    /// Whether its senders stall after a few notifications that nobody collects.
+    fn runs_dry(&self) -> bool;
+    /// Takes the events behind its readable descriptors, and says whether a port may have changed.
+    fn take_events(&self) -> bool;
 }
 
 /// What has become ready while the progress thread slept.

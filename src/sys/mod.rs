@@ -6,6 +6,8 @@ mod deadline;
 pub(crate) mod draft;
 mod event_count;
 pub(crate) mod fork;
+mod locked;
+pub(crate) mod network;
 mod socket;
 pub(crate) mod task;
 pub(crate) mod thread;
@@ -19,6 +21,7 @@ pub use deadline::{Deadline, interruptible, within};
 #[cfg(test)]
 pub(crate) use event_count::model;
 pub(crate) use event_count::{Doorbell, EventCount, Futex};
+pub use locked::locked_memory_limit;
 pub(crate) use socket::Socket;
 pub(crate) use unwind::{always_followed_by, finally, on_unwind};
 

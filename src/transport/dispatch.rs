@@ -9,6 +9,10 @@ macro_rules! dispatch {
             AnyPath::Verbs(path) => path.$($call)+,
             AnyPath::Shm(path) => path.$($call)+,
             AnyPath::Stream(path) => path.$($call)+,
+            AnyPath::Striped(path) => {
+                std::hint::cold_path();
+                path.$($call)+
+            }
         }
     };
 }

@@ -4,6 +4,7 @@
 
 mod dispatch;
 mod operation;
+mod rail;
 mod runs;
 mod select;
 mod setup;
@@ -12,10 +13,11 @@ mod stream;
 mod verbs;
 
 pub(crate) use operation::*;
+pub(crate) use rail::{RailEnds, RailPath, Tally, striped_capabilities};
 pub(crate) use runs::{Run, Runs};
 pub(crate) use select::{Negotiator, Transports};
 pub(crate) use setup::*;
-pub use verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, Unusable, survey_devices};
+pub use verbs::survey::{DeviceSurvey, PortChoice, PortSurvey, RailSurvey, Unusable, survey_devices};
 #[cfg(feature = "testing")]
 pub use {stream::fuzz, verbs::sim};
 
@@ -61,4 +63,6 @@ pub(crate) enum AnyPath {
     Verbs(verbs::Poster),
     Shm(shm::Poster),
     Stream(stream::Poster),
+    /// Several of those, one on each rail, which a protocol has made into one.
+    Striped(Box<dyn Path + Send>),
 }

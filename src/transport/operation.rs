@@ -33,6 +33,8 @@ pub(crate) enum Ordering {
     Immediate,
     /// Each takes effect some time later, in the order of the posts.
     Strict,
+    /// As `Strict`, except that writes with no notification may pass earlier operations.
+    WritesPass,
     /// As `Strict`, except that writes and atomics may pass earlier operations.
     Relaxed,
 }
@@ -47,11 +49,13 @@ pub(crate) enum Atomics {
 }
 
 /// What a path needs in order to reach a segment.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Keys {
     /// Where the segment lies in its owner's address space.
     pub address: u64,
+    /// Its key on the first rail, and on each of the others.
     pub remote_key: u32,
+    pub other_keys: Box<[u32]>,
     /// The slot of its first counter in its owner's table.
     pub first_counter: u32,
     pub atomics: Atomics,

@@ -97,6 +97,25 @@ impl Runs {
         Ok(packed)
     }
 
+    /// The runs of up to `len` bytes from `place`, and no more than `most` of them. A place is a run's index and an
+    /// offset into that run, and this moves it past them.
+    pub fn part(&self, place: &mut (usize, usize), len: usize, most: usize) -> Self {
+        let (index, passed) = place;
+        let mut part = Self { near_end: self.near_end, longest: self.longest.min(len), ..Self::default() };
+        part.runs.reserve(most.min(self.runs.len() - *index).min(len / self.longest + 2));
+        while part.bytes < len && part.runs.len() < most {
+            let run = self.runs[*index];
+            let taken = (run.len - *passed).min(len - part.bytes);
+            part.runs.push(Run { near: run.near + *passed, far: run.far + *passed, len: taken });
+            part.bytes += taken;
+            *passed += taken;
+            if *passed == run.len {
+                (*index, *passed) = (*index + 1, 0);
+            }
+        }
+        part
+    }
+
     /// Whether every run lies in `local` bytes at the near end, and has no more than `most`.
     pub fn all_fit(&self, local: usize, most: usize) -> bool {
         self.near_end <= local && self.longest <= most

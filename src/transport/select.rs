@@ -2,10 +2,9 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Acceptance, Domain, Offer, Opaque, PathSettings, Proposal, Purpose, Route, shm, stream, verbs};
-use crate::config::{Settings, Transport};
+use super::{Acceptance, EndpointSettings, Offer, Opaque, PathSettings, Proposal, Route, shm, stream, verbs};
+use crate::config::{Rails, Settings, Transport};
 use crate::error::{Error, Result};
 use crate::reactor::Reactor;
 use crate::registry::{AtomicUnit, Entry, Registry};
@@ -35,23 +34,28 @@ impl Transports {
     pub fn new(settings: &Arc<Settings>, reactor: &Arc<Reactor>, registry: &Arc<Registry>) -> Result<Self> {
         let nics = Arc::new(verbs::Nics::new(settings.clone(), reactor.clone(), registry.clone()));
         if settings.transport == Transport::Verbs {
-            nics.ends().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
+            nics.offering().map_err(|reason| Error::Unavailable(format!("verbs was asked for, but {reason}")))?;
         }
         Ok(Self { settings: settings.clone(), reactor: reactor.clone(), registry: registry.clone(), nics })
     }
 
     /// The addresses of this node's devices, for a peer that is choosing a route.
     pub fn addresses(&self) -> Result<Opaque> {
-        self.nics.ends().map(|ends| Opaque::new(&ends)).map_err(Error::Unavailable)
+        self.nics.offering().map(|offering| Opaque::new(&offering.ends)).map_err(Error::Unavailable)
     }
 
     /// The dialler's choice of a route to a peer on another host, whose setting is `theirs`.
-    pub async fn choose(&self, theirs: Transport, negotiator: &impl Negotiator) -> Result<Box<dyn Route>> {
+    pub async fn choose(
+        &self,
+        theirs: Transport,
+        rails: Rails,
+        negotiator: &impl Negotiator,
+    ) -> Result<Box<dyn Route>> {
         let ours = self.settings.transport;
         let agreed = |transport| ours.allows(transport) && theirs.allows(transport);
         let mut fallback_reason = None;
         if agreed(Transport::Verbs) {
-            match self.find_rdma_route(negotiator).await? {
+            match self.find_rdma_route(rails, negotiator).await? {
                 Ok(route) => return Ok(Box::new(route)),
                 Err(reason) => fallback_reason = Some(reason),
             }
@@ -69,10 +73,14 @@ impl Transports {
         Err(Error::Unavailable(format!("cannot connect to {}: {reason}", negotiator.peer_name())))
     }
 
-    /// A route that has carried a read, or why there is none. A port can be up and still not reach the peer.
-    async fn find_rdma_route(&self, negotiator: &impl Negotiator) -> Result<Result<verbs::RdmaRoute, String>> {
-        let near = match self.nics.ends() {
-            Ok(ends) => ends,
+    /// A route whose first rail has carried a read, or why there is none. A port can be up and still not reach the peer.
+    async fn find_rdma_route(
+        &self,
+        rails: Rails,
+        negotiator: &impl Negotiator,
+    ) -> Result<Result<verbs::RdmaRoute, String>> {
+        let near = match self.nics.offering() {
+            Ok(offering) => offering,
             Err(reason) => {
                 self.reactor.check_running()?;
                 return Ok(Err(format!("on {}, {reason}", negotiator.host_name())));
@@ -83,14 +91,15 @@ impl Transports {
             Err(reason) => return Ok(Err(reason)),
         };
         let mut problems = Vec::new();
-        for route in verbs::RdmaRoute::candidates(&self.nics, &near, &far)? {
-            match negotiator.probe(&route).await? {
-                Ok(()) => return Ok(Ok(route)),
-                Err(error) => problems.push(format!("{route}: {error}")),
+        let candidates = verbs::Candidates::new(&self.nics, &near, &far)?;
+        for candidate in candidates.tries() {
+            match negotiator.probe(&candidate.route).await? {
+                Ok(()) => return Ok(Ok(candidates.widen(candidate, rails))),
+                Err(error) => problems.push(format!("{}: {error}", candidate.route)),
             }
         }
         if problems.is_empty() {
-            return Ok(Err("the two hosts' RDMA ports share no link layer and address family".into()));
+            return Ok(Err(candidates.why_none().into()));
         }
         Ok(Err(format!("no RDMA path works ({})", problems.join("; "))))
     }
@@ -122,30 +131,26 @@ impl Transports {
         stream::offer(settings)
     }
 
-    /// Makes the far end of a path that a peer has offered. It gives a sign of life every `interval`.
+    /// Makes the far end of a path that a peer has offered.
     pub fn accept(
         &self,
         proposal: &Proposal,
         socket: Option<Socket>,
-        purpose: Purpose,
-        interval: Duration,
+        settings: EndpointSettings,
     ) -> Result<Acceptance> {
         match (proposal.transport, socket) {
             (Transport::Shm, None) => Ok(Acceptance::default()),
-            (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, purpose, interval),
+            (Transport::Tcp, Some(socket)) => stream::accept(socket, &self.reactor, &self.registry, settings),
             (Transport::Verbs, None) if self.settings.transport.allows(Transport::Verbs) => {
-                verbs::accept(&self.nics, &proposal.details, matches!(purpose, Purpose::Channel))
+                verbs::accept(&self.nics, &proposal.details, settings)
             }
             (other, _) => Err(Error::Unavailable(format!("{other} was not offered"))),
         }
     }
 
-    /// Registers `entry` with this node's preferred device, if it has one.
+    /// Registers `entry` with the devices that this node would choose, if it has any.
     pub fn pin(&self, entry: &Entry) -> Result<()> {
-        if let Some((_, nic)) = self.nics.preferred()? {
-            nic.remote_key(entry)?;
-        }
-        Ok(())
+        self.nics.pin(entry)
     }
 
     /// The device that does the atomics of the segments that ask for a NIC's, if there is one.

@@ -2,15 +2,17 @@
 //!
 //! The control plane carries offers, answers and keys between the two sides, and never looks inside them.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{AnyPath, Atomics, Fault, Keys};
+use super::{AnyPath, Atomics, Fault, Keys, RailEnds, Tally};
 use crate::config::Transport;
 use crate::error::{Error, Result};
+use crate::memory::Extent;
 use crate::reactor::Reactor;
 use crate::registry::{Entry, Table};
 use crate::sys::Socket;
@@ -86,8 +88,18 @@ pub(crate) trait Route: Send + Sync {
     /// Takes the peer's counters from whatever still holds them. The paths have stopped by now.
     fn detach(&self) {}
 
-    /// The ports at this end and at the peer's.
-    fn ports(&self) -> Option<(String, String)> {
+    /// Its pairs of ports, the best first. A route that runs on sockets has none, since those are the session's.
+    fn rails(&self) -> Vec<RailEnds> {
+        Vec::new()
+    }
+
+    /// False if this end of that rail is known to be down.
+    fn is_port_up(&self, _rail: usize) -> bool {
+        true
+    }
+
+    /// The smaller of the two ends' limits on locked memory, in bytes, if the route locks any.
+    fn locked_limit(&self) -> Option<u64> {
         None
     }
 
@@ -97,20 +109,23 @@ pub(crate) trait Route: Send + Sync {
     }
 }
 
-/// A device as the holder of registrations. An entry's memory is registered when a key for it is first asked for.
+/// The devices of a route, as holders of registrations. An entry's memory is registered when a key for it is first asked for.
 pub(crate) trait Domain: Send + Sync {
-    /// The device's number within its node.
+    /// The first device's number within its node.
     fn device(&self) -> u32;
     fn local_key(&self, entry: &Entry) -> Result<u32>;
-    fn remote_key(&self, entry: &Entry) -> Result<u32>;
+    /// The key on the first rail, and those on the others.
+    fn remote_keys(&self, entry: &Entry) -> Result<(u32, Box<[u32]>)>;
+    /// Registers memory that no peer may reach.
+    fn register_private(&self, memory: &Extent, purpose: &str) -> Result<()>;
 }
 
 impl Keys {
     /// The keys of `entry` for a peer that reaches us through `domain`.
     pub fn export(entry: &Entry, domain: Option<&dyn Domain>) -> Result<Opaque> {
-        let remote_key = match domain {
-            Some(domain) => domain.remote_key(entry)?,
-            None => 0,
+        let (remote_key, other_keys) = match domain {
+            Some(domain) => domain.remote_keys(entry)?,
+            None => Default::default(),
         };
         let atomics = match &entry.atomic_unit {
             None => Atomics::Cpu,
@@ -118,7 +133,7 @@ impl Keys {
             Some(_) => Atomics::OtherNic,
         };
         let address = entry.extent.address() as u64;
-        Ok(Opaque::new(&Self { address, remote_key, first_counter: entry.counters.first, atomics }))
+        Ok(Opaque::new(&Self { address, remote_key, other_keys, first_counter: entry.counters.first, atomics }))
     }
 
     pub fn import(keys: &Opaque) -> Option<Self> {
@@ -132,6 +147,12 @@ pub(crate) struct PathSettings {
     pub heartbeat: Heartbeat,
     /// For a channel, the entry whose counter takes its credit.
     pub credit: Option<Arc<Entry>>,
+    /// Which of the route's rails it is on.
+    pub rail: usize,
+    /// For how long a device sends again what is not acknowledged.
+    pub patience: Duration,
+    /// Where it counts that credit, if it is one of several paths.
+    pub tally: Option<Arc<Tally>>,
 }
 
 /// How a session has its paths watched.
@@ -143,6 +164,8 @@ pub(crate) struct Heartbeat {
     pub limit: Duration,
     /// Where the first failure is reported.
     pub outage: Arc<OnceLock<Outage>>,
+    /// Rises when the control connection is back after an outage. TCP has backed off by then, so a stream needs time.
+    pub returns: Arc<AtomicU64>,
 }
 
 /// Why a path to a peer has failed.
@@ -181,6 +204,15 @@ impl Offer {
 pub(crate) enum Purpose {
     Queue(Arc<dyn NoticeSink>),
     Channel,
+}
+
+/// What the far end of a path is told.
+pub(crate) struct EndpointSettings {
+    pub purpose: Purpose,
+    /// How often it gives a sign of life while commands arrive.
+    pub interval: Duration,
+    /// Where it counts what it has applied, if it is one of several paths.
+    pub tally: Option<Arc<Tally>>,
 }
 
 /// Where the far end of a queue puts the notices that arrive.

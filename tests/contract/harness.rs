@@ -179,6 +179,9 @@ fn run_rank(rank: usize, contract: &Contract, fabric: &Fabric, socket: UnixStrea
     let address = exchange(&mut line, node.address());
     let peer = if rank == 0 { node.connect(&address) } else { node.accept() }.unwrap_or_else(|error| panic!("{error}"));
     assert_eq!(Some(peer.transport()), config.transport);
+    if let Some(farwrite::Rails::Count(count)) = config.rails {
+        eventually(|| Ok(peer.rails()?.iter().filter(|rail| rail.up).count() == count)).unwrap();
+    }
     peer.set_label(format!("rank {}", 1 - rank));
     let mut this = Rank { rank, node, peer, config, child, line };
     (contract.body)(&mut this).unwrap_or_else(|error| panic!("rank {rank}: {error}"));

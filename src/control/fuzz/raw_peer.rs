@@ -66,6 +66,8 @@ impl RawPeer {
             transport,
             liveness,
             age: Duration::ZERO.into(),
+            rails: crate::Rails::Auto,
+            interfaces: Vec::new(),
         };
         send(&mut control, &Message::Hello(identity))?;
         receive(&mut control)?;
@@ -124,7 +126,7 @@ impl RawPeer {
         let queues: Vec<_> = (0..count).map(|_| self.next_id()).collect();
         let open = |&queue| Message::Call {
             id: 0,
-            request: Request::Open { queue, proposal: Proposal::plain(Transport::Shm), socket: None, ring },
+            request: Request::Open { queue, proposal: Some(Proposal::plain(Transport::Shm)), socket: None, ring },
         };
         let close = |&queue| Message::CloseQueue { queue, how: message::Closing::Delivered, notice_cost: 0 };
         self.send_all(queues.iter().map(open))?;
@@ -136,7 +138,14 @@ impl RawPeer {
     pub fn attach(&mut self) -> io::Result<(TcpStream, u64)> {
         let (mut stream, key) = authenticate(&self.address, &self.secret)?;
         let socket = self.next_id();
-        send(&mut stream, &Message::Attach { node: self.id, socket, binding: handshake::binding(&self.key, &key) })?;
+        send(
+            &mut stream,
+            &Message::Attach {
+                node: self.id,
+                purpose: crate::control::message::Attachment::Data(socket),
+                binding: handshake::binding(&self.key, &key),
+            },
+        )?;
         receive(&mut stream).map(|_| (stream, socket))
     }
 
@@ -145,7 +154,7 @@ impl RawPeer {
         let (stream, socket) = self.attach()?;
         self.call(Request::Open {
             queue: socket,
-            proposal: Proposal::plain(Transport::Tcp),
+            proposal: Some(Proposal::plain(Transport::Tcp)),
             socket: Some(DataSocket::Parked(socket)),
             ring: None,
         })?;

@@ -9,9 +9,12 @@ use serde::de::{self, SeqAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub(crate) use self::job::{Label, Loss, News, Note, PartId, Scope};
-use crate::config::Transport;
+use super::links::Link;
+use crate::config::{Rails, Transport};
 use crate::error::{Error, ErrorKind};
+use crate::protocol::rails::Receipt;
 use crate::registry::{DType, Meta};
+use crate::sys::network::Interface;
 use crate::transport::{Opaque, Proposal};
 
 pub(crate) const HEADER: usize = 4;
@@ -33,6 +36,9 @@ pub(crate) struct Identity {
     pub transport: Transport,
     pub liveness: Duration,
     pub age: Age,
+    pub rails: Rails,
+    /// Where it listens, the fastest first. It lists none if it is reached under other addresses than its own.
+    pub interfaces: Vec<Interface>,
 }
 
 /// For how long a node has run. It travels as a duration, since hosts' clocks need not agree.
@@ -63,14 +69,24 @@ pub(crate) enum Message {
     Welcome(Identity),
     /// These two nodes have, or are making, another connection.
     Duplicate,
-    /// Introduces a data connection, to be parked until a queue asks for it. The answer is `Attached`.
+    /// Introduces a further connection of a session. The answer is `Attached`.
     Attach {
         node: u64,
-        socket: u64,
+        purpose: Attachment,
         binding: Key,
     },
     Attached,
 
+    /// The first message on a new control connection, with the number of the next. It has no number itself.
+    Resume(u64),
+    /// So many messages have come. It has no number either.
+    Acknowledge(u64),
+
+    /// The dialler's choice of links, and the versions of its rails. It precedes `Ready`.
+    Links {
+        links: Vec<Link>,
+        versions: Vec<u64>,
+    },
     /// The dialler's choice of a route. Over shm both sides send it, with their counter tables.
     Ready(Proposal),
     Ping,
@@ -120,6 +136,47 @@ pub(crate) enum Message {
     Unmap {
         region: u64,
     },
+
+    /// A rail has come up or gone down.
+    Rail {
+        rail: usize,
+        version: u64,
+        reason: String,
+    },
+    /// A queue's path on that rail has failed. The answer is `PathStopped`.
+    StopPath {
+        queue: u64,
+        rail: usize,
+    },
+    PathStopped {
+        queue: u64,
+        rail: usize,
+        receipt: Receipt,
+    },
+    /// A channel's credit, for which there was no path.
+    Credit {
+        queue: u64,
+        amount: u64,
+    },
+    /// The answer is `Echoed`.
+    Echo,
+    Echoed,
+}
+
+/// What a further connection of a session is for.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Attachment {
+    /// It is parked under this number until a path asks for it.
+    Data(u64),
+    Control(Rejoin),
+}
+
+/// Which control connection a new one replaces, and on which link. Later ones have higher generations.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Rejoin {
+    pub slot: usize,
+    pub link: usize,
+    pub generation: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,12 +208,21 @@ pub(crate) enum Request {
     /// Asks the dialler for a data connection, since it may not be reachable itself.
     DialBack {
         socket: u64,
+        link: Option<usize>,
     },
     Open {
         queue: u64,
-        proposal: Proposal,
+        /// There is none for a striped queue, whose paths follow.
+        proposal: Option<Proposal>,
         socket: Option<DataSocket>,
         ring: Option<RingSpec>,
+    },
+    /// Asks for the far end of a striped queue's path on one rail.
+    OpenPath {
+        queue: u64,
+        rail: usize,
+        proposal: Proposal,
+        socket: Option<DataSocket>,
     },
 }
 

@@ -76,7 +76,11 @@ impl Session {
         request: Request,
         descriptor: Option<OwnedFd>,
     ) -> Result<Call> {
-        self.check()?;
+        match request {
+            // A queue that is being drained may need a new path.
+            Request::Open { .. } | Request::OpenPath { .. } | Request::DialBack { .. } => self.check_serving()?,
+            _ => self.check()?,
+        }
         let call = Call { session: self.clone(), id: self.next_id() };
         lock(&self.calls.open).insert(call.id, None);
         self.calls.unanswered.fetch_add(1, SeqCst);

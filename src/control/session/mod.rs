@@ -1,13 +1,14 @@
 //! The control connection with one peer.
 
 mod calls;
+mod echo;
 mod label;
 mod liveness;
 mod state;
 #[cfg(test)]
 mod tests;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
@@ -16,12 +17,14 @@ use std::time::Duration;
 
 use calls::Calls;
 pub(super) use calls::{Answer, Call};
+use echo::Echoes;
 use label::Label;
 use liveness::Limits;
 pub(super) use state::{Duty, Event};
 use state::{Effects, Phase, Reason, Signal, State, Warning};
 
 use super::Context;
+use super::links::Link;
 use super::message::{Identity, Key, Message};
 use super::socket::ControlSocket;
 use crate::error::{Error, Result};
@@ -60,7 +63,10 @@ pub(crate) struct Session {
     pub(super) key: Key,
     /// Where we reached the peer, if it was we who dialled.
     pub(super) dialled: Option<SocketAddr>,
-    route: OnceLock<Box<dyn Route>>,
+    route: OnceLock<Arc<dyn Route>>,
+    /// The addresses of its first connection, and all its links once it has them. A peer on this host has none.
+    pub(super) first_link: Option<Link>,
+    links: OnceLock<Vec<Link>>,
     /// Its lock comes before the socket's.
     state: Mutex<State>,
     /// A copy of the state's phase, for checks that take no lock.
@@ -71,7 +77,9 @@ pub(crate) struct Session {
     /// `None` once the peer is cut off.
     socket: Mutex<Option<ControlSocket>>,
     outage: Arc<OnceLock<Outage>>,
+    returns: Arc<AtomicU64>,
     calls: Calls,
+    echoes: Echoes,
     label: Mutex<Label>,
     next_id: AtomicU64,
 }
@@ -87,6 +95,13 @@ impl Session {
         let token = new_token();
         let interval = tick_period(context, &identity);
         let limits = Limits { silence: context.settings.liveness, interval, patience: context.patience() };
+        let ip = |address: std::io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+        let first_link = ip(socket.local_addr()).zip(ip(socket.peer_addr())).map(|(near, far)| Link { near, far });
+        // A node's connection to itself is a pair of Unix sockets, though its data takes loopback.
+        let to_itself =
+            dialled.filter(|_| far_end.is_some() && !is_local).map(|at| Link { near: at.ip(), far: at.ip() });
+        let is_dialler = first_link.map(|_| dialled.is_some());
+        let socket = ControlSocket::new(socket, far_end, is_dialler, context.reactor.clone(), token);
         Arc::new(Self {
             context: context.clone(),
             identity,
@@ -96,13 +111,17 @@ impl Session {
             key,
             dialled,
             route: OnceLock::new(),
+            first_link: first_link.or(to_itself),
+            links: OnceLock::new(),
             state: Mutex::new(State::new(limits, is_local)),
             phase: AtomicU8::new(Phase::Negotiating as u8),
             is_aborted: AtomicBool::new(false),
             on_duty,
-            socket: Mutex::new(Some(ControlSocket::new(socket, far_end, context.reactor.clone(), token))),
+            socket: Mutex::new(Some(socket)),
             outage: Arc::default(),
+            returns: Arc::default(),
             calls: Calls::default(),
+            echoes: Echoes::default(),
             label: Mutex::default(),
             // The two sides name sockets in one space, so each keeps to its own half.
             next_id: AtomicU64::new(u64::from(dialled.is_some()) << 63),
@@ -193,6 +212,12 @@ impl Session {
         if self.is_open() { Ok(()) } else { Err(self.error()) }
     }
 
+    /// As [`check`](Self::check), for what a session that is leaving still needs in order to deliver.
+    pub(super) fn check_serving(&self) -> Result<()> {
+        self.context.reactor.check()?;
+        if self.has_reached(Phase::Ending) { Err(self.error()) } else { Ok(()) }
+    }
+
     /// A poll that fails once the peer is gone, but not before it has seen all that arrived.
     #[inline]
     pub fn unless_ended<T>(&self, poll: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
@@ -266,14 +291,34 @@ impl Session {
 
     /// What a new path needs in order to report to this session.
     pub(super) fn heartbeat(&self) -> Heartbeat {
-        Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage: self.outage.clone() }
+        let (outage, returns) = (self.outage.clone(), self.returns.clone());
+        Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage, returns }
+    }
+
+    /// Notes that a new control connection has taken over.
+    pub(super) fn on_return(&self) {
+        self.returns.fetch_add(1, Relaxed);
+    }
+
+    /// The address of this end of its first connection.
+    pub fn own_ip(&self) -> Option<IpAddr> {
+        self.first_link.map(|link| link.near)
+    }
+
+    pub(super) fn set_links(&self, links: Vec<Link>) {
+        let _ = self.links.set(links);
+    }
+
+    /// Where its sockets may run.
+    pub(super) fn links(&self) -> &[Link] {
+        self.links.get().map_or(self.first_link.as_slice(), Vec::as_slice)
     }
 
     /// Adopts a route. The side that chose it gives the `proposal` to send.
     ///
     /// The keys in an answer depend on the route. So we have ours before the peer can ask us anything, and the peer is
     /// told before any thread here may ask it.
-    pub(super) fn settle(self: &Arc<Self>, route: Box<dyn Route>, proposal: Option<Proposal>) {
+    pub(super) fn settle(self: &Arc<Self>, route: Arc<dyn Route>, proposal: Option<Proposal>) {
         if let Some(counters) = route.peer_counters() {
             let session = Arc::downgrade(self);
             counters.ring_with(move || {
@@ -297,7 +342,7 @@ impl Session {
 
     /// The route, once the two sides have settled on one.
     pub fn route(&self) -> Option<&dyn Route> {
-        self.route.get().map(Box::as_ref)
+        self.route.get().map(Arc::as_ref)
     }
 
     /// The device through which this peer reaches us, if there is one.

@@ -88,7 +88,11 @@ pub(super) fn exchange(meeting: &Meeting<'_>, host: &Peer) -> Result<Answer> {
     let mut bytes = Vec::new();
     let mut answers = within(patience, || {
         let mut hello = host.connect_tx::<u8>(tags::RENDEZVOUS_HELLO, CHUNK)?;
-        hello.write_remote(&encode(&Hello { patience, ..meeting.hello.clone() })?)?;
+        hello.write_remote(&encode(&Hello {
+            patience,
+            address: meeting.address_for(host),
+            ..meeting.hello.clone()
+        })?)?;
         host.connect_rx::<u8>(tags::RENDEZVOUS_ANSWER, CHUNK)
     })?;
     match within(meeting.deadline.remaining(), || read_answer(&mut answers, &mut bytes)) {

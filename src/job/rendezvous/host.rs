@@ -49,7 +49,7 @@ pub(super) fn hold(meeting: &Meeting<'_>) -> Result<Vec<String>> {
     let answer = match (&outcome, host.roster.fault()) {
         (_, Some(fault)) => Err(fault.clone()),
         (Err(error), None) => Err(Fault::Host(error.to_string())),
-        (Ok(()), None) => Ok(host.roster.addresses()),
+        (Ok(()), None) => Ok(host.addresses()),
     };
     host.answer_all(&answer)?;
     outcome?;
@@ -127,6 +127,15 @@ impl Host<'_> {
                 outcome => return outcome,
             }
         }
+    }
+
+    fn addresses(&self) -> Vec<String> {
+        let mut addresses = self.roster.addresses();
+        // A guest on this host may have come over loopback.
+        if let Some((guest, _)) = self.waiting.iter().find(|(guest, _)| !guest.is_on_loopback()) {
+            addresses[0] = self.meeting.address_for(guest);
+        }
+        addresses
     }
 
     /// Returns when the roster is full, or has a fault that everyone who can be told has been told.

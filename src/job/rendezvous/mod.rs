@@ -21,8 +21,8 @@ use serde::de::DeserializeOwned;
 use super::launcher::Launcher;
 use super::place::Place;
 use super::waits::overtime;
-use crate::address::Endpoint;
-use crate::{Config, Deadline, Error, Node, Peer, Result, Transport};
+use crate::address::{Endpoint, with_node_id};
+use crate::{Config, Deadline, Error, Node, Peer, Rails, Result, Transport};
 use board::Board;
 use roster::{Fault, Hello};
 
@@ -46,8 +46,18 @@ struct Meeting<'a> {
     /// The meeting's nodes listen on this, as the job's do.
     host: &'static str,
     config: Config,
+    /// The job's own node.
+    node: &'a Node,
     hello: Hello,
     deadline: Deadline,
+}
+
+impl Meeting<'_> {
+    /// This rank's address, for the others to reach it on the link on which it has met `peer`.
+    fn address_for(&self, peer: &Peer) -> String {
+        let was_named = self.config.rendezvous.is_some() && matches!(self.place, Place::Address(_));
+        with_node_id(&self.node.address_preferring_link_of(peer, was_named), self.node.id())
+    }
 }
 
 /// Makes this rank's node, and returns it with every rank's address.
@@ -69,7 +79,8 @@ pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<St
         board: Board::open(place, &launcher.identity)?,
         sign: format!("meeting 1 of job {}", launcher.identity),
         host,
-        config: Config { transport: Some(Transport::Tcp), ..config.clone() },
+        config: Config { transport: Some(Transport::Tcp), rails: Some(Rails::Count(1)), ..config.clone() },
+        node: &node,
         hello: Hello { rank: launcher.rank(), size: launcher.size(), address, process, patience: Duration::ZERO },
         deadline,
     };

@@ -194,7 +194,7 @@ impl Bench {
         }
         let target = |atomics, mapping| {
             let meta = Meta { dtype: DType::Bytes, shape: vec![0], bytes: 0, counters: 1, read_only: false };
-            let keys = Keys { address: 0, remote_key: 0, first_counter: 0, atomics };
+            let keys = Keys { address: 0, remote_key: 0, other_keys: Box::default(), first_counter: 0, atomics };
             Target::new(0, SESSION, "target", meta, keys, mapping)
         };
         let targets = [target(Atomics::Cpu, Some(Extent::empty())), target(Atomics::OtherNic, None)];

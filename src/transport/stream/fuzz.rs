@@ -10,8 +10,8 @@ use crate::reactor::{Reactor, new_token};
 use crate::registry::fuzz::{Guarded, meta, pair, settings_and_rest, trickle};
 use crate::registry::{Atomic, Registry};
 use crate::transport::{
-    Action, Atomics, Heartbeat, Keys, Local, MAX_NOTICE, NoticeSink, Operation, Path, PathSettings, Posted, Progress,
-    Purpose, Target,
+    Action, Atomics, EndpointSettings, Heartbeat, Keys, Local, MAX_NOTICE, NoticeSink, Operation, Path, PathSettings,
+    Posted, Progress, Purpose, Target,
 };
 
 struct Fixture {
@@ -43,8 +43,13 @@ pub fn fuzz_commands(bytes: &[u8]) {
     let (settings, bytes) = settings_and_rest(bytes);
     let (socket, far) = pair();
     let purpose = Purpose::Queue(Arc::new(Notices));
-    let responder =
-        Responder::new(socket, reactor, registry.clone(), purpose, Duration::from_secs(1)).expect("a stream starts");
+    let responder = Responder::new(
+        socket,
+        reactor,
+        registry.clone(),
+        EndpointSettings { purpose, interval: Duration::from_secs(1), tally: None },
+    )
+    .expect("a stream starts");
     let mut replies = vec![0; 64 << 10];
     trickle(&far, bytes, settings, || {
         reactor.drive();
@@ -60,10 +65,18 @@ pub fn fuzz_replies(bytes: &[u8]) {
     let (settings, bytes) = settings_and_rest(bytes);
     let (socket, far) = pair();
     let credit = (settings & 4 != 0).then(|| segments[2].entry.clone());
-    let heartbeat = Heartbeat { interval: Duration::from_secs(1), limit: Duration::MAX, outage: Arc::default() };
-    let mut poster =
-        Poster::new(socket, PathSettings { reactor: reactor.clone(), heartbeat, credit }).expect("a stream starts");
-    let keys = Keys { address: 0, remote_key: 0, first_counter: 0, atomics: Atomics::Cpu };
+    let heartbeat = Heartbeat {
+        interval: Duration::from_secs(1),
+        limit: Duration::MAX,
+        outage: Arc::default(),
+        returns: Arc::default(),
+    };
+    let mut poster = Poster::new(
+        socket,
+        PathSettings { reactor: reactor.clone(), heartbeat, credit, rail: 0, patience: Duration::MAX, tally: None },
+    )
+    .expect("a stream starts");
+    let keys = Keys { address: 0, remote_key: 0, other_keys: Box::default(), first_counter: 0, atomics: Atomics::Cpu };
     let target = Target::new(1, new_token(), "target", meta(64, false), keys, None);
     let extent = &segments[0].entry.extent;
     let whole = extent.span_mut().expect("it is writable");

@@ -21,7 +21,7 @@ impl Timer {
     }
 }
 
-/// Measures for how long a count of received bytes has stood still.
+/// Measures for how long a count of signs of life has stood still.
 #[derive(Default)]
 pub(super) struct Silence {
     received: u64,

@@ -1,19 +1,20 @@
 //! The end of a stream that sends commands.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::sending::State;
 use super::wire::{SMALL, Wire};
 use crate::error::{Error, Result};
-use crate::memory::Span;
+use crate::memory::{Extent, Span};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::Entry;
 use crate::sys::{Socket, lock};
 use crate::transport::{
     Action, Atomics, Capabilities, CompletionPoint, Fault, Heartbeat, Operation, Ordering, Outage, Path, PathSettings,
-    Posted, Progress, Step, Target,
+    Posted, Progress, RailPath, Step, Target,
 };
 
 /// A stream as a path. Its queue owns it, and shares its state with the reactor, which sends what the socket did not
@@ -38,8 +39,8 @@ enum End {
 
 impl Poster {
     pub(super) fn new(socket: Socket, settings: PathSettings) -> Result<Self> {
-        let PathSettings { reactor, heartbeat, credit } = settings;
-        let state = State::new(Wire::new(socket, reactor.clone()), credit);
+        let PathSettings { reactor, heartbeat, credit, tally, .. } = settings;
+        let state = State::new(Wire::new(socket, reactor.clone()), credit, tally);
         let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), reactor, heartbeat });
         if let Ok(state) = &*lock(&shared.state) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
@@ -137,6 +138,22 @@ impl Path for Poster {
     }
 }
 
+impl RailPath for Poster {
+    fn ping(&mut self) {
+        if let Ok(state) = &mut *lock(&self.shared.state) {
+            state.needs_flush = true;
+        }
+    }
+
+    fn heard(&mut self) -> Option<u64> {
+        self.shared.with(|state| Ok(state.wire.received())).ok()
+    }
+
+    fn key(&mut self, _: &Extent) -> Option<u32> {
+        None
+    }
+}
+
 impl Drop for Poster {
     fn drop(&mut self) {
         // The reactor may hold this stream for a moment longer, but must not touch memory for it.
@@ -191,9 +208,10 @@ impl Stream for Shared {
     }
 
     fn tick(&self, elapsed: Duration, period: Duration) {
-        let Heartbeat { interval, limit, outage } = &self.heartbeat;
+        let Heartbeat { interval, limit, outage, returns } = &self.heartbeat;
         let _ = self.with(|state| {
-            if state.silence.after(elapsed, state.wire.received()) + period > *limit {
+            let signs_of_life = state.wire.received() + returns.load(Relaxed);
+            if state.silence.after(elapsed, signs_of_life) + period > *limit {
                 outage.get_or_init(|| Outage::Silent);
             }
             if state.ping.is_due(elapsed, *interval) { state.ping() } else { Ok(()) }

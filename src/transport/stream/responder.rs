@@ -1,6 +1,7 @@
 //! The end of a stream that does the commands. It checks each against the registry before it touches memory.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::memory::{Kept, Span, SpanMut};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
 use crate::sys::{Socket, lock};
-use crate::transport::{Endpoint, MAX_NOTICE, Purpose, Runs};
+use crate::transport::{Endpoint, EndpointSettings, MAX_NOTICE, Purpose, Runs, Tally};
 
 /// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
 const CLOSING_TURNS: usize = 64;
@@ -27,6 +28,7 @@ struct State {
     wire: Wire,
     registry: Arc<Registry>,
     purpose: Purpose,
+    tally: Option<Arc<Tally>>,
     /// The last segment used. Kept within a turn, and between turns only for the command that is arriving.
     entry: Option<Arc<Entry>>,
     arriving: Option<Arriving>,
@@ -57,15 +59,16 @@ impl Responder {
         socket: Socket,
         reactor: &Arc<Reactor>,
         registry: Arc<Registry>,
-        purpose: Purpose,
-        interval: Duration,
+        settings: EndpointSettings,
     ) -> Result<Self> {
+        let EndpointSettings { purpose, interval, tally } = settings;
         let wire = Wire::new(socket, reactor.clone());
         let timer = Timer::default();
         let state = State {
             wire,
             registry,
             purpose,
+            tally,
             entry: None,
             arriving: None,
             runs: Arc::default(),
@@ -105,6 +108,9 @@ impl Shared {
         let outcome = body(guard.as_mut()?);
         if let Err(cause) = &outcome {
             if cause.kind() == io::ErrorKind::InvalidData {
+                if let Some(tally) = guard.as_ref().and_then(|state| state.tally.as_ref()) {
+                    tally.refusal.get_or_init(|| cause.to_string());
+                }
                 tracing::warn!(%cause, "dropped a peer's data connection");
             }
             *guard = None;
@@ -208,6 +214,12 @@ impl State {
         if !is_whole {
             return Ok(false);
         }
+        // Before the target can see it, so that the credit for a message finds the path that it came on.
+        if let Some(tally) = &self.tally
+            && (notify.is_some() || matches!(arriving, Arriving::Notice { .. }))
+        {
+            tally.add(1);
+        }
         if let Some(counter) = notify {
             entry().counters.add(counter, 1);
         }
@@ -305,6 +317,10 @@ impl State {
                     return Err(invalid(format!("an atomic on {:?}, which is read-only", entry.name)));
                 }
                 let old = entry.apply(offset as usize, atomic).map_err(invalid)?;
+                if let Some(tally) = &self.tally {
+                    tally.last_value.store(old, Relaxed);
+                    tally.add(1);
+                }
                 self.wire.push(&Reply::Value(old).encode(), Span::EMPTY);
             }
             Command::Flush => self.wire.push(&Reply::Value(0).encode(), Span::EMPTY),

@@ -12,7 +12,7 @@ use super::heartbeat::{Silence, Timer};
 use super::wire::{SMALL, Wire};
 use crate::memory::{Kept, Lender, Span};
 use crate::registry::Entry;
-use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Runs, Target};
+use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Runs, Tally, Target};
 
 /// A post this soon after a send is part of a burst, and waits to go with later ones. No round trip is as short.
 const BURST: Duration = Duration::from_micros(2);
@@ -51,9 +51,10 @@ pub(super) struct State {
     answered: u64,
     last_value: u64,
     /// A write or a read has been posted since the last flush. An atomic is answered before its post ends.
-    needs_flush: bool,
+    pub needs_flush: bool,
     lender: Lender,
     credit: Option<Arc<Entry>>,
+    tally: Option<Arc<Tally>>,
     holding: bool,
     /// How often the reactor has been asked to drain this burst, and whether it will do so at its next tick.
     drains: u32,
@@ -66,7 +67,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(wire: Wire, credit: Option<Arc<Entry>>) -> Self {
+    pub fn new(wire: Wire, credit: Option<Arc<Entry>>, tally: Option<Arc<Tally>>) -> Self {
         Self {
             wire,
             expected: VecDeque::new(),
@@ -76,6 +77,7 @@ impl State {
             needs_flush: false,
             lender: Lender::default(),
             credit,
+            tally,
             holding: false,
             drains: 0,
             deferred: false,
@@ -388,7 +390,12 @@ impl State {
                 }
                 (Some(Reply::Value(_)), Some(Expected::Flush), _) => self.answer(),
                 (Some(Reply::Alive), ..) => {}
-                (Some(Reply::Credit(amount @ ..=MAX_CREDIT)), _, Some(credit)) => credit.counters.add(0, amount),
+                (Some(Reply::Credit(amount @ ..=MAX_CREDIT)), _, Some(credit)) => {
+                    if let Some(tally) = &self.tally {
+                        tally.add(amount);
+                    }
+                    credit.counters.add(0, amount);
+                }
                 _ => return Err(io::Error::other("it sent a reply that was not asked for")),
             }
         }

@@ -1,7 +1,6 @@
 //! Opening a stream. The control plane supplies its socket, so an offer has no details.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Poster;
 use super::responder::Responder;
@@ -10,7 +9,7 @@ use crate::error::Result;
 use crate::reactor::Reactor;
 use crate::registry::Registry;
 use crate::sys::Socket;
-use crate::transport::{Acceptance, AnyPath, Needs, Offer, Opaque, PathSettings, Proposal, Purpose, Route};
+use crate::transport::{Acceptance, AnyPath, EndpointSettings, Needs, Offer, Opaque, PathSettings, Proposal, Route};
 
 pub(crate) struct TcpRoute {
     pub fallback_reason: Option<String>,
@@ -59,9 +58,8 @@ pub(crate) fn accept(
     socket: Socket,
     reactor: &Arc<Reactor>,
     registry: &Arc<Registry>,
-    purpose: Purpose,
-    interval: Duration,
+    settings: EndpointSettings,
 ) -> Result<Acceptance> {
-    let responder = Responder::new(socket, reactor, registry.clone(), purpose, interval)?;
+    let responder = Responder::new(socket, reactor, registry.clone(), settings)?;
     Ok(Acceptance { endpoint: Some(Box::new(responder)), answer: Opaque::default() })
 }

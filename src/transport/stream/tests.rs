@@ -39,7 +39,13 @@ fn outcome_of(command: Command, table: &[(usize, usize)]) -> Outcome {
     let reactor = Reactor::new(Duration::ZERO, registry.counters.clone()).unwrap();
     let (socket, far) = pair();
     let purpose = Purpose::Queue(notices.clone());
-    let _responder = Responder::new(socket, &reactor, registry, purpose, Duration::MAX).unwrap();
+    let _responder = Responder::new(
+        socket,
+        &reactor,
+        registry,
+        crate::transport::EndpointSettings { purpose, interval: Duration::MAX, tally: None },
+    )
+    .unwrap();
     let mut bytes = command.encode().to_vec();
     bytes.extend(table.iter().flat_map(|&(offset, len)| encode_run(offset, len)));
     bytes.extend([7; 8]);

@@ -5,6 +5,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 
 use super::abi;
 pub(crate) use super::abi::{Completion, Gather, WorkRequest};
@@ -69,6 +70,8 @@ pub(crate) struct Info {
     pub max_reads_as_requester: u8,
     pub max_reads_as_responder: u8,
     pub has_atomics: bool,
+    /// The root of the sysfs tree that describes it.
+    pub sysfs: PathBuf,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -100,12 +103,16 @@ pub(crate) enum Transition {
 pub(crate) struct Event {
     pub description: String,
     pub severity: Severity,
+    /// The port that has come up or gone down, and whether it is up.
+    pub port: Option<(u8, bool)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Severity {
     /// Such as the last receive of a queue pair that we stopped.
     Routine,
+    /// A port, an address or a key has changed.
+    Change,
     Notable,
     /// The device is gone. It may never complete what was posted, not even with an error.
     Fatal,

@@ -1,13 +1,15 @@
 //! NIC atomics for those who do not reach the NIC over the wire.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{End, Ends, Nic, Poster, QueuePair, Role};
 use crate::error::Result;
 use crate::registry::{Atomic, AtomicUnit, Entry};
 use crate::sys::lock;
-use crate::transport::Domain;
+
+/// Its packets never leave the device, so none is lost.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// A queue pair from a device to itself, through which the owner does NIC atomics for itself and for other peers.
 pub(super) struct Loopback {
@@ -19,11 +21,11 @@ pub(super) struct Loopback {
 impl Loopback {
     pub fn new(nic: &Arc<Nic>, end: End) -> Result<Self> {
         let route = Ends { near: end.clone(), far: end };
-        let near = QueuePair::new(nic, route.clone(), Role::Nothing)?;
-        let far = QueuePair::new(nic, route, Role::Nothing)?;
+        let near = QueuePair::new(nic, route.clone(), Role::Nothing, None)?;
+        let far = QueuePair::new(nic, route, Role::Nothing, None)?;
         let (near_address, far_address) = (near.address, far.address);
-        let poster = Poster::connect(near, far_address)?;
-        let far = Poster::connect(far, near_address)?;
+        let poster = Poster::connect(near, far_address, PATIENCE)?;
+        let far = Poster::connect(far, near_address, PATIENCE)?;
         Ok(Self { poster: Mutex::new(poster), _far: Mutex::new(far), nic: nic.clone() })
     }
 }

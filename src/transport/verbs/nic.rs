@@ -1,13 +1,13 @@
 //! A device in use: its registrations, and the receive side that turns immediates into notifications.
 
-use std::collections::HashMap;
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 use std::io;
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
-
-use rustix::process::{Resource, getrlimit};
 
 use super::abi::IBV_WC_SUCCESS;
 use super::device::{Completion, Device, Handle, Keys, Object, QpSpec, Severity, Transition, access};
@@ -17,13 +17,14 @@ use crate::memory::{Access, Extent, Span};
 use crate::reactor::{self, Reactor};
 use crate::registry::{Entry, Registry, SLOT_BITS};
 use crate::sys::fork::Epoch;
-use crate::sys::lock;
-use crate::transport::Domain;
+use crate::sys::{lock, locked_memory_limit};
+use crate::transport::{Domain, Tally};
 
-const SHARED_RECEIVES: usize = 4096;
+/// Providers add an entry and round up to a power of two, so one more would double the locked memory.
+const SHARED_RECEIVES: usize = 4095;
 /// Without a shared receive queue: the receives of one queue pair, and of all.
 const OWN_RECEIVES: usize = 64;
-/// Providers add an entry and round up to a power of two, so one queue pair less halves the locked memory.
+/// For the same reason this is one queue pair short of a power of two.
 const ALL_OWN_RECEIVES: usize = (1 << 16) - OWN_RECEIVES;
 /// The limit cannot be queried, and creation fails above it.
 const INLINE_SIZES: [usize; 7] = [MAX_INLINE, 128, 96, 64, 48, 32, 0];
@@ -92,9 +93,13 @@ pub(crate) struct Nic {
     srq: Option<Owned>,
     cq: Owned,
     cq_entries: usize,
-    /// For each depth of queue, the inline limit that creation was found to accept.
-    inline_limits: Mutex<HashMap<usize, usize>>,
+    /// For each depth of queue and inline size wanted, the inline limit that creation was found to accept.
+    inline_limits: Mutex<HashMap<(usize, usize), usize>>,
     has_failed: AtomicBool,
+    /// A bit for each port that it has reported to be down.
+    ports_down: AtomicU64,
+    /// Set when it reports a change, so that the node queries its ports again.
+    is_stale: Arc<AtomicBool>,
     reactor: Weak<Reactor>,
 }
 
@@ -104,6 +109,14 @@ struct Receives {
     owed: usize,
     /// The queue pairs that have receives of their own, and how many each is owed.
     own: HashMap<u32, (Handle, usize)>,
+    /// The queue pairs whose immediates are counted.
+    tallies: BTreeMap<u32, Arc<Tally>>,
+}
+
+/// A number that is never zero, and that nothing else in this process has.
+pub(super) fn new_serial() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 impl Nic {
@@ -113,8 +126,8 @@ impl Nic {
         settings: Arc<Settings>,
         registry: Arc<Registry>,
         reactor: &Arc<Reactor>,
+        is_stale: Arc<AtomicBool>,
     ) -> Result<Arc<Self>> {
-        static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
         let info = device.info();
         let failed = |cause| explain(&format!("create the receive queues of {}", info.name), cause);
         let shared = SHARED_RECEIVES.min(info.max_srq_entries).min(info.max_cq_entries);
@@ -131,7 +144,7 @@ impl Nic {
         anchor.span_mut().expect("it is ours").copy_from(Span::new(&ANCHOR_VALUE.to_ne_bytes()));
         let mut nic = Self {
             number,
-            serial: NEXT_SERIAL.fetch_add(1, Relaxed),
+            serial: new_serial(),
             device,
             settings,
             registry,
@@ -143,9 +156,11 @@ impl Nic {
             cq_entries,
             inline_limits: Mutex::default(),
             has_failed: AtomicBool::new(false),
+            ports_down: AtomicU64::new(0),
+            is_stale,
             reactor: Arc::downgrade(reactor),
         };
-        nic.anchor_key = nic.register(&nic.anchor, "a queue's bookkeeping", nic.rights_of_everyone())?.remote;
+        nic.anchor_key = nic.register(&nic.anchor, &"a queue's bookkeeping", nic.rights_of_everyone())?.remote;
         let nic = Arc::new(nic);
         reactor.poller.add_device(Arc::<Self>::downgrade(&nic), &nic.device.descriptors())?;
         Ok(nic)
@@ -163,6 +178,10 @@ impl Nic {
         self.has_failed.load(Relaxed)
     }
 
+    pub(super) fn is_port_up(&self, port: u8) -> bool {
+        !self.has_failed() && self.ports_down.load(Relaxed) & 1 << (port % 64) == 0
+    }
+
     /// The rights to memory that everyone may write.
     pub(super) fn rights_of_everyone(&self) -> u32 {
         let atomics = if self.device.info().has_atomics { access::REMOTE_ATOMIC } else { 0 };
@@ -176,6 +195,20 @@ impl Nic {
         ((cached >> 32) as u32 == serial).then_some(cached as u32)
     }
 
+    pub(super) fn cache_key(serial: u32, entry: &Entry, key: u32) {
+        entry.device_key.store(u64::from(serial) << 32 | u64::from(key), Relaxed);
+    }
+
+    pub(super) fn remote_key(&self, entry: &Entry) -> Result<u32> {
+        Ok(self.keys(entry)?.1)
+    }
+
+    /// The keys of a region, if it is registered.
+    pub(super) fn find_keys(&self, attachments: &[Box<dyn Any + Send>]) -> Option<Keys> {
+        let mut registrations = attachments.iter().filter_map(|attachment| attachment.downcast_ref::<Registration>());
+        registrations.find(|registration| registration.nic == self.serial).map(|registration| registration.keys)
+    }
+
     /// The local and remote keys of an entry. Its region is registered the first time that it is asked for.
     fn keys(&self, entry: &Entry) -> Result<(u32, u32)> {
         if entry.extent.len() == 0 {
@@ -186,8 +219,9 @@ impl Nic {
             Access::Owner => access::REMOTE_READ | access::LOCAL_WRITE,
             Access::Everyone => self.rights_of_everyone(),
         };
-        let keys = self.register(&entry.extent, &format!("{:?}", entry.name), rights | access::RELAXED_ORDERING)?;
-        entry.device_key.store(u64::from(self.serial) << 32 | u64::from(keys.local), Relaxed);
+        let keys =
+            self.register(&entry.extent, &format_args!("{:?}", entry.name), rights | access::RELAXED_ORDERING)?;
+        Self::cache_key(self.serial, entry, keys.local);
         Ok((keys.local, keys.remote))
     }
 
@@ -196,16 +230,15 @@ impl Nic {
     /// It has pages of its own, because on kernels before 5.12 a forked child loses every page that is registered.
     pub(super) fn private_memory(&self, len: usize, purpose: &str) -> Result<(Extent, u32)> {
         let memory = Extent::new(len)?;
-        let key = self.register(&memory, purpose, access::LOCAL_WRITE)?.local;
+        let key = self.register(&memory, &purpose, access::LOCAL_WRITE)?.local;
         Ok((memory, key))
     }
 
-    fn register(&self, extent: &Extent, purpose: &str, rights: u32) -> Result<Keys> {
+    fn register(&self, extent: &Extent, purpose: &dyn Display, rights: u32) -> Result<Keys> {
         let region = &extent.region;
         let mut attachments = lock(&region.attachments);
-        let mut registrations = attachments.iter().filter_map(|attachment| attachment.downcast_ref::<Registration>());
-        if let Some(registration) = registrations.find(|registration| registration.nic == self.serial) {
-            return Ok(registration.keys);
+        if let Some(keys) = self.find_keys(&attachments) {
+            return Ok(keys);
         }
         // SAFETY: the region drops its attachments before it unmaps its memory or lets go of its keeper.
         let keys = unsafe { self.device.register(region.base, region.len, rights) }.map_err(|cause| {
@@ -213,22 +246,28 @@ impl Nic {
         })?;
         let object = Owned::new(&self.device, Object::Memory(keys.handle));
         attachments.push(Box::new(Registration { nic: self.serial, keys, _object: object }));
-        tracing::debug!(device = self.name(), bytes = region.len, purpose, "registered memory");
+        tracing::debug!(device = self.name(), bytes = region.len, %purpose, "registered memory");
         Ok(keys)
     }
 
     /// Makes a queue pair in the `Init` state that receives here, and returns it, its number and its inline limit.
-    pub(super) fn create_qp(&self, send_cq: &Owned, depth: usize, init: Transition) -> Result<(Owned, u32, usize)> {
+    pub(super) fn create_qp(
+        &self,
+        send_cq: &Owned,
+        depth: usize,
+        most_inline: usize,
+        init: Transition,
+    ) -> Result<(Owned, u32, usize)> {
         let failed = |cause| explain(&format!("create a queue pair on {}", self.name()), cause);
         let receive_depth = if self.srq.is_some() { 0 } else { OWN_RECEIVES };
         let srq = self.srq.as_ref().map(Owned::handle);
         let send_cq = send_cq.handle();
         let receive_cq = self.cq.handle();
         let mut attempt = Err(io::ErrorKind::Other.into());
-        let known = lock(&self.inline_limits).get(&depth).copied();
+        let known = lock(&self.inline_limits).get(&(depth, most_inline)).copied();
         // A shortage that passes must not lower the limit of every later queue pair.
         let mut is_the_limit = true;
-        for inline in INLINE_SIZES.into_iter().filter(|&inline| inline <= known.unwrap_or(MAX_INLINE)) {
+        for inline in INLINE_SIZES.into_iter().filter(|&inline| inline <= known.unwrap_or(most_inline)) {
             let spec = QpSpec { send_cq, receive_cq, srq, send_depth: depth, receive_depth, inline };
             // SAFETY: the queues belong to this device, and a `QueuePair` keeps them alive.
             attempt = unsafe { self.device.create_qp(&spec) }.map(|(qp, number)| (qp, number, inline));
@@ -239,7 +278,7 @@ impl Nic {
         }
         let (qp, number, inline) = attempt.map_err(failed)?;
         if is_the_limit {
-            lock(&self.inline_limits).insert(depth, inline);
+            lock(&self.inline_limits).insert((depth, most_inline), inline);
         }
         let owned = Owned::new(&self.device, Object::QueuePair(qp));
         // SAFETY: the queue pair was just made.
@@ -264,6 +303,21 @@ impl Nic {
         self.drain(&mut receives);
     }
 
+    /// Counts in `tally` what queue pair `number` receives, from before it is connected.
+    pub(super) fn start_tally(&self, number: u32, tally: Arc<Tally>) {
+        lock(&self.receives).tallies.insert(number, tally);
+    }
+
+    /// Makes the tally of a destroyed queue pair final. Some providers leave its completions in the queue.
+    pub(super) fn end_tally(&self, number: u32, tally: &Arc<Tally>) {
+        let mut receives = lock(&self.receives);
+        self.drain(&mut receives);
+        // A new queue pair may have its number already.
+        if receives.tallies.get(&number).is_some_and(|listed| Arc::ptr_eq(listed, tally)) {
+            receives.tallies.remove(&number);
+        }
+    }
+
     fn drain(&self, receives: &mut Receives) -> bool {
         let mut batch = [MaybeUninit::<Completion>::uninit(); 32];
         let mut total = 0;
@@ -279,7 +333,11 @@ impl Nic {
                 }
                 // SAFETY: as above.
                 let immediate = u32::from_be(unsafe { (*completion.as_ptr()).immediate });
-                self.registry.table().add(immediate, u64::from(immediate >> SLOT_BITS) + 1);
+                let amount = u64::from(immediate >> SLOT_BITS) + 1;
+                if let Some(tally) = receives.tallies.get(&qp) {
+                    tally.add(amount);
+                }
+                self.registry.table().add(immediate, amount);
                 if self.srq.is_none()
                     && let Some((qp, owed)) = receives.own.get_mut(&qp)
                 {
@@ -323,8 +381,12 @@ impl Domain for Nic {
         }
     }
 
-    fn remote_key(&self, entry: &Entry) -> Result<u32> {
-        Ok(self.keys(entry)?.1)
+    fn remote_keys(&self, entry: &Entry) -> Result<(u32, Box<[u32]>)> {
+        Ok((self.remote_key(entry)?, Box::default()))
+    }
+
+    fn register_private(&self, memory: &Extent, purpose: &str) -> Result<()> {
+        self.register(memory, &purpose, access::LOCAL_WRITE).map(drop)
     }
 }
 
@@ -341,10 +403,23 @@ impl reactor::Device for Nic {
         }
     }
 
-    fn take_events(&self) {
+    /// A queue pair's own receives are few.
+    fn runs_dry(&self) -> bool {
+        self.srq.is_none()
+    }
+
+    fn take_events(&self) -> bool {
+        let mut has_changed = false;
         for event in self.device.take_events() {
+            if let Some((port, is_up)) = event.port {
+                let bit = 1 << (port % 64);
+                self.ports_down.update(Relaxed, Relaxed, |down| if is_up { down & !bit } else { down | bit });
+            }
+            has_changed |= event.severity != Severity::Routine;
             match event.severity {
                 Severity::Routine => tracing::trace!(device = self.name(), "{}", event.description),
+                // The rails that it concerns are logged.
+                Severity::Change => tracing::debug!(device = self.name(), "{}", event.description),
                 Severity::Notable => tracing::warn!(device = self.name(), "{}", event.description),
                 Severity::Fatal => {
                     tracing::error!(device = self.name(), "{}", event.description);
@@ -358,15 +433,17 @@ impl reactor::Device for Nic {
                 }
             }
         }
+        self.is_stale.fetch_or(has_changed, SeqCst);
+        has_changed
     }
 }
 
 /// The error of a verbs call made in order to `action`. Queues count as locked memory too.
 pub(super) fn explain(action: &str, cause: io::Error) -> Error {
-    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+    match (cause.raw_os_error(), locked_memory_limit()) {
         (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => Error::Exhausted(format!(
             "cannot {action}: the locked-memory limit is {}. Raise it with `ulimit -l unlimited`, or \
-             `--ulimit memlock=-1` for Docker.",
+             `--ulimit memlock=-1` for Docker, or give the process CAP_IPC_LOCK.",
             bytes(limit)
         )),
         (Some(libc::EFAULT), _) => Error::InvalidArgument(format!(

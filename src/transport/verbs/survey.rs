@@ -1,8 +1,10 @@
 //! What the devices are like, for `farwrite doctor`. Not a stable interface.
 
-use super::route::{self, Gid, Port};
-use super::{SYSFS, not_selected};
-use crate::config::Config;
+use super::nics::{Offering, Usable, host_of};
+use super::not_selected;
+use super::route::{self, End, Gid, Port};
+use super::topology::LOCAL;
+use crate::config::{Config, Rails};
 
 /// An RDMA device.
 #[derive(Debug, Clone)]
@@ -39,7 +41,7 @@ pub struct PortSurvey {
     pub lid: u16,
     /// The active MTU in bytes.
     pub mtu: u16,
-    /// Each entry of its GID table, as text.
+    /// This network namespace's entries of its GID table, as text.
     pub gids: Vec<String>,
     /// What a node would try first, or why it would not use this port.
     pub choice: Result<PortChoice, String>,
@@ -58,39 +60,53 @@ pub struct PortChoice {
     pub pkey: u16,
 }
 
-/// Every device as a node with these settings would see it, or why there is none.
-pub fn survey_devices(config: &Config) -> Result<Vec<DeviceSurvey>, String> {
-    let filter = super::filter(config)?;
-    let unusable = |reason: String| Unusable { on_purpose: reason == not_selected(config), reason };
-    let devices = super::open_all(config)?.into_iter().map(|(name, device)| {
-        let port = |(number, port): (u8, Result<Port, String>)| {
-            port.map(|port| survey_port(&name, number, &port, config)).map_err(unusable)
-        };
-        DeviceSurvey {
-            firmware: attribute(&name, "fw_ver"),
-            numa_node: attribute(&name, "device/numa_node").and_then(|node| node.parse().ok()),
-            ports: device
-                .map(|device| super::ports(&*device, &filter, config).into_iter().map(port).collect())
-                .map_err(unusable),
-            name,
-        }
-    });
-    Ok(devices.collect())
+/// A port that a node would use towards a host like its own.
+#[derive(Debug, Clone)]
+pub struct RailSurvey {
+    /// As in `mlx5_0:1`.
+    pub port: String,
+    /// It carries nothing while another rail works.
+    pub is_standby: bool,
+    /// The host has faster ports.
+    pub is_slow: bool,
+    /// It is on another NUMA node than any CPU that this thread may run on.
+    pub is_distant: bool,
 }
 
-fn survey_port(device: &str, number: u8, port: &Port, config: &Config) -> PortSurvey {
-    let choice = route::ends(0, device, number, port, config).map(|ends| {
-        let gid = ends[0].gid;
-        let pkey = port.pkeys[usize::from(ends[0].pkey_index)];
+/// Every device as a node with these settings would see it, and the rails that it would choose. Or why there is none.
+pub fn survey_devices(config: &Config) -> Result<(Vec<DeviceSurvey>, Vec<RailSurvey>), String> {
+    let filter = super::filter(config)?;
+    let opened = super::open_all(config)?;
+    let host = host_of(&opened);
+    let unusable = |reason: String| Unusable { on_purpose: reason == not_selected(config), reason };
+    let (mut devices, mut usable) = (Vec::new(), Vec::new());
+    for (index, (name, device)) in (0..).zip(opened) {
+        let survey = |(number, port): (u8, Result<Port, String>)| {
+            let port = port.map_err(unusable)?;
+            let ends = route::ends(index, &name, number, &port, config);
+            usable.extend(ends.clone().map(|ends| Usable { ends, place: host.place(&name, number) }));
+            Ok(survey_port(&port, ends, host.attribute(&name, &format!("ports/{number}/rate"))))
+        };
+        let ports = device.map(|device| super::ports(&*device, &filter, config).into_iter().map(survey).collect());
+        let (firmware, numa_node) = (host.attribute(&name, "fw_ver"), host.place(&name, 1).numa_node);
+        devices.push(DeviceSurvey { firmware, numa_node, ports: ports.map_err(unusable), name });
+    }
+    let rails = Offering::new(&usable, config.seat()).own_rails(config.rails.unwrap_or(Rails::Auto));
+    let survey = |(end, is_standby): (End, bool)| RailSurvey {
+        port: end.to_string(),
+        is_standby,
+        is_slow: end.is_slow,
+        is_distant: host.place(&end.name, end.port).distance > LOCAL,
+    };
+    Ok((devices, rails.into_iter().map(survey).collect()))
+}
+
+fn survey_port(port: &Port, ends: Result<Vec<End>, String>, rate: Option<String>) -> PortSurvey {
+    let choice = ends.map(|ends| {
+        let (gid, pkey) = (ends[0].gid, ends[0].pkeys[0].key);
         PortChoice { gid: gid.to_string(), roce_v2: gid.roce_v2, link_local: gid.is_link_local(), pkey }
     });
     let Port { state, ethernet, lid, mtu, .. } = *port;
-    let rate = attribute(device, &format!("ports/{number}/rate"));
-    let gids = port.gids.iter().map(Gid::to_string);
+    let gids = port.gids.iter().filter(|gid| gid.prefix.is_some()).map(Gid::to_string);
     PortSurvey { state, rate, ethernet, lid, mtu, gids: gids.collect(), choice }
-}
-
-fn attribute(device: &str, path: &str) -> Option<String> {
-    let text = std::fs::read_to_string(format!("{SYSFS}/{device}/{path}")).ok()?;
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }

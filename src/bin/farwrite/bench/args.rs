@@ -61,6 +61,9 @@ pub struct Args {
     /// The RDMA devices to use, as in mlx5_0:1 [default: FARWRITE_DEVICE]
     #[arg(long, value_name = "D")]
     pub device: Option<String>,
+    /// The rails to each peer: auto, all or a number [default: FARWRITE_RAILS]
+    #[arg(long, value_name = "R")]
+    pub rails: Option<farwrite::Rails>,
     /// Queues or channels that a stream takes in turn
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     queues: u16,

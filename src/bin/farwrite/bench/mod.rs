@@ -38,7 +38,7 @@ pub fn main(args: Args) -> ExitCode {
 
 fn run(args: &Args) -> Result<u8> {
     let mut config = Config::default();
-    (config.transport, config.device) = (args.transport, args.device.clone());
+    (config.transport, config.device, config.rails) = (args.transport, args.device.clone(), args.rails);
     let mut config = config.with_env()?;
     config.liveness.get_or_insert(LIVENESS);
     let (job, plan) = match (&args.listen, &args.connect, Launcher::detect(&config)?) {

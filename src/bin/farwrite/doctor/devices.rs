@@ -1,24 +1,29 @@
 //! The RDMA devices, and the limit that only they are held to.
 
-use farwrite::__private::{DeviceSurvey, PortSurvey, Unusable, survey_devices};
+use farwrite::__private::{DeviceSurvey, PortSurvey, RailSurvey, Unusable, locked_memory_limit, survey_devices};
 use farwrite::{Config, Transport};
-use rustix::process::{Resource, getrlimit};
 
 use super::report::{Report, Status};
 use super::trial;
 
+const UNDER_A_LIMIT: &str =
+    "All memory that RDMA reaches counts against it, once for each device, so FARWRITE_RAILS=auto uses one rail.";
+
 /// Says whether some port is usable.
 pub fn check(report: &mut Report, config: &Config) -> bool {
-    let devices = survey_devices(config);
+    let (devices, rails) = match survey_devices(config) {
+        Ok((devices, rails)) => (Ok(devices), rails),
+        Err(reason) => (Err(reason), Vec::new()),
+    };
     let ports = devices.iter().flatten().flat_map(named_ports);
     let usable: Vec<_> = ports.filter(|(_, port)| port.as_ref().is_ok_and(|port| port.choice.is_ok())).collect();
     let names = usable.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
 
-    let limit = getrlimit(Resource::Memlock).current;
+    let limit = locked_memory_limit();
     let row =
         report.add(None, "locked memory", limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10)));
     if limit.is_some() && !usable.is_empty() {
-        row.mark(Status::Warn, format!("All memory that RDMA reaches counts against it. {}", trial::RAISE_MEMLOCK));
+        row.mark(Status::Warn, format!("{UNDER_A_LIMIT} {}", trial::RAISE_MEMLOCK));
     }
 
     let is_asked_for = config.transport == Some(Transport::Verbs);
@@ -38,10 +43,35 @@ pub fn check(report: &mut Report, config: &Config) -> bool {
              and give a container /dev/infiniband. Until then it reaches other hosts over TCP.",
         ),
     }
+    check_rails(report, &rails);
     for device in devices.iter().flatten() {
         check_device(report, config, device);
     }
     !usable.is_empty()
+}
+
+/// The ports that this rank would use towards a host like its own.
+fn check_rails(report: &mut Report, rails: &[RailSurvey]) {
+    for (number, rail) in rails.iter().enumerate() {
+        let role = if rail.is_standby { "standby" } else { "in use" };
+        let (fault, fix) = match rail {
+            RailSurvey { is_slow: true, .. } => (
+                ", slower than this host's fastest ports",
+                format!("Use fewer rails with FARWRITE_RAILS, or leave it out with FARWRITE_DEVICE=^{}.", rail.port),
+            ),
+            RailSurvey { is_distant: true, is_standby: false, .. } => (
+                ", on another NUMA node than this rank's CPUs",
+                "Its traffic crosses between sockets. Bind the rank to CPUs of the port's node, or use fewer rails \
+                 with FARWRITE_RAILS."
+                    .into(),
+            ),
+            _ => ("", String::new()),
+        };
+        let row = report.add(Some(&rail.port), "rail", format_args!("{number}: {role}{fault}"));
+        if !fault.is_empty() {
+            row.mark(Status::Warn, fix);
+        }
+    }
 }
 
 fn named_ports(device: &DeviceSurvey) -> impl Iterator<Item = (String, &Result<PortSurvey, Unusable>)> {

@@ -4,7 +4,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use farwrite::{Config, Error, Job, Node, Peer, Result, Transport};
+use farwrite::{Config, Error, Job, Node, Peer, Rail, Result, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -149,7 +149,10 @@ impl Member<'_> {
                 Transport::Shm if *host != host_name() => Err(Error::Unavailable("it is another host".into())),
                 _ => trial::visit(self.config, transport, address, rank),
             };
-            let said = outcome.as_ref().map_or_else(Error::to_string, String::clone);
+            let said = outcome.as_ref().map_or_else(Error::to_string, |(said, _)| said.clone());
+            if let Ok((_, rails)) = &outcome {
+                check_rails(&mut report, host, rails);
+            }
             let row = report.add(None, &format!("peer {transport}"), format_args!("{host}: {said}"));
             let (Err(error), is_asked_for) = (outcome, self.config.transport == Some(transport)) else { continue };
             let (is_expected, fix) = match transport {
@@ -178,6 +181,17 @@ impl Member<'_> {
     }
 }
 
+/// A row for each of several rails to `host`.
+fn check_rails(report: &mut Report, host: &str, rails: &[Rail]) {
+    for Rail { local, remote, up, .. } in rails.iter().filter(|_| rails.len() > 1) {
+        let state = if *up { "up" } else { "down" };
+        let row = report.add(Some(local), "peer rail", format_args!("{host}: to {remote}, {state}"));
+        if !up {
+            row.mark(Status::Warn, "Check both cables and their switch. Until then the other rails carry its share.");
+        }
+    }
+}
+
 /// Runs `step` on each channel that works, with its rank. A channel keeps its first error.
 fn each(channels: &mut [Result<DoctorChannel>], mut step: impl FnMut(usize, &mut DoctorChannel) -> Result<()>) {
     for (rank, slot) in (1..).zip(channels) {
@@ -189,8 +203,8 @@ fn each(channels: &mut [Result<DoctorChannel>], mut step: impl FnMut(usize, &mut
     }
 }
 
-/// Each rank visits its like on the next host, so that a bad host shows on two links. On one host it visits the next
-/// rank.
+/// Each rank visits one of the next host, so that a bad host shows on two links. That one has the next local rank, and so
+/// prefers another rail. On one host it visits the next rank.
 fn plans(doors: &[Door]) -> HashMap<usize, Plan> {
     let mut hosts: Vec<Vec<&Door>> = Vec::new();
     for door in doors {
@@ -204,7 +218,7 @@ fn plans(doors: &[Door]) -> HashMap<usize, Plan> {
     }
     let mut plans: HashMap<_, _> = doors.iter().map(|door| (door.rank, Plan::default())).collect();
     for (ranks, next) in hosts.iter().zip(hosts.iter().cycle().skip(1)) {
-        for (from, &to) in ranks.iter().zip(next.iter().cycle()).filter(|(from, to)| from.rank != to.rank) {
+        for (from, &to) in ranks.iter().zip(next.iter().cycle().skip(1)).filter(|(from, to)| from.rank != to.rank) {
             plans.entry(from.rank).or_default().visit = Some(to.clone());
             plans.entry(to.rank).or_default().visitors.push(from.rank);
         }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use farwrite::{Config, Error, ErrorKind, Node, Peer, Result, Transport, within};
+use farwrite::{Config, Error, ErrorKind, Node, Peer, Rail, Rails, Result, Transport, within};
 
 /// Many packets at any MTU, and little of the usual locked-memory limit.
 const BYTES: usize = 256 << 10;
 
 pub const RAISE_MEMLOCK: &str = "Raise the limit with `ulimit -l unlimited`, `LimitMEMLOCK=infinity` for systemd and \
-                                 slurmd, or `--ulimit memlock=-1` for Docker.";
+                                 slurmd, or `--ulimit memlock=-1` for Docker. CAP_IPC_LOCK lifts it too.";
 
 /// Over verbs it is enough to try every route in vain.
 fn patience(transport: Transport) -> Duration {
@@ -47,9 +47,23 @@ pub fn loopback(config: &Config, transport: Transport) -> Result<String> {
     within(patience(transport), || write_and_read(&node.connect_known(node.address())?, 0))
 }
 
-/// Reaches the node at `address`, which [expects](expect) this rank, by `transport` alone.
-pub fn visit(config: &Config, transport: Transport, address: &str, rank: usize) -> Result<String> {
-    within(patience(transport), || write_and_read(&private_node(config, transport)?.connect_known(address)?, rank))
+/// Reaches the node at `address`, which [expects](expect) this rank, by `transport` alone. It gives the rails too.
+pub fn visit(config: &Config, transport: Transport, address: &str, rank: usize) -> Result<(String, Vec<Rail>)> {
+    within(patience(transport), || {
+        let peer = visitor(config, transport)?.connect_known(address)?;
+        Ok((write_and_read(&peer, rank)?, peer.rails()?))
+    })
+}
+
+/// Several rails over TCP need a node that has the interfaces for them.
+fn visitor(config: &Config, transport: Transport) -> Result<Node> {
+    match config.rails {
+        Some(Rails::All | Rails::Count(2..)) if transport == Transport::Tcp => {
+            let config = with_transport(config, transport);
+            Node::listen_with("[::]:0", &config)
+        }
+        _ => private_node(config, transport),
+    }
 }
 
 fn write_and_read(peer: &Peer, visitor: usize) -> Result<String> {

@@ -1,6 +1,7 @@
 //! The real device, through libibverbs.
 
 mod library;
+mod namespace;
 #[cfg(test)]
 mod tests;
 
@@ -72,9 +73,11 @@ fn open_with(
     }
 }
 
+const SYSFS: &str = "/sys/class/infiniband";
+
 /// libibverbs leaves out a device for which it has no provider or no device file.
 fn why_none_is_listed() -> String {
-    let Some(Ok(known)) = std::fs::read_dir(super::SYSFS).ok().and_then(|mut devices| devices.next()) else {
+    let Some(Ok(known)) = std::fs::read_dir(SYSFS).ok().and_then(|mut devices| devices.next()) else {
         return "there is no RDMA device (ibv_devices lists none)".into();
     };
     let remedy = match std::path::Path::new("/dev/infiniband").exists() {
@@ -127,6 +130,7 @@ impl Ibv {
                 max_reads_as_requester: reads(attributes.max_qp_init_rd_atom),
                 max_reads_as_responder: reads(attributes.max_qp_rd_atom),
                 has_atomics: attributes.atomic_cap != IBV_ATOMIC_NONE,
+                sysfs: "/sys".into(),
             };
             let mut ibv = Self { library, context, domain: null_mut(), channel: null_mut(), info, epoch: Epoch::now() };
             queried?;
@@ -152,13 +156,13 @@ impl Ibv {
                 // Before rdma-core 32 only sysfs has the type.
                 _ => {
                     done((self.library.ibv_query_gid)(context, port, index.into(), &mut entry.gid)).ok()?;
-                    let path = format!("{}/{}/ports/{port}/gid_attrs/types/{index}", super::SYSFS, self.info.name);
+                    let path = format!("{}/{}/ports/{port}/gid_attrs/types/{index}", SYSFS, self.info.name);
                     (entry.gid.raw, std::fs::read_to_string(path).is_ok_and(|kind| kind.contains("v2")))
                 }
             }
         };
         // An empty entry is all zeros, or the default prefix alone.
-        (raw[2..] != [0; 14]).then_some(Gid { index, raw, roce_v2 })
+        (raw[2..] != [0; 14]).then_some(Gid { index, raw, roce_v2, prefix: Some(64) })
     }
 }
 
@@ -199,15 +203,22 @@ impl Device for Ibv {
             unsafe { (self.library.ibv_query_pkey)(self.context.as_ptr(), number, index.into(), &mut key) };
             u16::from_be(key)
         };
+        let ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+        let mut gids: Vec<_> =
+            (0..attributes.gid_tbl_len.min(256)).filter_map(|index| self.gid(number, index as u8)).collect();
+        if ethernet {
+            namespace::find_subnets(&mut gids)?;
+        }
         Ok(Port {
             active: attributes.state == IBV_PORT_ACTIVE,
             state: port_state(attributes.state),
-            ethernet: attributes.link_layer == IBV_LINK_LAYER_ETHERNET,
+            ethernet,
             lid: attributes.lid,
             needs_grh: attributes.flags & IBV_QPF_GRH_REQUIRED != 0,
             mtu: 256 << (attributes.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096) - IBV_MTU_256),
             max_message: attributes.max_msg_sz as usize,
-            gids: (0..attributes.gid_tbl_len.min(256)).filter_map(|index| self.gid(number, index as u8)).collect(),
+            locked_limit: crate::sys::locked_memory_limit(),
+            gids,
             pkeys: (0..attributes.pkey_tbl_len).map(pkey).collect(),
         })
     }
@@ -397,7 +408,7 @@ impl Device for Ibv {
             }
             let mut event = ibv_async_event { element: [0], event_type: 0 };
             while (self.library.ibv_get_async_event)(self.context.as_ptr(), &mut event) == 0 {
-                events.push(describe(event.event_type));
+                events.push(describe(&event));
                 (self.library.ibv_ack_async_event)(&mut event);
             }
         }
@@ -415,7 +426,12 @@ fn port_state(state: c_uint) -> &'static str {
     }
 }
 
-fn describe(kind: c_uint) -> Event {
+fn describe(event: &ibv_async_event) -> Event {
+    let kind = event.event_type;
+    // For a port's event the union holds an `int`.
+    let number = bytemuck::cast_slice::<_, c_int>(&event.element)[0] as u8;
+    let port =
+        matches!(kind, IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR).then_some((number, kind == IBV_EVENT_PORT_ACTIVE));
     let (description, severity) = match kind {
         IBV_EVENT_DEVICE_FATAL => ("the device failed", Severity::Fatal),
         IBV_EVENT_SRQ_ERR => ("the shared receive queue failed", Severity::Fatal),
@@ -423,12 +439,12 @@ fn describe(kind: c_uint) -> Event {
         IBV_EVENT_QP_FATAL => ("a queue pair failed", Severity::Notable),
         IBV_EVENT_QP_REQ_ERR => ("a peer sent an invalid request", Severity::Notable),
         IBV_EVENT_QP_ACCESS_ERR => ("a peer reached outside registered memory", Severity::Notable),
-        IBV_EVENT_PORT_ACTIVE => ("a port came up", Severity::Notable),
-        IBV_EVENT_PORT_ERR => ("a port went down", Severity::Notable),
-        IBV_EVENT_LID_CHANGE => ("a port's LID changed", Severity::Notable),
-        IBV_EVENT_PKEY_CHANGE => ("a partition key table changed", Severity::Notable),
-        IBV_EVENT_GID_CHANGE => ("a GID table changed", Severity::Notable),
-        _ => return Event { description: format!("event {kind}"), severity: Severity::Routine },
+        IBV_EVENT_PORT_ACTIVE => ("a port came up", Severity::Change),
+        IBV_EVENT_PORT_ERR => ("a port went down", Severity::Change),
+        IBV_EVENT_LID_CHANGE => ("a port's LID changed", Severity::Change),
+        IBV_EVENT_PKEY_CHANGE => ("a partition key table changed", Severity::Change),
+        IBV_EVENT_GID_CHANGE => ("a GID table changed", Severity::Change),
+        _ => return Event { description: format!("event {kind}"), severity: Severity::Routine, port },
     };
-    Event { description: description.into(), severity }
+    Event { description: description.into(), severity, port }
 }

@@ -1,6 +1,6 @@
 //! A list as a chain of work requests, with a doorbell for each batch and few signals.
 
-use super::{CHUNK, Poster, Registered, SIGNAL_FROM, immediate, opcode, remote, until};
+use super::{CHUNK, Poster, Registered, SIGNAL_FROM, immediate, opcode, until};
 use crate::transport::verbs::send_queue::SendQueue;
 use crate::transport::{Action, Operation, Posted, Progress, Runs, Step};
 
@@ -27,7 +27,11 @@ impl Poster {
         let is_read = matches!(operation.action, Action::Read { .. });
         let post_runs =
             if is_read { SendQueue::post_runs::<{ opcode::READ }> } else { SendQueue::post_runs::<{ opcode::WRITE }> };
-        let (local, remote) = (operation.action.local(), remote(operation.target, operation.offset));
+        let (local, remote) = (operation.action.local(), self.remote(operation, 0));
+        let immediate = match operation.action {
+            Action::Write { notify, .. } => immediate(operation.target, notify),
+            _ => None,
+        };
         // Otherwise each run is checked, cut up or copied by itself.
         let in_place = operation.local_key().filter(|_| runs.all_fit(local.len(), self.max_message));
         while progress.runs < runs.len() {
@@ -41,7 +45,9 @@ impl Poster {
                     self.last_read = self.queue.posted;
                 }
             }
-            if !self.queue.has_room(1)? || self.post_piece(operation, runs, progress)?.is_none() {
+            if !self.queue.has_room(self.slots_for(immediate, runs[progress.runs].len))?
+                || self.post_piece(operation, runs, progress)?.is_none()
+            {
                 return Ok(None);
             }
         }
@@ -61,7 +67,7 @@ impl Poster {
             (None, _) => self.bounce(piece.len(), Some(piece), None)?,
         };
         let Some(local) = local else { return Ok(None) };
-        let remote = remote(operation.target, operation.offset + run.far + progress.done);
+        let remote = self.remote(operation, run.far + progress.done);
         progress.accepted = true;
         progress.done += piece.len();
         if progress.done == run.len {
@@ -69,14 +75,15 @@ impl Poster {
             progress.done = 0;
         }
         let is_last = progress.runs == runs.len();
-        let signal = self.queue.signal(is_last || key.is_none() && piece.len() >= SIGNAL_FROM);
+        let signals = is_last || key.is_none() && piece.len() >= SIGNAL_FROM;
         if let Action::Write { notify, .. } = operation.action {
-            self.stage_write(signal, local, remote, immediate(operation.target, notify.filter(|_| is_last)));
+            self.commit_write(signals, local, remote, immediate(operation.target, notify.filter(|_| is_last)));
         } else {
+            let signal = self.queue.signal(signals);
             self.queue.stage(opcode::READ, signal, local, remote);
             self.last_read = self.queue.posted;
+            self.queue.commit();
         }
-        self.queue.commit();
         Ok(Some(()))
     }
 }

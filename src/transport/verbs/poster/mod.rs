@@ -3,20 +3,26 @@
 mod list;
 mod path;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::bounce::{Bounce, CHUNK};
 use super::device::{WorkRequest, flag, opcode};
 use super::nic::{ANCHOR_VALUE, Nic};
+use super::queue_pair::is_tight;
 use super::send_queue::{Registered, SendQueue};
 use super::{QpAddress, QueuePair};
 use crate::error::Result;
-use crate::memory::{Extent, Span, SpanMut};
+use crate::memory::{Bounce, Extent, Span, SpanMut};
 use crate::registry::{Atomic, Entry, SLOT_BITS};
 use crate::transport::{CompletionPoint, Fault, Operation, Posted, Progress, Step, Target};
 
 /// A write of this size is signalled, since its sender probably waits to reuse the source.
 const SIGNAL_FROM: usize = 16 << 10;
+const BOUNCE: usize = 512 << 10;
+const TIGHT_BOUNCE: usize = 128 << 10;
+/// A part of the bounce buffer is small enough that copying one overlaps sending the others.
+const CHUNK: usize = 64 << 10;
+/// InfiniBand's adaptive routing spreads plain writes only. So a longer one leaves its immediate to an empty write.
+const ADAPTIVE_FROM: usize = 8 << 10;
 /// A batch opens only where this much goes inline, so a write of a constant small length joins one with no check.
 const ALWAYS_JOINS: usize = 32;
 
@@ -35,18 +41,26 @@ pub(crate) struct Poster {
     own_requests: u64,
     inline: usize,
     max_message: usize,
+    /// The longest write that carries its own immediate.
+    max_notifying: usize,
+    /// Which of a target's keys it uses.
+    rail: usize,
     nic_serial: u32,
+    /// The region whose key was last looked up, and that key.
+    last_key: Option<(u64, u32)>,
     far: QpAddress,
     swaps_atomics: Option<bool>,
     probed: Instant,
-    bounce: Option<Bounce>,
+    /// With its key.
+    bounce: Option<(Bounce, u32)>,
     /// Where flushes and atomics land, and its key.
     scratch: Option<(Extent, u32)>,
 }
 
 impl Poster {
-    pub(super) fn connect(pair: QueuePair, far: QpAddress) -> Result<Self> {
-        pair.connect(far)?;
+    pub(super) fn connect(pair: QueuePair, far: QpAddress, patience: Duration) -> Result<Self> {
+        pair.connect(far, patience)?;
+        let max_message = pair.route.near.max_message.min(pair.route.far.max_message).clamp(256, 1 << 30);
         Ok(Self {
             last_read: 0,
             last_flush: 0,
@@ -54,7 +68,10 @@ impl Poster {
             flush_covers: None,
             own_requests: 0,
             inline: pair.inline,
-            max_message: pair.route.near.max_message.min(pair.route.far.max_message).clamp(256, 1 << 30),
+            max_message,
+            max_notifying: if pair.route.near.ethernet { max_message } else { max_message.min(ADAPTIVE_FROM) },
+            rail: 0,
+            last_key: None,
             nic_serial: pair.nic.serial,
             far,
             swaps_atomics: None,
@@ -135,8 +152,8 @@ impl Poster {
                 .write_inline(signal, from, remote(target, offset), immediate(target, notify))
                 .then_some(Posted::Done);
         }
-        let key = Nic::cached_key(self.nic_serial, entry?)
-            .filter(|_| from.len() <= self.max_message && self.queue.has_slot())?;
+        let most = if notify.is_some() { self.max_notifying } else { self.max_message };
+        let key = Nic::cached_key(self.nic_serial, entry?).filter(|_| from.len() <= most && self.queue.has_slot())?;
         let remote = remote(target, offset);
         let immediate = immediate(target, notify);
         self.write_registered(Registered::new(from, key), remote, immediate).then_some(until(self.queue.posted))
@@ -188,8 +205,9 @@ impl Poster {
         Ok(Registered::new(memory.span().part(index * 8, 8), *key))
     }
 
-    /// Registers now what a flush needs, so that no flush can fail for want of it.
-    pub(super) fn prepare(&mut self) -> Result<(), Fault> {
+    /// Readies it as the path of `rail`. It registers now what a flush needs, so that none can fail for want of that.
+    pub(super) fn prepare(&mut self, rail: usize) -> Result<(), Fault> {
+        self.rail = rail;
         self.scratch(0).map(drop)
     }
 
@@ -204,12 +222,38 @@ impl Poster {
         self.queue.check().map(Some)
     }
 
+    /// The address and the key of byte `at` of an operation's remote memory.
+    fn remote(&self, operation: &Operation<'_>, at: usize) -> (u64, u32) {
+        let (address, first_key) = remote(operation.target, operation.offset + at);
+        let Some(index) = self.rail.checked_sub(1) else { return (address, first_key) };
+        (address, operation.target.keys.other_keys.get(index).copied().unwrap_or(0))
+    }
+
+    /// The slots that [`commit_write`](Self::commit_write) may need for up to `len` bytes.
+    fn slots_for(&self, immediate: Option<u32>, len: usize) -> u64 {
+        1 + u64::from(immediate.is_some() && len > self.max_notifying)
+    }
+
+    /// Posts a write, with its immediate in a request of its own if it is long. The last is signalled if it `signals`.
+    fn commit_write(&mut self, signals: bool, mut local: Registered, remote: (u64, u32), immediate: Option<u32>) {
+        if self.slots_for(immediate, local.len) > 1 {
+            let signal = self.queue.signal(false);
+            self.stage_write(signal, std::mem::replace(&mut local, Registered::EMPTY), remote, None);
+            if !self.queue.commit() {
+                return;
+            }
+        }
+        let signal = self.queue.signal(signals);
+        self.stage_write(signal, local, remote, immediate);
+        self.queue.commit();
+    }
+
     fn write(&mut self, operation: &Operation<'_>, notify: Option<u32>, progress: &mut Progress) -> Step<Posted> {
         let from = operation.action.local();
         let immediate = immediate(operation.target, notify);
         let key = operation.local_key();
-        while self.queue.has_room(1)? {
-            let remote = remote(operation.target, operation.offset + progress.done);
+        while self.queue.has_room(self.slots_for(immediate, from.len()))? {
+            let remote = self.remote(operation, progress.done);
             if from.len() <= self.inline {
                 progress.accepted = true;
                 let signal = self.queue.signal(false);
@@ -224,7 +268,7 @@ impl Poster {
             };
             let Some(local) = local else { return Ok(None) };
             let is_last = local.len == rest.len();
-            self.write_registered(local, remote, immediate.filter(|_| is_last));
+            self.commit_write(local.len >= SIGNAL_FROM, local, remote, immediate.filter(|_| is_last));
             progress.accepted = true;
             progress.done += local.len;
             if is_last {
@@ -250,7 +294,7 @@ impl Poster {
                 None => self.bounce(len.min(CHUNK), None, Some((into, progress.done)))?,
             };
             let Some(local) = local else { return Ok(None) };
-            self.queue.stage_signalled(opcode::READ, local, remote(operation.target, operation.offset + progress.done));
+            self.queue.stage_signalled(opcode::READ, local, self.remote(operation, progress.done));
             self.queue.commit();
             self.last_read = self.queue.posted;
             progress.accepted = true;
@@ -263,7 +307,7 @@ impl Poster {
     }
 
     fn begin_read(&mut self, progress: &Progress) {
-        if let Some(bounce) = &mut self.bounce
+        if let Some((bounce, _)) = &mut self.bounce
             && !progress.accepted
         {
             bounce.forget_destinations();
@@ -274,7 +318,7 @@ impl Poster {
     fn finish_bounced_read(&mut self, into: SpanMut<'_>, progress: &mut Progress) -> Step<Posted> {
         progress.awaits = Some(CompletionPoint(self.last_read));
         let done = self.is_done(self.last_read)?;
-        if let Some(bounce) = &mut self.bounce {
+        if let Some((bounce, _)) = &mut self.bounce {
             bounce.reclaim(self.queue.completed, Some(into));
         }
         Ok(done.map(|()| Posted::Done))
@@ -287,12 +331,11 @@ impl Poster {
         source: Option<Span<'_>>,
         destination: Option<(SpanMut<'_>, usize)>,
     ) -> Step<Registered> {
-        let bounce = match &mut self.bounce {
+        let &mut (ref mut bounce, key) = match &mut self.bounce {
             Some(bounce) => bounce,
-            empty => empty.insert(Bounce::new(&self.queue.pair.nic, self.queue.pair.depth)?),
+            empty => empty.insert(new_bounce(&self.queue.pair)?),
         };
         bounce.reclaim(self.queue.completed, destination.map(|(into, _)| into));
-        let key = bounce.key;
         if let Some(span) = bounce.reserve(len, self.queue.posted + 1, destination.map(|(_, at)| at)) {
             if let Some(source) = source {
                 span.copy_from(source);
@@ -352,6 +395,12 @@ impl Poster {
         request.atomic_key = key;
         self.queue.commit();
     }
+}
+
+fn new_bounce(pair: &QueuePair) -> Result<(Bounce, u32)> {
+    let len = if is_tight(&pair.route) { TIGHT_BOUNCE } else { BOUNCE };
+    let (memory, key) = pair.nic.private_memory(len, "a queue's bounce buffer")?;
+    Ok((Bounce::new(memory, pair.depth), key))
 }
 
 #[inline]

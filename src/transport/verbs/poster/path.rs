@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Poster, remote, until};
+use super::{Poster, until};
+use crate::memory::Extent;
 use crate::registry::Entry;
+use crate::sys::lock;
 use crate::transport::{
-    Action, Atomics, Capabilities, CompletionPoint, Endpoint, Fault, Operation, Ordering, Path, Posted, Progress, Step,
-    Target,
+    Action, Atomics, Capabilities, CompletionPoint, Endpoint, Fault, Operation, Ordering, Path, Posted, Progress,
+    RailPath, Step, Target,
 };
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
@@ -52,7 +54,7 @@ impl Path for Poster {
             (Action::Write { notify, .. }, None) => self.write(operation, notify, progress),
             (Action::Read { into }, None) => self.read(operation, into, progress),
             (Action::Atomic(atomic), None) => {
-                let step = self.atomic(remote(operation.target, operation.offset), atomic, &mut progress.awaits);
+                let step = self.atomic(self.remote(operation, 0), atomic, &mut progress.awaits);
                 progress.accepted = progress.awaits.is_some();
                 step.map(|old| old.map(Posted::Value))
             }
@@ -107,6 +109,25 @@ impl Path for Poster {
     /// A work request cannot be taken back, and none uses borrowed memory.
     fn cut(&mut self, _: Option<CompletionPoint>) -> bool {
         true
+    }
+}
+
+impl RailPath for Poster {
+    fn ping(&mut self) {
+        self.last_flush = 0;
+    }
+
+    fn heard(&mut self) -> Option<u64> {
+        None
+    }
+
+    fn key(&mut self, memory: &Extent) -> Option<u32> {
+        let region = &memory.region;
+        if self.last_key.is_none_or(|(id, _)| id != region.id) {
+            let keys = self.queue.pair.nic.find_keys(&lock(&region.attachments))?;
+            self.last_key = Some((region.id, keys.local));
+        }
+        self.last_key.map(|(_, key)| key)
     }
 }
 

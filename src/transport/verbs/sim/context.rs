@@ -13,6 +13,7 @@ use super::super::device::{
 };
 use super::super::route::Port;
 use super::hardware::Hardware;
+use super::locked::Locked;
 use super::wire::FLUSHED;
 use super::world::{self, Cq, Memory, Owner, Qp, Receives, Sends, Setup, Side, Stage, Work, World};
 use super::{Dice, Sabotage, SimNic, SimProfile, breach, require, rules};
@@ -37,6 +38,7 @@ pub(super) fn info(name: &str, profile: &SimProfile) -> Info {
         max_reads_as_requester: profile.max_reads,
         max_reads_as_responder: profile.max_reads,
         has_atomics: profile.has_atomics,
+        sysfs: profile.sysfs.clone(),
     }
 }
 
@@ -90,7 +92,7 @@ impl Device for Context {
 
     fn port(&self, number: u8) -> io::Result<Port> {
         require!(number == 1, "there is no port {number}");
-        self.nic().setup_call().map(|()| self.nic().port.clone())
+        self.nic().setup_call().map(|()| self.nic().port().clone())
     }
 
     unsafe fn register(&self, address: usize, len: usize, access: u32) -> io::Result<Keys> {
@@ -100,19 +102,21 @@ impl Device for Context {
         require!(!peers_write || access & access::LOCAL_WRITE != 0, "remote writes need the right to write locally");
         require!(self.info.has_atomics || access & access::REMOTE_ATOMIC == 0, "the device has no atomics");
         self.nic().setup_call()?;
+        let handle = world::enter().memories.add(&self.owner, memory)?;
         self.nic().state().counts.registrations += 1;
-        let handle = world::enter().memories.add(&self.owner, memory);
         Ok(Keys { handle, local: Side::Local.key(handle), remote: Side::Remote.key(handle) })
     }
 
     fn create_cq(&self, size: usize) -> io::Result<Handle> {
         require!((1..=MAX_CQ_ENTRIES).contains(&size), "a completion queue cannot have {size} entries");
-        self.nic().setup_call().map(|()| world::enter().cqs.add(&self.owner, Cq { size, ..Cq::default() }))
+        self.nic().setup_call().and_then(|()| world::enter().cqs.add(&self.owner, Cq { size, ..Cq::default() }))
     }
 
     fn create_srq(&self, size: usize) -> io::Result<Handle> {
         require!((1..=self.info.max_srq_entries).contains(&size), "a shared receive queue cannot have {size} entries");
-        self.nic().setup_call().map(|()| world::enter().srqs.add(&self.owner, Receives { size, ..Receives::default() }))
+        self.nic()
+            .setup_call()
+            .and_then(|()| world::enter().srqs.add(&self.owner, Receives { size, ..Receives::default() }))
     }
 
     unsafe fn create_qp(&self, spec: &QpSpec) -> io::Result<(Handle, u32)> {
@@ -124,6 +128,7 @@ impl Device for Context {
         }
         spec.send_depth -= usize::from(profile.sabotage == Some(Sabotage::MiscountSlots));
         let world = &mut *world::enter();
+        self.nic().check_room(spec.locked_bytes())?;
         let mut receives = spec.receive_depth;
         if let Some(srq) = spec.srq.map(|srq| world.srqs.of(&self.owner, srq)) {
             (srq.users, receives) = (srq.users + 1, srq.size);
@@ -137,7 +142,7 @@ impl Device for Context {
         let dice = Dice(self.nic().state().dice.below(usize::MAX) as u64);
         let receives = Receives { size: spec.receive_depth, ..Receives::default() };
         let qp = Qp { spec, dice, setup: Setup::default(), receives, sends: Sends::default() };
-        let qp = world.qps.add(&self.owner, qp);
+        let qp = world.qps.add(&self.owner, qp)?;
         Ok((qp, Qp::number(qp)))
     }
 

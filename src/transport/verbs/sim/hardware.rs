@@ -2,6 +2,8 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::super::route::{Gid, Port};
@@ -18,7 +20,9 @@ pub struct SimNic(pub(super) Arc<Hardware>);
 pub(super) struct Hardware {
     number: usize,
     pub profile: SimProfile,
-    pub port: Port,
+    port: Mutex<Port>,
+    /// Its packets vanish, in both directions.
+    pub is_silent: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -47,6 +51,8 @@ pub struct SimCounts {
     pub signals: u64,
     /// Parts of its writes that landed after a later write had.
     pub overtaken: u64,
+    /// The bytes of locked memory that its objects take now.
+    pub locked: u64,
     /// The GID and the partition key, by index, of the last queue pair to be connected. With no GRH there is no GID.
     pub last_address: (Option<u8>, u16),
 }
@@ -56,14 +62,6 @@ impl SimNic {
     pub fn new(profile: SimProfile) -> Self {
         let mut all = lock(&ALL);
         let number = all.len() + 1;
-        let gid = |&SimGid { index, address, roce_v2 }: &SimGid| {
-            let ip = match address {
-                SimAddress::LinkLocal => (0xfe80 << 112 | u128::from(profile.subnet) << 64 | number as u128).into(),
-                SimAddress::V4 => Ipv4Addr::from(10 << 24 | number as u32).to_ipv6_mapped(),
-                SimAddress::V6 => Ipv6Addr::from(0x2001_0db8 << 96 | number as u128),
-            };
-            Gid { index, raw: ip.octets(), roce_v2 }
-        };
         let port = Port {
             active: profile.active,
             state: if profile.active { "active" } else { "down" },
@@ -72,11 +70,13 @@ impl SimNic {
             needs_grh: profile.needs_grh,
             mtu: profile.mtu,
             max_message: profile.max_message,
-            gids: profile.gids.iter().map(gid).collect(),
+            locked_limit: profile.locked_limit,
+            gids: gids(&profile, number, &profile.gids),
             pkeys: profile.pkeys.clone(),
         };
-        let state = Mutex::new(State { counts: SimCounts::default(), dice: Dice(profile.seed), doomed_call: None });
-        let hardware = Arc::new(Hardware { number, profile, port, state });
+        let state = State { counts: SimCounts::default(), dice: Dice(profile.seed), doomed_call: None };
+        let (port, state) = (Mutex::new(port), Mutex::new(state));
+        let hardware = Arc::new(Hardware { number, profile, port, is_silent: AtomicBool::new(false), state });
         all.push(Arc::downgrade(&hardware));
         Self(hardware)
     }
@@ -119,9 +119,56 @@ impl Hardware {
         if self.profile.fail_one_in == 0 { Ok(()) } else { self.state().fail(false, self.profile.fail_one_in) }
     }
 
-    pub fn gid(&self, index: u8) -> Option<&Gid> {
-        self.port.gids.iter().find(|gid| gid.index == index)
+    pub fn port(&self) -> MutexGuard<'_, Port> {
+        lock(&self.port)
     }
+
+    /// Whether packets get in and out.
+    pub fn carries(&self) -> bool {
+        !self.is_silent.load(Relaxed) && self.port().active
+    }
+
+    pub fn gid(&self, index: u8) -> Option<Gid> {
+        self.port().gids.iter().find(|gid| gid.index == index).copied()
+    }
+
+    pub fn set_gids(&self, table: &[SimGid]) {
+        self.port().gids = gids(&self.profile, self.number, table);
+    }
+
+    /// The LID by which other subnets reach it, if it has one for that.
+    pub fn floating_lid(&self) -> Option<u16> {
+        self.profile.gids.iter().any(|gid| gid.address == SimAddress::Floating).then(|| floating_lid(self.number))
+    }
+
+    /// Fails if an object of `bytes` would pass the limit on locked memory.
+    pub fn check_room(&self, bytes: u64) -> io::Result<()> {
+        let fits = self.profile.locked_limit.is_none_or(|limit| self.state().counts.locked + bytes <= limit);
+        if fits { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ENOMEM)) }
+    }
+}
+
+fn floating_lid(number: usize) -> u16 {
+    0xb000 | number as u16 & 0xfff
+}
+
+/// The table of NIC `number`.
+fn gids(profile: &SimProfile, number: usize, table: &[SimGid]) -> Vec<Gid> {
+    let (subnet, own) = (u128::from(profile.subnet), number as u128);
+    let ipv4 = |first: u32| Ipv4Addr::from(first << 24 | (subnet << 16 | own) as u32).to_ipv6_mapped();
+    let gid = |&SimGid { index, address, roce_v2 }: &SimGid| {
+        let (ip, prefix): (Ipv6Addr, _) = match address {
+            SimAddress::LinkLocal => ((0xfe80 << 112 | subnet << 64 | own).into(), Some(64)),
+            SimAddress::V4 => (ipv4(10), Some(112)),
+            SimAddress::V6 => ((0x2001_0db8 << 96 | subnet << 64 | own).into(), Some(64)),
+            SimAddress::Foreign => (ipv4(11), None),
+            SimAddress::Floating => {
+                ((0xfec0 << 112 | u128::from(floating_lid(number)) << 80 | subnet << 64 | own).into(), Some(64))
+            }
+        };
+        Gid { index, raw: ip.octets(), roce_v2, prefix }
+    };
+    table.iter().map(gid).collect()
 }
 
 impl State {

@@ -3,6 +3,7 @@
 //! A node uses them when [`Config::device`](crate::Config::device) lists names that start with `sim/`:
 //! - one of [`SIM_PROFILES`] gives the node a new NIC of that kind;
 //! - [`SimNic::name`] gives it that NIC, which a test can shape, fail and inspect;
+//! - `sim/host=ROOT`, alone, gives it a new NIC for each device in the sysfs tree at `ROOT`;
 //! - `sim/null` gives it one that completes everything at once and moves no byte.
 //!
 //! They reach each other within one process. A breach of a rule ends that process with status 101, because a panic
@@ -10,6 +11,8 @@
 
 mod context;
 mod hardware;
+mod host;
+mod locked;
 mod null;
 mod profile;
 mod rules;
@@ -18,35 +21,74 @@ mod world;
 
 use std::io::Write;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use hardware::{SimCounts, SimNic};
+pub use host::write_eight_nic_host;
 pub use profile::{SIM_PROFILES, Sabotage, SimAddress, SimGid, SimProfile};
 
 use super::Opened;
-use super::device::Device;
+use super::device::{Event, Severity};
 
 const PREFIX: &str = "sim/";
+const HOST: &str = "sim/host=";
 
 impl SimNic {
     /// Makes it report a fatal event, and from then on neither send, answer nor complete anything.
     pub fn die(&self) {
-        world::enter().kill(&self.0);
+        self.report("the device failed", Severity::Fatal, None);
+    }
+
+    /// Takes its port down or brings it up, and reports that.
+    pub fn set_active(&self, is_active: bool) {
+        let mut port = self.0.port();
+        (port.active, port.state) = (is_active, if is_active { "active" } else { "down" });
+        drop(port);
+        self.report("a port changed its state", Severity::Change, Some((1, is_active)));
+    }
+
+    /// Has its packets vanish, in both directions and with no event, or lets them through again.
+    pub fn set_silent(&self, is_silent: bool) {
+        self.0.is_silent.store(is_silent, Relaxed);
+    }
+
+    /// Replaces its GID table, and reports that.
+    pub fn set_gids(&self, table: &[SimGid]) {
+        self.0.set_gids(table);
+        self.report("a GID table changed", Severity::Change, None);
+    }
+
+    fn report(&self, description: &str, severity: Severity, port: Option<(u8, bool)>) {
+        world::enter().report(&self.0, Event { description: description.into(), severity, port });
     }
 }
 
 /// The devices that `list` names, if it is a list of simulated ones.
 pub(super) fn open_all(list: &str) -> Option<Vec<Opened>> {
+    if let Some(root) = list.strip_prefix(HOST) {
+        return Some(host::nics(root.as_ref()).ok()?.into_iter().map(|nic| open_nic(nic, list)).collect());
+    }
     let names = list.split(',').map(|item| item.split(':').next().unwrap_or(item).trim());
-    list.starts_with(PREFIX).then(|| names.map(|name| (name.into(), open(name))).collect())
+    list.starts_with(PREFIX).then(|| names.map(open).collect())
 }
 
-fn open(name: &str) -> Result<Arc<dyn Device>, String> {
+fn open(name: &str) -> Opened {
     if name == null::NAME {
-        return Ok(Arc::new(null::Null::new()));
+        return (name.into(), Ok(Arc::new(null::Null::new())));
     }
-    let nic = SimNic::find(name).or_else(|| SimProfile::named(name).map(SimNic::new));
-    let context = context::Context::open(nic.ok_or("there is no such simulated NIC")?, name);
-    Ok(Arc::new(context.map_err(|cause| format!("cannot open it: {cause}"))?))
+    match SimNic::find(name).or_else(|| SimProfile::named(name).map(SimNic::new)) {
+        Some(nic) => open_nic(nic, name),
+        None => (name.into(), Err("there is no such simulated NIC".into())),
+    }
+}
+
+/// `selected_as` is its name in the list of devices.
+fn open_nic(nic: SimNic, selected_as: &str) -> Opened {
+    let name = nic.0.profile.device_name.clone().unwrap_or_else(|| selected_as.into());
+    match context::Context::open(nic, selected_as) {
+        Ok(context) => (name, Ok(Arc::new(context))),
+        Err(cause) => (name, Err(format!("cannot open it: {cause}"))),
+    }
 }
 
 #[cold]

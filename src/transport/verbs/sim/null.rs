@@ -39,7 +39,7 @@ impl Null {
         let profile = SimProfile::named("sim/mlx5-roce").expect("it is one of the profiles");
         Self {
             info: context::info(NAME, &profile),
-            port: SimNic::new(profile).0.port.clone(),
+            port: SimNic::new(profile).0.port().clone(),
             queues: Mutex::default(),
         }
     }

@@ -15,7 +15,13 @@ pub struct SimProfile {
     pub active: bool,
     /// A port reaches those with the same number.
     pub network: u32,
-    /// The InfiniBand subnet.
+    /// The name that it goes by at its host and at its peers, as in `mlx5_0`. Default: the one that selects it.
+    pub device_name: Option<String>,
+    /// The root of the sysfs tree in which that name is looked up.
+    pub sysfs: std::path::PathBuf,
+    /// How many bytes its registrations and queues may take, counted as mlx5 does.
+    pub locked_limit: Option<u64>,
+    /// The InfiniBand or IP subnet.
     pub subnet: u8,
     /// The port takes no InfiniBand packet without a GRH.
     pub needs_grh: bool,
@@ -67,6 +73,10 @@ pub enum SimAddress {
     V4,
     /// Routable IPv6.
     V6,
+    /// IPv4, of another network namespace.
+    Foreign,
+    /// InfiniBand's, with the floating LID by which other subnets reach it.
+    Floating,
 }
 
 /// Changes calls on their way in to what a faulty transport would have made, to show that the rules catch it.
@@ -103,6 +113,9 @@ impl SimProfile {
             ethernet: true,
             active: true,
             network: 0,
+            device_name: None,
+            sysfs: "/sys".into(),
+            locked_limit: None,
             subnet: 0,
             needs_grh: false,
             mtu: 4096,

@@ -18,7 +18,7 @@ pub(super) fn advance(nic: &Hardware, setup: &mut Setup, to: Transition) -> io::
     };
     match (setup.stage, to) {
         (Stage::Reset, Transition::Init { port, pkey_index, access }) => {
-            require!(port == 1 && profile.active, "port {port} is down or does not exist");
+            require!(port == 1 && profile.active, "port {port} has never been up, or does not exist");
             let pkey = profile.pkeys.get(usize::from(pkey_index)).copied().unwrap_or(0);
             require!(pkey & !FULL_MEMBER != 0, "there is no partition key at index {pkey_index}");
             require!(profile.has_atomics || access & access::REMOTE_ATOMIC == 0, "the device has no atomics");
@@ -29,6 +29,10 @@ pub(super) fn advance(nic: &Hardware, setup: &mut Setup, to: Transition) -> io::
                 path.mtu = profile.mtu;
             }
             require_reads(reads);
+            // The kernel's answer to an address that has gone.
+            if path.grh.is_some_and(|grh| nic.gid(grh.source_index).is_none()) {
+                return Err(io::Error::from_raw_os_error(libc::EINVAL));
+            }
             check_path(nic, &path);
             if setup.busy_tries < profile.busy_tries {
                 setup.busy_tries += 1;
@@ -58,7 +62,8 @@ fn check_path(nic: &Hardware, path: &AddressVector) {
     let Some(grh) = path.grh else {
         return require!(!nic.profile.ethernet && !nic.profile.needs_grh, "this port needs a GRH");
     };
-    require!(nic.gid(grh.source_index).is_some(), "GID index {} is a hole", grh.source_index);
+    let is_foreign = nic.gid(grh.source_index).is_some_and(|gid| gid.prefix.is_none());
+    require!(!is_foreign, "GID index {} is another network namespace's", grh.source_index);
     require!(grh.hop_limit == 255, "a hop limit of {} stops at a router", grh.hop_limit);
 }
 
@@ -79,7 +84,10 @@ pub(super) fn meet((near_nic, near): (&Hardware, &Setup), (far_nic, far): (&Hard
     if !ours.ethernet {
         let is_global = ours.subnet != theirs.subnet || ours.needs_grh || theirs.needs_grh;
         require!(there.path.grh.is_some() == is_global, "InfiniBand has a GRH where it needs one, and only there");
-        require!(there.path.lid == far_nic.port.lid, "the LID is not the far port's");
+        match far_nic.floating_lid().filter(|_| ours.subnet != theirs.subnet) {
+            Some(lid) => require!(there.path.lid == lid, "across subnets the LID must be the floating one"),
+            None => require!(there.path.lid == far_nic.port().lid, "the LID is not the far port's"),
+        }
     }
     there.path.grh.is_none_or(|grh| {
         let (source, reply) = (near_nic.gid(grh.source_index), back.path.grh);
@@ -136,6 +144,8 @@ impl World {
         }
         // A plain write may pass a read. A notification may not, for on it the owner may overwrite what is read.
         let notifies = work.request.opcode == opcode::WRITE_WITH_IMMEDIATE;
+        let hinders_routing = notifies && !profile.ethernet && len > 8 << 10;
+        require!(!hinders_routing, "adaptive routing cannot spread {len} bytes that carry an immediate");
         require!(!notifies || sends.unfenced_read <= sends.freed, "a notification follows a read with no fence");
         if work.request.opcode == opcode::READ && is_data {
             sends.unfenced_read = work.number;

@@ -72,6 +72,7 @@ impl World {
         let answers = self.qps.find(far).is_some_and(|(owner, Qp { setup, .. })| {
             matches!(setup.stage, Stage::ReadyToReceive | Stage::ReadyToSend)
                 && !owner.is_dead.load(Relaxed)
+                && [owner, self.qps.owner(qp)].iter().all(|end| end.hardware.carries())
                 && setup.far.is_some_and(|back| back.qp == qp)
                 && (near.has_met || rules::meet((&self.qps.owner(qp).hardware, near), (&owner.hardware, setup)))
         });
@@ -183,6 +184,11 @@ impl World {
     /// Completes the oldest request that was sent, and says whether it could.
     fn finish(&mut self, qp: Handle) -> bool {
         let Some(is_write) = self.qps[qp].sends.flying.front().map(Work::is_write) else { return false };
+        // An acknowledgement can be lost too, after its write has landed.
+        if !self.qps.owner(qp).hardware.carries() {
+            self.reach(qp);
+            return false;
+        }
         if !is_write {
             let Some(far) = self.reach(qp) else { return false };
             self.answer(qp, far, &self.qps[qp].sends.flying[0]);

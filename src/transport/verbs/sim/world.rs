@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use super::super::device::{Completion, Event, Gather, Handle, QpSpec, Severity, WorkRequest};
 use super::super::route::AddressVector;
 use super::hardware::Hardware;
+use super::locked::Locked;
 use super::{Dice, breach, require};
 use crate::sys::lock;
 
@@ -76,11 +77,15 @@ impl World {
         }
     }
 
-    pub fn kill(&mut self, hardware: &Arc<Hardware>) {
+    /// Gives `event` to every open device of a NIC. A fatal one is the last.
+    pub fn report(&mut self, hardware: &Arc<Hardware>, event: Event) {
+        let mut told: Vec<&Arc<Owner>> = Vec::new();
         for (owner, _) in self.cqs.0.iter().flatten().filter(|(owner, _)| Arc::ptr_eq(&owner.hardware, hardware)) {
-            if !owner.is_dead.swap(true, Relaxed) {
-                lock(&owner.events).push(Event { description: "the device failed".into(), severity: Severity::Fatal });
+            let is_new = !told.iter().any(|other| Arc::ptr_eq(other, owner));
+            if is_new && !owner.is_dead.fetch_or(event.severity == Severity::Fatal, Relaxed) {
+                lock(&owner.events).push(event.clone());
                 owner.signal();
+                told.push(owner);
             }
         }
     }
@@ -112,16 +117,21 @@ impl Owner {
 /// Objects by handle. No handle is used twice, so a stale one is always caught.
 pub(super) struct Table<T>(Vec<Option<(Arc<Owner>, T)>>);
 
-impl<T> Table<T> {
-    pub fn add(&mut self, owner: &Arc<Owner>, object: T) -> Handle {
-        owner.hardware.state().counts.objects += 1;
+impl<T: Locked> Table<T> {
+    pub fn add(&mut self, owner: &Arc<Owner>, object: T) -> std::io::Result<Handle> {
+        owner.hardware.check_room(object.locked_bytes())?;
+        let counts = &mut owner.hardware.state().counts;
+        counts.objects += 1;
+        counts.locked += object.locked_bytes();
         self.0.push(Some((owner.clone(), object)));
-        Handle(self.0.len() - 1)
+        Ok(Handle(self.0.len() - 1))
     }
 
     pub fn remove(&mut self, owner: &Arc<Owner>, handle: Handle) {
-        self.of(owner, handle);
-        owner.hardware.state().counts.objects -= 1;
+        let bytes = self.of(owner, handle).locked_bytes();
+        let counts = &mut owner.hardware.state().counts;
+        counts.objects -= 1;
+        counts.locked -= bytes;
         self.0[handle.0] = None;
     }
 

@@ -1,4 +1,4 @@
-//! A control socket: framed messages, with descriptors where it is a Unix socket.
+//! One control connection: framed messages, with descriptors where it is a Unix socket.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -12,42 +12,56 @@ use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-use super::message::{self, HEADER, MAX_FRAME, Message};
+use super::MAX_UNSENT;
+use crate::control::message::{self, HEADER, MAX_FRAME, Message};
 use crate::error::Result;
 use crate::reactor::{Reactor, Token};
 use crate::sys::Socket;
 
-/// A peer that leaves this much unread is not reading.
-const MAX_UNSENT: usize = 64 << 20;
 /// What an unsent descriptor counts for, so that 512 of them are too many.
 const DESCRIPTOR_COST: usize = MAX_UNSENT / 512;
 const MAX_UNCLAIMED_DESCRIPTORS: usize = 4;
 
 /// A message and its descriptor. That is missing also if this process had no room for one more.
-pub(super) type Received = (Message, Option<OwnedFd>);
+pub(in crate::control) type Received = (Message, Option<OwnedFd>);
 
-/// The socket of one session, which keeps it under a lock. Sending never blocks and never fails: what the socket does
-/// not take waits here, and a failure shows when the socket is next read.
-pub(super) struct ControlSocket {
-    socket: Socket,
+/// An encoded message, which the strands and the log share.
+pub(super) type Frame = Arc<[u8]>;
+
+/// A socket, with what it has not taken yet and what has come of the next message.
+pub(super) struct Strand {
+    pub socket: Socket,
     /// A node's connection to itself reads from the other end of a pair.
     far_end: Option<Socket>,
     reactor: Arc<Reactor>,
     token: Token,
-    unsent: VecDeque<(Vec<u8>, Option<OwnedFd>)>,
+    unsent: VecDeque<(Frame, Option<OwnedFd>)>,
+    /// How much of the first of those has gone.
+    sent: usize,
     unsent_bytes: usize,
     waits_to_send: bool,
     input: Vec<u8>,
     descriptors: VecDeque<Option<OwnedFd>>,
 }
 
-impl ControlSocket {
+impl Strand {
     pub fn new(socket: Socket, far_end: Option<Socket>, reactor: Arc<Reactor>, token: Token) -> Self {
         let _ = socket.set_tcp_nodelay(true);
         let unsent = VecDeque::new();
         let input = Vec::new();
         let descriptors = VecDeque::new();
-        Self { socket, far_end, reactor, token, unsent, unsent_bytes: 0, waits_to_send: false, input, descriptors }
+        Self {
+            socket,
+            far_end,
+            reactor,
+            token,
+            unsent,
+            sent: 0,
+            unsent_bytes: 0,
+            waits_to_send: false,
+            input,
+            descriptors,
+        }
     }
 
     fn sockets(&self) -> impl Iterator<Item = &Socket> {
@@ -64,8 +78,7 @@ impl ControlSocket {
         }
     }
 
-    pub fn send(&mut self, message: &Message, descriptor: Option<OwnedFd>) {
-        let frame = message::encode(message, descriptor.is_some());
+    pub fn send(&mut self, frame: Frame, descriptor: Option<OwnedFd>) {
         self.unsent_bytes += frame.len() + descriptor.as_ref().map_or(0, |_| DESCRIPTOR_COST);
         self.unsent.push_back((frame, descriptor));
         if !self.waits_to_send {
@@ -82,11 +95,19 @@ impl ControlSocket {
             if let Some(rights) = rights.as_ref() {
                 ancillary.push(SendAncillaryMessage::ScmRights(rights));
             }
-            match rustix::net::sendmsg(&self.socket, &[IoSlice::new(frame)], &mut ancillary, SendFlags::NOSIGNAL) {
+            match rustix::net::sendmsg(
+                &self.socket,
+                &[IoSlice::new(&frame[self.sent..])],
+                &mut ancillary,
+                SendFlags::NOSIGNAL,
+            ) {
                 Ok(count) => {
                     self.unsent_bytes -= count + descriptor.take().map_or(0, |_| DESCRIPTOR_COST);
-                    frame.drain(..count);
-                    self.unsent.pop_front_if(|(frame, _)| frame.is_empty());
+                    self.sent += count;
+                    if self.sent == frame.len() {
+                        self.unsent.pop_front();
+                        self.sent = 0;
+                    }
                 }
                 Err(Errno::INTR) => {}
                 // The descriptors that a user has in flight count against their limit, until peers have read them.
@@ -101,13 +122,13 @@ impl ControlSocket {
         }
     }
 
-    pub fn is_clogged(&self) -> bool {
-        self.unsent_bytes > MAX_UNSENT
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent_bytes
     }
 
     pub fn finish_sending(&mut self) {
         self.unsent = VecDeque::new();
-        self.unsent_bytes = 0;
+        (self.sent, self.unsent_bytes) = (0, 0);
         let _ = self.socket.shutdown(Shutdown::Write);
     }
 
@@ -117,15 +138,15 @@ impl ControlSocket {
         self.descriptors.clear();
     }
 
-    /// Reads once, adds each whole message to `messages`, and says whether any byte came.
-    pub fn receive(&mut self, messages: &mut Vec<Received>) -> io::Result<bool> {
+    /// Reads once, adds each whole message to `messages`, and says how many bytes came.
+    pub fn receive(&mut self, messages: &mut Vec<Received>) -> io::Result<usize> {
         let mut buffer = [0; 16 << 10];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let socket = self.far_end.as_ref().unwrap_or(&self.socket);
         let parts = &mut [IoSliceMut::new(&mut buffer)];
         let received = match rustix::net::recvmsg(socket, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(0),
             Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             outcome => outcome?,
         };
@@ -153,40 +174,14 @@ impl ControlSocket {
             0 => self.input = Vec::new(),
             left => drop(self.input.drain(..self.input.len() - left)),
         }
-        Ok(true)
+        Ok(received.bytes)
     }
 }
 
-impl Drop for ControlSocket {
+impl Drop for Strand {
     fn drop(&mut self) {
         if self.reactor.epoch.is_current() {
             self.unwatch();
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::net::UnixStream;
-    use std::time::Duration;
-
-    use super::*;
-    use crate::reactor::new_token;
-
-    #[test]
-    fn a_peer_that_leaves_512_descriptors_unread_is_clogged() {
-        let (near, _far) = UnixStream::pair().unwrap();
-        near.set_nonblocking(true).unwrap();
-        let socket = Socket::received(near.into()).unwrap();
-        let reactor = Reactor::new(Duration::MAX, crate::registry::CounterAllocator::new().unwrap()).unwrap();
-        let mut wire = ControlSocket::new(socket, None, reactor.clone(), new_token());
-        while wire.unsent.is_empty() {
-            wire.send(&Message::Ping, None);
-        }
-        for _ in 0..512 {
-            assert!(!wire.is_clogged());
-            wire.send(&Message::Ping, Some(std::fs::File::open("/dev/null").unwrap().into()));
-        }
-        assert!(wire.is_clogged());
     }
 }

@@ -1,0 +1,122 @@
+//! Giving pieces to paths, and learning of their delivery.
+
+use super::flight::Flight;
+use super::log::Log;
+use super::{Host, Striped};
+use crate::error::Error;
+use crate::transport::{Fault, RailPath};
+
+impl<P: RailPath, H: Host> Striped<P, H> {
+    /// Does all that can be done now, and says whether that was anything.
+    pub fn advance(&mut self) -> bool {
+        let mut has_moved = false;
+        while self.collect() | self.send() {
+            has_moved = true;
+        }
+        for rail in 0..self.rails.len() {
+            let wanted = self.wanted;
+            self.on_flight(rail, |flight, _| flight.flush_before(wanted));
+        }
+        has_moved
+    }
+
+    /// Whether something that has been posted goes no further without [`advance`](Self::advance).
+    pub fn has_unsent(&mut self) -> bool {
+        let is_stalled = self.rails.iter().filter_map(|rail| rail.flight.as_ref()).any(Flight::is_stalled);
+        is_stalled || self.log.next_small().is_some() || self.log.next_large().is_some()
+    }
+
+    /// Runs `step` on the flight of `rail`, if it has one, and fails its path if that does.
+    pub(super) fn on_flight(&mut self, rail: usize, step: impl FnOnce(&mut Flight<P>, &Log) -> Result<(), Fault>) {
+        if let Some(flight) = &mut self.rails[rail].flight
+            && let Err(fault) = step(flight, &self.log)
+        {
+            self.fail_path(rail, &Error::from(fault).to_string());
+        }
+    }
+
+    /// Has the paths find out when the records before `id` are delivered.
+    pub(super) fn want(&mut self, id: u64) {
+        self.wanted = self.wanted.max(id);
+    }
+
+    /// Tells the log what has been delivered, and says whether there was any.
+    fn collect(&mut self) -> bool {
+        let mut has_moved = false;
+        for rail in 0..self.rails.len() {
+            self.on_flight(rail, |flight, log| flight.resume(log).and_then(|()| flight.poll()));
+            has_moved |= self.take_delivered(rail);
+        }
+        has_moved
+    }
+
+    pub(super) fn take_delivered(&mut self, rail: usize) -> bool {
+        let Some(flight) = &mut self.rails[rail].flight else { return false };
+        let (count, slice_bytes) = (flight.pieces.len(), flight.slice_bytes);
+        let mut bytes = 0;
+        while let Some(piece) = flight.take_delivered(&self.log) {
+            bytes += piece.len;
+            self.log.deliver(&piece);
+        }
+        if flight.pieces.len() == count {
+            return false;
+        }
+        if flight.slice_bytes < slice_bytes {
+            flight.pace.deliver(slice_bytes - flight.slice_bytes, self.host.now());
+        }
+        self.value = flight.value.take().unwrap_or(self.value);
+        self.stalled = Default::default();
+        self.host.count(rail, bytes);
+        true
+    }
+
+    /// Sends what may go, and says whether there was any.
+    pub(super) fn send(&mut self) -> bool {
+        let mut has_moved = false;
+        while self.send_small() || self.send_slice() {
+            has_moved = true;
+        }
+        has_moved
+    }
+
+    fn send_small(&mut self) -> bool {
+        let (Some(id), Some(home)) = (self.log.next_small(), self.home) else { return false };
+        if !self.log.may_go_home(id) {
+            self.want(id);
+            return false;
+        }
+        let is_ready = self.rails[home].flight.as_ref().is_some_and(Flight::is_ready);
+        if is_ready {
+            self.send_piece(id, home);
+        }
+        is_ready
+    }
+
+    fn send_slice(&mut self) -> bool {
+        let Some(id) = self.log.next_large() else { return false };
+        if !self.log.may_go_anywhere(id) {
+            self.want(id);
+            return false;
+        }
+        let Some(rail) = self.choose_rail(self.log.record(id).next_len()) else { return false };
+        if let Some(flight) = self.rails[rail].flight.as_mut().filter(|flight| flight.slice_bytes == 0) {
+            flight.pace.start(self.host.now());
+        }
+        self.send_piece(id, rail);
+        true
+    }
+
+    /// The rail that would deliver a slice of `len` bytes soonest. If that has no room, waiting for it is still best.
+    fn choose_rail(&self, len: usize) -> Option<usize> {
+        let candidates = self.carriers().filter(|(_, flight)| flight.pace.is_known() || flight.has_room_for_slice());
+        // The bits of floats that are not negative are in their order.
+        let time = |flight: &Flight<P>| (flight.pace.time_for(flight.slice_bytes + len).to_bits(), flight.slice_bytes);
+        let (rail, flight) = candidates.min_by_key(|(_, flight)| time(flight))?;
+        flight.has_room_for_slice().then_some(rail)
+    }
+
+    fn send_piece(&mut self, id: u64, rail: usize) {
+        let piece = self.log.take(id, Some(rail) == self.home);
+        self.on_flight(rail, |flight, log| flight.send(piece, log));
+    }
+}
