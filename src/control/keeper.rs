@@ -125,6 +125,9 @@ pub(super) fn tick(peer: &Arc<PeerState>, elapsed: Duration, has_news: bool) {
     let Some(table) = peer.rails.table().filter(|_| session.is_settled() && !session.has_ended()) else { return };
     let strands = session.with_socket(|socket| socket.health()).unwrap_or_default();
     let links = session.links();
+    if strands.iter().flatten().any(|strand| strand.is_stalled) {
+        session.excuse_streams();
+    }
     for (rail, version) in table.versions().into_iter().enumerate() {
         let link = table.rails[rail].link.map(|link| links[link]);
         let mut stalled = strands.iter().flatten().filter(|it| it.is_stalled && links.get(it.link) == link.as_ref());

@@ -74,8 +74,7 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
             }
         }
         // Each turn of this thread wakes the tasks that are due.
-        Message::Ping | Message::Doorbell | Message::Acknowledge(_) => {}
-        Message::Resume(_) => session.on_return(),
+        Message::Ping | Message::Doorbell | Message::Resume(_) | Message::Acknowledge(_) => {}
         Message::Echo => session.send(&Message::Echoed),
         Message::Echoed => session.on_echoed(),
         Message::Links { links, versions } => negotiate::adopt_links(peer, links, versions),

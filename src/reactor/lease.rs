@@ -91,3 +91,42 @@ fn set(flag: &AtomicBool) {
         flag.store(true, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Fake {
+        runs_dry: bool,
+        is_armed: AtomicBool,
+    }
+
+    impl Device for Fake {
+        fn collect(&self, _: bool) -> bool {
+            false
+        }
+
+        fn arm(&self) {
+            self.is_armed.store(true, Relaxed);
+        }
+
+        fn runs_dry(&self) -> bool {
+            self.runs_dry
+        }
+
+        fn take_events(&self) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_device_with_few_receives_is_served_while_a_lease_lingers() {
+        let lease = Lease::default();
+        lease.take(&Poller::new().unwrap());
+        for runs_dry in [false, true] {
+            let device = Fake { runs_dry, is_armed: AtomicBool::new(false) };
+            lease.arm_unless_held(&device);
+            assert_eq!(device.is_armed.into_inner(), runs_dry);
+        }
+    }
+}

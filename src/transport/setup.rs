@@ -164,8 +164,9 @@ pub(crate) struct Heartbeat {
     pub limit: Duration,
     /// Where the first failure is reported.
     pub outage: Arc<OnceLock<Outage>>,
-    /// Rises when the control connection is back after an outage. TCP has backed off by then, so a stream needs time.
-    pub returns: Arc<AtomicU64>,
+    /// Rises while the control connection's link is out. A stream's silence counts from the end of that, since TCP has
+    /// backed off by then. The control connection's own silence bounds the outage.
+    pub excuses: Arc<AtomicU64>,
 }
 
 /// Why a path to a peer has failed.

@@ -56,12 +56,44 @@ fn the_table_puts_a_remedy_under_each_problem() {
 }
 
 #[cfg(feature = "testing")]
+fn doctor_without_ipc_lock() -> &'static str {
+    match rustix::process::geteuid().is_root() {
+        true => r#"exec setpriv --bounding-set -ipc_lock "$FARWRITE" doctor --json"#,
+        false => "doctor",
+    }
+}
+
+#[cfg(feature = "testing")]
+#[test]
+fn the_rails_of_an_eight_nic_host_are_shown_and_a_slow_or_distant_one_is_pointed_out() {
+    let root = tempfile::tempdir().unwrap();
+    farwrite::testing::write_eight_nic_host(root.path()).unwrap();
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..256).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    let rails = |variables: &str| {
+        let host = format!("FARWRITE_DEVICE=sim/host={}", root.path().display());
+        let findings = run(&format!(r#"{host} {variables} exec taskset -c {cpu} "$FARWRITE" doctor --json"#));
+        let text =
+            |row: &&serde_json::Value| ["device", "status", "value"].map(|key| row[key].as_str().unwrap()).join(" ");
+        findings.all("rail").iter().map(text).collect::<Vec<_>>()
+    };
+    let [near, far] = if cpu % 2 == 0 { [1, 5] } else { [5, 1] };
+    let own = [format!("mlx5_{}:1 ok 0: in use", near + 2), format!("mlx5_{}:1 ok 1: standby", near + 3)];
+    assert_eq!(rails("LOCAL_RANK=2 LOCAL_WORLD_SIZE=8"), own);
+    assert_eq!(rails("").len(), 8);
+    let all = rails("FARWRITE_RAILS=all");
+    assert!(all[..4].iter().all(|row| row.contains(" ok ")), "{all:#?}");
+    assert_eq!(all[4], format!("mlx5_{far}:1 warn 4: in use, on another NUMA node than this rank's CPUs"));
+    assert_eq!(all[8], "mlx5_0:1 warn 8: in use, slower than this host's fastest ports");
+}
+
+#[cfg(feature = "testing")]
 #[test]
 fn each_port_is_described_and_written_through() {
-    run("ulimit -l 32; FARWRITE_DEVICE=sim/mlx5-ib,sim/irdma,sim/missing doctor")
+    run(&format!("ulimit -l 32; FARWRITE_DEVICE=sim/mlx5-ib,sim/irdma,sim/missing {}", doctor_without_ipc_lock()))
         .exits(0)
         .has("devices", "ok", &["sim/mlx5-ib:1, sim/irdma:1"])
-        .has("locked memory", "warn", &["ulimit -l unlimited"])
+        .has("locked memory", "warn", &["ulimit -l unlimited", "CAP_IPC_LOCK"])
         .has("link layer", "ok", &["mlx5-ib:1", "InfiniBand"])
         .has("partition key", "ok", &["mlx5-ib:1", "0xffff"])
         .has("mtu", "warn", &["irdma:1", "1024"])

@@ -26,6 +26,17 @@ fn a_low_locked_memory_limit_fails_the_loopback_write_with_its_remedy() {
 
 #[test]
 #[ignore = "needs two guests: run ci/heavy doctor"]
+fn a_pod_is_given_its_own_gid_and_a_capability_lifts_the_limit() {
+    let pod = r#"ip link add pod0 link eth0 type macvlan; ip link set pod0 up
+        ip netns add pod; ip link set pod0 netns pod
+        ip -n pod address add 203.0.113.9/24 dev pod0; ip -n pod link set pod0 up; ip -n pod link set lo up; sleep 1
+        ulimit -l 64; FARWRITE_DEVICE=rxe0 ip netns exec pod "$FARWRITE" doctor --json || true; ip netns delete pod"#;
+    let findings = run(pod).has("chosen gid", "ok", &["203.0.113.9"]).has("locked memory", "ok", &["CAP_IPC_LOCK"]);
+    assert!(!findings.all("gids")[0].to_string().contains("192.0.2."), "{findings:#?}");
+}
+
+#[test]
+#[ignore = "needs two guests: run ci/heavy doctor"]
 fn verbs_is_tried_between_hosts_and_a_device_with_no_path_fails() {
     let variable = |name| std::env::var(name).expect("this is one of two guests");
     let end = match variable("RXE_GUEST").as_str() {

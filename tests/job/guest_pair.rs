@@ -13,7 +13,7 @@ fn guest() -> usize {
 }
 
 /// Each test has a port of its own, since one guest may be a test ahead.
-fn join(port: u16, liveness: Option<Duration>) -> Job {
+pub fn join(port: u16, liveness: Option<Duration>) -> Job {
     let mut config = Config::default();
     (config.rank, config.size, config.liveness) = (Some(guest()), Some(2), liveness);
     (config.rendezvous, config.timeout) = (Some(format!("192.0.2.1:{port}")), Some(Duration::from_secs(120)));

@@ -16,7 +16,11 @@ mod local;
 mod long_lived;
 mod mixed;
 mod namespaces;
+mod ordeal;
 mod ranks;
 mod run;
 mod scale;
 mod successive;
+mod two_links;
+#[cfg(feature = "verbs")]
+mod two_wires;

@@ -8,14 +8,14 @@ use tempfile::NamedTempFile;
 use crate::ranks::{Port, Process, assert_all_say, lines, placed, role, shell, start_until, together};
 
 /// Namespaces that last as long as a process that waits in them.
-struct Host {
-    pid: String,
+pub struct Host {
+    pub pid: String,
     hosts_file: NamedTempFile,
     _holder: Process,
 }
 
 impl Host {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let hosts_file = NamedTempFile::new().unwrap();
         // Names come from our file only, so that no look-up goes anywhere.
         let script = r#"hostname "$0"; ip link set lo up
@@ -28,7 +28,7 @@ impl Host {
         Self { pid: holder.0.id().to_string(), hosts_file, _holder: holder }
     }
 
-    fn enter(&self) -> [&str; 6] {
+    pub fn enter(&self) -> [&str; 6] {
         ["nsenter", "--net", "--uts", "--mount", "--target", &self.pid]
     }
 

@@ -21,6 +21,9 @@ fn with_no_launcher_a_process_is_a_job_of_one() {
         Ok("desert") => crate::barrier::desert(),
         Ok("slow to exit") => crate::run::slow_to_exit(),
         Ok("scale") => crate::scale::rank(),
+        Ok("fail each link") => crate::two_links::fail_each_link(),
+        Ok("flap") => crate::two_links::flap(),
+        Ok("use links") => crate::two_links::use_links(),
         Ok("server") => crate::long_lived::server(),
         #[cfg(feature = "verbs")]
         Ok("unprivileged") => crate::guest::unprivileged(),

@@ -1,7 +1,7 @@
 //! Choosing a port, an address and a partition.
 
 use farwrite::Result;
-use farwrite::testing::SimAddress::{LinkLocal, V4, V6};
+use farwrite::testing::SimAddress::{Floating, Foreign, LinkLocal, V4, V6};
 use farwrite::testing::{SimGid, SimNic};
 
 use crate::{Pair, assert_mentions, nic, node};
@@ -76,6 +76,59 @@ fn infiniband_has_a_grh_across_subnets_and_where_a_port_wants_one() -> Result<()
         Pair::new(&near, &far)?.exchange(100)?;
         assert_eq!(near.counts().last_address.0, Some(0));
     }
+    Ok(())
+}
+
+#[test]
+fn across_subnets_infiniband_goes_by_the_floating_lid_in_gid_1() -> Result<()> {
+    let card = |subnet| {
+        nic("mlx5-ib", |profile| {
+            profile.subnet = subnet;
+            profile.gids.push(SimGid::v1(1, Floating));
+        })
+    };
+    for (subnet, gid) in [(2, Some(1)), (1, None)] {
+        let near = card(1);
+        Pair::new(&near, &card(subnet))?.exchange(100)?;
+        assert_eq!(near.counts().last_address.0, gid);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_ends_agree_on_a_partition_or_the_error_names_both_tables() -> Result<()> {
+    let card = |pkeys: &[u16]| nic("mlx5-ib", |profile| profile.pkeys = pkeys.into());
+    for (ours, theirs, indices) in
+        [([0xffff, 0x8012], [0x7fff, 0x8012], [1, 1]), ([0x8013, 0xffff], [0x7fff, 0x8012], [1, 0])]
+    {
+        let (near, far) = (card(&ours), card(&theirs));
+        Pair::new(&near, &far)?.exchange(100)?;
+        assert_eq!([near.counts().last_address.1, far.counts().last_address.1], indices);
+    }
+    let error = Pair::new(&card(&[0x7fff, 0x8011]), &card(&[0x7fff, 0x8012])).err().unwrap();
+    assert_mentions(&error, &["partition keys 0x8011, 0x7fff", "has 0x8012, 0x7fff"]);
+    Ok(())
+}
+
+#[test]
+fn the_gids_of_other_namespaces_are_left_out_however_many_come_first() -> Result<()> {
+    let others: Vec<_> = (0..40).map(|index| SimGid::v2(index, Foreign)).collect();
+    let pod = roce(&[&others[..], &[SimGid::v2(40, V4)]].concat());
+    Pair::new(&pod, &pod)?.exchange(100)?;
+    assert_eq!(pod.counts().last_address.0, Some(40));
+    assert_mentions(&node(&[&roce(&others)], |_| ()).unwrap_err(), &["no GID in this network namespace"]);
+    Ok(())
+}
+
+#[test]
+fn an_address_that_has_moved_to_another_index_is_found_again_at_both_ends() -> Result<()> {
+    let cards = [(); 2].map(|()| roce(&[SimGid::v2(1, V4)]));
+    let pair = Pair::new(&cards[0], &cards[1])?;
+    cards.iter().for_each(|card| card.set_gids(&[SimGid::v2(0, V6), SimGid::v2(2, V4)]));
+    // Each node hears of the change on its own thread, before it serves a later call.
+    pair.to_far.names().and(pair.to_near.names()).and(pair.to_far.names())?;
+    pair.exchange(100)?;
+    assert_eq!(cards.map(|card| card.counts().last_address.0), [Some(2); 2]);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use farwrite::testing::SimNic;
-use farwrite::{Deadline, ErrorKind, Result};
+use farwrite::{Config, Deadline, ErrorKind, Rails, Result};
 
 use crate::{Pair, assert_mentions, nic, node};
 
@@ -56,7 +56,8 @@ fn any_call_may_fail_and_no_wrong_byte_is_seen() -> Result<()> {
 #[test]
 fn a_device_that_dies_fails_its_waits_and_is_not_offered_again() -> Result<()> {
     let (dying, spare, far) = (nic("mlx5-ib", |_| ()), nic("mlx5-ib", |_| ()), nic("mlx5-ib", |_| ()));
-    let pair = Pair::of(node(&[&dying, &spare], |_| ())?, node(&[&far], |_| ())?)?;
+    let on_one_rail = |config: &mut Config| config.rails = Some(Rails::Count(1));
+    let pair = Pair::of(node(&[&dying, &spare], on_one_rail)?, node(&[&far], |_| ())?)?;
     let target = pair.far.pool().alloc::<u8>("target", 1)?;
     let (remote, mut queue) = (pair.to_far.segment::<u8>("target")?, pair.to_far.queue()?);
     dying.die();
@@ -73,7 +74,8 @@ fn a_device_that_dies_fails_its_waits_and_is_not_offered_again() -> Result<()> {
 #[test]
 fn a_sender_that_waits_for_credit_notices_a_dead_path() -> Result<()> {
     let (near, far) = (nic("mlx5-ib", |_| ()), nic("mlx5-ib", |_| ()));
-    let pair = Pair::new(&near, &far)?;
+    let impatient = |config: &mut Config| config.liveness = Some(Duration::from_secs(3));
+    let pair = Pair::of(node(&[&near], impatient)?, node(&[&far], |_| ())?)?;
     let mut tx = pair.to_far.connect_tx::<u8>(0, 1 << 20)?;
     // A ring holds 256 messages. The time-out lets them all complete, so that nothing in flight can fail later.
     (0..256).try_for_each(|_| tx.write_remote(&[1]))?;

@@ -6,6 +6,9 @@ mod breaches;
 mod failures;
 mod limits;
 mod lists;
+#[path = "../job/ordeal.rs"]
+mod ordeal;
+mod rails;
 mod registration;
 
 use std::time::Duration;

@@ -77,7 +77,7 @@ pub(crate) struct Session {
     /// `None` once the peer is cut off.
     socket: Mutex<Option<ControlSocket>>,
     outage: Arc<OnceLock<Outage>>,
-    returns: Arc<AtomicU64>,
+    excuses: Arc<AtomicU64>,
     calls: Calls,
     echoes: Echoes,
     label: Mutex<Label>,
@@ -119,7 +119,7 @@ impl Session {
             on_duty,
             socket: Mutex::new(Some(socket)),
             outage: Arc::default(),
-            returns: Arc::default(),
+            excuses: Arc::default(),
             calls: Calls::default(),
             echoes: Echoes::default(),
             label: Mutex::default(),
@@ -291,13 +291,13 @@ impl Session {
 
     /// What a new path needs in order to report to this session.
     pub(super) fn heartbeat(&self) -> Heartbeat {
-        let (outage, returns) = (self.outage.clone(), self.returns.clone());
-        Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage, returns }
+        let (outage, excuses) = (self.outage.clone(), self.excuses.clone());
+        Heartbeat { interval: self.tick_period(), limit: self.context.settings.liveness, outage, excuses }
     }
 
-    /// Notes that a new control connection has taken over.
-    pub(super) fn on_return(&self) {
-        self.returns.fetch_add(1, Relaxed);
+    /// Notes that its link is out, so that a stream's silence is not that stream's own fault.
+    pub(super) fn excuse_streams(&self) {
+        self.excuses.fetch_add(1, Relaxed);
     }
 
     /// The address of this end of its first connection.

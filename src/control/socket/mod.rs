@@ -193,8 +193,6 @@ impl ControlSocket {
                 if log.is_dialler {
                     spares.clear();
                 }
-                // It is news to the session too.
-                messages.push(received);
             }
             (Message::Resume(_), ..) | (_, None, _) | (Message::Acknowledge(_), _, None) => return Err(invalid()),
             (&Message::Acknowledge(count), _, Some(log)) => {

@@ -69,7 +69,7 @@ pub fn fuzz_replies(bytes: &[u8]) {
         interval: Duration::from_secs(1),
         limit: Duration::MAX,
         outage: Arc::default(),
-        returns: Arc::default(),
+        excuses: Arc::default(),
     };
     let mut poster = Poster::new(
         socket,

@@ -208,9 +208,9 @@ impl Stream for Shared {
     }
 
     fn tick(&self, elapsed: Duration, period: Duration) {
-        let Heartbeat { interval, limit, outage, returns } = &self.heartbeat;
+        let Heartbeat { interval, limit, outage, excuses } = &self.heartbeat;
         let _ = self.with(|state| {
-            let signs_of_life = state.wire.received() + returns.load(Relaxed);
+            let signs_of_life = state.wire.received() + excuses.load(Relaxed);
             if state.silence.after(elapsed, signs_of_life) + period > *limit {
                 outage.get_or_init(|| Outage::Silent);
             }

@@ -2,6 +2,7 @@
 
 use farwrite::__private::{DeviceSurvey, PortSurvey, RailSurvey, Unusable, locked_memory_limit, survey_devices};
 use farwrite::{Config, Transport};
+use rustix::process::{Resource, getrlimit};
 
 use super::report::{Report, Status};
 use super::trial;
@@ -20,8 +21,12 @@ pub fn check(report: &mut Report, config: &Config) -> bool {
     let names = usable.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
 
     let limit = locked_memory_limit();
-    let row =
-        report.add(None, "locked memory", limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10)));
+    let value = match (getrlimit(Resource::Memlock).current, limit) {
+        (None, _) => "unlimited".into(),
+        (Some(bytes), None) => format!("{} KiB, which CAP_IPC_LOCK lifts", bytes >> 10),
+        (Some(bytes), Some(_)) => format!("{} KiB", bytes >> 10),
+    };
+    let row = report.add(None, "locked memory", value);
     if limit.is_some() && !usable.is_empty() {
         row.mark(Status::Warn, format!("{UNDER_A_LIMIT} {}", trial::RAISE_MEMLOCK));
     }

@@ -242,3 +242,16 @@ fn merge(doors: &[Door], findings: Vec<Vec<Row>>, between_hosts: Vec<Row>) -> Ve
     rows.sort_by_key(|row| order.get(&row.host).copied());
     rows
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_rank_visits_another_local_rank_of_the_next_host() {
+        let door = |rank| Door { rank, host: format!("n{}", rank / 4), address: None, has_rdma: true };
+        let plans = plans(&(0..8).map(door).collect::<Vec<_>>());
+        let visited: Vec<_> = (0..8).map(|rank| plans[&rank].visit.as_ref().unwrap().rank).collect();
+        assert_eq!(visited, [5, 6, 7, 4, 1, 2, 3, 0]);
+    }
+}

@@ -81,7 +81,7 @@ fn a_slow_rail_gets_less() {
     for seed in (1..40).step_by(4) {
         let world = run(seed, 100, |world| world.slowness = vec![8, 1]);
         // One of them may be a standby.
-        if let [slow, fast @ 1..] = world.shared.carried.borrow()[..] {
+        if let [slow, fast @ (1..)] = world.shared.carried.borrow()[..] {
             carried = [carried[0] + slow, carried[1] + fast];
         }
     }

@@ -28,7 +28,7 @@ pub struct Sender {
     target: Arc<Target>,
     /// The cells that nobody uses, with the byte that fills each.
     free: Vec<(usize, u8)>,
-    /// The cells in use since the last signal, with the byte that filled each, and whether it has been read.
+    /// The cells in use since the last signal, with the byte that filled each.
     loans: Vec<(Loan, u8)>,
     tickets: Vec<Ticket>,
     signals: u32,
@@ -115,7 +115,7 @@ impl Sender {
 
     /// Takes a free cell.
     fn borrow(&mut self) {
-        if self.free.is_empty() && self.world.receiver.expected.is_empty() {
+        if self.free.is_empty() && self.world.receiver.expected.iter().all(|(_, loans)| loans.is_empty()) {
             self.signal();
         }
         let (cell, byte) = self.wait_until(|me| me.free.pop());

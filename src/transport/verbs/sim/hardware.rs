@@ -51,6 +51,8 @@ pub struct SimCounts {
     pub signals: u64,
     /// Parts of its writes that landed after a later write had.
     pub overtaken: u64,
+    /// Times that it sent something to a queue pair that had never answered, and got no answer.
+    pub unanswered: u64,
     /// The bytes of locked memory that its objects take now.
     pub locked: u64,
     /// The GID and the partition key, by index, of the last queue pair to be connected. With no GRH there is no GID.

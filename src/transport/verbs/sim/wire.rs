@@ -76,6 +76,9 @@ impl World {
                 && setup.far.is_some_and(|back| back.qp == qp)
                 && (near.has_met || rules::meet((&self.qps.owner(qp).hardware, near), (&owner.hardware, setup)))
         });
+        if !answers && !near.has_met {
+            self.qps.owner(qp).hardware.state().counts.unanswered += 1;
+        }
         let Qp { setup, sends, .. } = &mut self.qps[qp];
         if answers {
             (setup.has_met, sends.unanswered_since) = (true, None);
