@@ -1,11 +1,13 @@
 //! Counts the instructions of an 8-byte write and its completion over verbs, against a device that does nothing.
 //!
+//! It also counts those of a GiB that is striped over eight such devices.
+//!
 //! It runs itself under callgrind once for each case. The count includes the loop and the device's own few.
 
 use std::hint::black_box;
 use std::process::{Command, ExitCode};
 
-use farwrite::{Config, Node, Queue, RemoteSegment, Result, Segment, Transport};
+use farwrite::{Config, Node, Queue, Rails, RemoteSegment, Result, Segment, Transport};
 
 const WRITES: usize = 1 << 16;
 const BATCH: usize = 32;
@@ -57,6 +59,20 @@ const CASES: [(&str, Case, f64); 7] = [
     ),
 ];
 
+const STRIPED: &str = "a GiB over eight rails";
+const GIB: usize = 1 << 30;
+const STRIPED_WRITE: usize = 64 << 20;
+/// What one 3 GHz core has for each GiB at 400 GB/s, at one instruction a cycle.
+const STRIPED_LIMIT: f64 = 3e9 / 400e9 * GIB as f64;
+
+fn striped(bench: &mut Bench) -> Result<()> {
+    for _ in 0..GIB / STRIPED_WRITE {
+        let ticket = bench.queue.write_notify(&bench.source, &bench.target, 0)?;
+        bench.queue.wait(ticket)?;
+    }
+    Ok(())
+}
+
 fn singly(bench: &mut Bench, write: impl Fn(&mut Bench, usize) -> Result<farwrite::Ticket>) -> Result<()> {
     for i in 0..WRITES {
         let ticket = write(bench, i % WORDS)?;
@@ -94,20 +110,27 @@ fn measured(case: Case, bench: &mut Bench) -> Result<()> {
     black_box(black_box(case)(bench).and_then(|()| bench.queue.flush()))
 }
 
-fn run(case: Case) -> Result<()> {
+fn run(case: Case, rails: usize, words: usize) -> Result<()> {
     let mut config = Config::default();
-    (config.transport, config.device) = (Some(Transport::Verbs), Some("sim/null".into()));
-    config.secret = Some("instructions".into());
+    (config.transport, config.device) = (Some(Transport::Verbs), Some(vec!["sim/null"; rails].join(",")));
+    (config.secret, config.rails) = (Some("instructions".into()), Some(Rails::All));
     let node = Node::listen_with("127.0.0.1:0", &config)?;
-    let (source, _target) = (node.pool().alloc("source", WORDS)?, node.pool().alloc::<u64>("target", WORDS)?);
+    let (source, _target) = (node.pool().alloc("source", words)?, node.pool().alloc::<u64>("target", words)?);
     let peer = node.connect(node.address())?;
     let scattered = |step| (0..WORDS as u64).map(|block| block * step % WORDS as u64).collect();
     let mut bench =
         Bench { queue: peer.queue()?, source, target: peer.segment("target")?, near: scattered(7), far: scattered(13) };
     case(&mut bench)?;
+    // Under callgrind the other paths take longer to open than a new queue waits for them.
+    while peer.rails()?.iter().any(|rail| rail.bytes == 0) {
+        case(&mut bench)?;
+    }
+    let before = peer.stats()?;
     measured(case, &mut bench)?;
-    let stats = peer.stats()?;
-    assert!([WRITES, WRITES / WORDS].contains(&(stats.operations as usize / 2)) && stats.bytes == 16 * WRITES as u64);
+    let (stats, bytes) = (peer.stats()?, if rails == 1 { 8 * WRITES } else { GIB });
+    let operations = (stats.operations - before.operations) as usize;
+    assert!([WRITES, WRITES / WORDS].contains(&operations) && stats.bytes - before.bytes == bytes as u64);
+    assert_eq!(peer.rails()?.len(), rails);
     Ok(())
 }
 
@@ -122,19 +145,24 @@ fn count(name: &str) -> f64 {
     let profile = std::fs::read_to_string(profile).unwrap();
     let total: u64 = profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok()).unwrap();
     assert!(total > WRITES as u64, "callgrind did not find the measured function");
-    total as f64 / WRITES as f64
+    total as f64
 }
 
 fn main() -> Result<ExitCode> {
     let asked = std::env::args().nth(1);
     if let Some((_, case, _)) = CASES.iter().find(|(name, ..)| asked.as_deref() == Some(name)) {
-        return run(*case).map(|()| ExitCode::SUCCESS);
+        return run(*case, 1, WORDS).map(|()| ExitCode::SUCCESS);
+    }
+    if asked.as_deref() == Some(STRIPED) {
+        return run(striped, 8, STRIPED_WRITE / 8).map(|()| ExitCode::SUCCESS);
     }
     println!("{:24}{:>14}{:>8}", "8 bytes over verbs", "instructions", "limit");
     let within_limit = CASES.map(|(name, _, limit)| {
-        let each = count(name);
+        let each = count(name) / WRITES as f64;
         println!("{name:24}{each:14.1}{limit:8}");
         each <= limit
     });
-    Ok(ExitCode::from(u8::from(within_limit.contains(&false))))
+    let for_a_gib = count(STRIPED);
+    println!("{STRIPED:24}{for_a_gib:14.0}{STRIPED_LIMIT:8.0}");
+    Ok(ExitCode::from(u8::from(within_limit.contains(&false) || for_a_gib > STRIPED_LIMIT)))
 }

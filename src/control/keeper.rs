@@ -11,7 +11,8 @@ use super::{PeerState, rejoin};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::rails::Receipt;
 use crate::registry::Entry;
-use crate::sys::{Deadline, within};
+use crate::sys::task::block_on;
+use crate::sys::{Deadline, thread, within};
 use crate::transport::{Domain, Tally};
 
 /// Once a new queue has a path, it waits this long for the others.
@@ -79,8 +80,14 @@ async fn open_path(peer: Arc<PeerState>, bundle: Arc<Bundle>, rail: usize, versi
     match open::on_rail(&peer, *queue, Place::of(table, rail), credit.clone(), tally.clone()).await {
         Ok(path) => bundle.add_path(rail, version, path, tally),
         Err(error) => {
-            let is_the_rails = !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::PeerLost | ErrorKind::Closed);
-            if bundle.on_failed_open(rail, &error) && is_the_rails && peer.session.check_serving().is_ok() {
+            let Some(has_path) = bundle.on_failed_open(rail, &error) else { return };
+            let is_the_rails = match error.kind() {
+                ErrorKind::Exhausted => false,
+                // A session that is leaving gives this for every failure, and its queues must still find a rail.
+                ErrorKind::PeerLost | ErrorKind::Closed => !has_path,
+                _ => true,
+            };
+            if is_the_rails && peer.session.check_serving().is_ok() {
                 change(&peer, rail, version + 1, &error.to_string(), true);
             }
         }
@@ -161,16 +168,21 @@ fn tick_striped(peer: &Arc<PeerState>, table: &Arc<RailTable>, elapsed: Duration
     }
     for bundle in peer.rails.bundles() {
         match bundle.tick(elapsed, limit) {
-            Some(reason) => session.lose(&reason),
-            None => open_paths(peer, &bundle),
+            Err(reason) => session.lose(&reason),
+            Ok(()) => open_paths(peer, &bundle),
         }
     }
 }
 
 fn probe_rails(peer: &Arc<PeerState>, table: &Arc<RailTable>, is_urgent: bool) {
     for rail in 0..table.rails.len() {
-        if let Some(version) = table.begin_probe(rail, is_urgent) {
-            peer.session.context.worker.spawn(probe(peer.clone(), table.clone(), rail, version));
+        let Some(version) = table.begin_probe(rail, is_urgent) else { continue };
+        let task = probe(peer.clone(), table.clone(), rail, version);
+        // Connecting a queue pair blocks while the far address does not resolve, and the worker must stay free.
+        if table.rails[rail].link.is_some() || !table.route.is_port_up(rail) {
+            peer.session.context.worker.spawn(task);
+        } else if thread::spawn("farwrite-probe", || block_on(task)).is_err() {
+            table.end_probe(rail);
         }
     }
 }

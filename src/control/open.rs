@@ -172,7 +172,10 @@ pub(super) async fn probe(peer: &PeerState, place: Place<'_>) -> Result<()> {
 async fn round_trip(peer: &PeerState, queue: u64, place: Place<'_>) -> Result<()> {
     let settings = PathSettings { patience: PROBE_PATIENCE, ..path_settings(&peer.session, None) };
     let offer = place.offer(&peer.session, settings)?;
-    let request = |proposal, socket| Request::Open { queue, proposal: Some(proposal), socket, ring: None };
+    let request = |proposal, socket| match socket {
+        None if place.route.rails().len() > 1 => Request::ProbePort { queue, proposal },
+        socket => Request::Open { queue, proposal: Some(proposal), socket, ring: None },
+    };
     let mut path = ask_for_far_end(peer, offer, place.link, request).await?.path;
     path.ping();
     let mut flush = None;

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::message::{Closing, Message};
-use super::rails::Group;
+use super::rails::{Group, MAX_VERSION};
 use super::session::Event;
 use super::socket::{ControlSocket, Received};
 use super::{Core, PeerState, keeper, lifecycle, negotiate, requests};
@@ -78,13 +78,17 @@ fn handle(core: &Arc<Core>, peer: &Arc<PeerState>, (message, descriptor): Receiv
         Message::Echo => session.send(&Message::Echoed),
         Message::Echoed => session.on_echoed(),
         Message::Links { links, versions } => negotiate::adopt_links(peer, links, versions),
-        Message::Rail { rail, version, mut reason } if session.is_settled() && version < u64::MAX / 2 => {
+        Message::Rail { rail, version, mut reason } if session.is_settled() && version < MAX_VERSION => {
             reason.truncate(reason.floor_char_boundary(MAX_REASON));
             keeper::change(peer, rail, version, &format!("the peer says: {reason}"), false);
         }
         // The dialler says it again once the route is settled.
         Message::Rail { .. } => {}
-        Message::StopPath { queue, rail } => peer.endpoints.stop_path(queue, rail),
+        Message::StopPath { queue, rail } => {
+            // Stopping a queue pair takes a while.
+            let peer = peer.clone();
+            core.context.worker.run(move || peer.endpoints.stop_path(queue, rail));
+        }
         Message::PathStopped { queue, rail, receipt } => keeper::on_receipt(peer, queue, rail, receipt),
         Message::Credit { queue, amount } => {
             if let Some(bundle) = peer.rails.bundle(queue, Group::Primary) {

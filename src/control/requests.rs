@@ -27,7 +27,7 @@ pub(super) fn serve(core: &Arc<Core>, peer: &Arc<PeerState>, id: u64, request: R
     if Arc::strong_count(&peer.slow_calls) > MAX_SLOW_CALLS {
         return session.reply(id, Err(Error::Exhausted(format!("a peer may have {MAX_SLOW_CALLS} calls unanswered"))));
     }
-    let dials = matches!(request, Request::DialBack { .. });
+    let dials = matches!(request, Request::DialBack { .. } | Request::ProbePort { .. });
     let job = {
         let (core, peer, slot) = (core.clone(), peer.clone(), peer.slow_calls.clone());
         move || {
@@ -35,7 +35,7 @@ pub(super) fn serve(core: &Arc<Core>, peer: &Arc<PeerState>, id: u64, request: R
             drop(slot);
         }
     };
-    // Dialling waits on the peer, and the worker must wait on none.
+    // Dialling waits on the peer, as does resolving the address of a port that is cut off, and the worker must wait on none.
     if !dials {
         core.context.worker.run(job);
     } else if let Err(error) = thread::spawn("farwrite-dial", job) {
@@ -53,6 +53,9 @@ fn answer(core: &Core, peer: &PeerState, request: Request, descriptor: Option<Ow
         Request::DialBack { socket, link } => {
             peer.data_sockets.dial_back(socket, link)?;
             Reply::Done
+        }
+        Request::ProbePort { queue, proposal } => {
+            return peer.endpoints.open_queue(queue, Some(&proposal), None, core.notices.for_queue(&peer.session));
         }
         Request::OpenPath { queue, rail, proposal, socket } => {
             let socket = socket.map(|socket| peer.data_sockets.claim(socket, descriptor)).transpose()?;

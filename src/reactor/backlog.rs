@@ -8,9 +8,9 @@ use crate::sys::lock;
 
 /// Something that holds such work.
 pub(crate) trait Pending: Send + Sync {
-    /// Sends what can go now, and says whether that was anything. Unless `surely`, it leaves that to a thread which is
-    /// at it already.
-    fn advance(&self, surely: bool) -> bool;
+    /// Sends what can go now, and says whether that was anything. It never waits. If a completion has made it
+    /// `is_due`, a thread that is at it already looks once more.
+    fn advance(&self, is_due: bool) -> bool;
 }
 
 /// The holders of a node that have such work now. Whoever has served the streams and devices advances them next.
@@ -35,17 +35,17 @@ impl Backlog {
     }
 
     #[inline]
-    pub(super) fn advance(&self, surely: bool) -> bool {
-        self.has_any.load(SeqCst) && self.advance_each(surely)
+    pub(super) fn advance(&self, is_due: bool) -> bool {
+        self.has_any.load(SeqCst) && self.advance_each(is_due)
     }
 
     /// It goes from the last to the first, so that a removal meanwhile makes it miss none.
-    fn advance_each(&self, surely: bool) -> bool {
+    fn advance_each(&self, is_due: bool) -> bool {
         let mut has_moved = false;
         let count = lock(&self.listed).len();
         for index in (0..count).rev() {
             let pending = lock(&self.listed).get(index).and_then(Weak::upgrade);
-            has_moved |= pending.is_some_and(|pending| pending.advance(surely));
+            has_moved |= pending.is_some_and(|pending| pending.advance(is_due));
         }
         has_moved
     }

@@ -13,7 +13,7 @@ pub(crate) mod task;
 pub(crate) mod thread;
 mod unwind;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use biased_lock::{BiasedLock, Visitor};
 pub(crate) use deadline::detached;
@@ -28,6 +28,15 @@ pub(crate) use unwind::{always_followed_by, finally, on_unwind};
 /// Locks without minding poison, because `Drop` and the C interface must not panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As [`lock`], unless that would have to wait.
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }
 
 /// Random bytes from the kernel.

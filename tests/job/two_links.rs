@@ -41,7 +41,8 @@ impl Network {
         [0, 1].map(|rank| {
             let place = format!("{}.1:7000", SUBNETS[meets_on]);
             let mut command = placed(role(&self.hosts[rank].enter(), name), rank, 2, &place);
-            command.env(SWITCH, &self.switches.pid).envs(variables.iter().copied());
+            command.env(SWITCH, &self.switches.pid).env("FARWRITE_TRANSPORT", "tcp").env("NO_COLOR", "1");
+            command.envs(variables.iter().copied());
             command
         })
     }

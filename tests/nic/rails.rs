@@ -13,6 +13,7 @@ fn isolated(kind: &str, count: u8) -> Vec<SimNic> {
     let card = |rail: u8| {
         nic(kind, |profile| {
             profile.network = rail.into();
+            profile.destroy_needs_link = true;
             match kind {
                 "mlx5-ib" => profile.device_name = Some(format!("mlx5_{rail}")),
                 _ => profile.subnet = rail,
@@ -112,6 +113,7 @@ fn with_no_rail_left_for_the_liveness_limit_the_peer_is_lost_and_each_cause_is_n
     let error = flag.wait_from(&pair.to_far, 0, 1).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::PeerLost);
     assert_mentions(&error, &["no rail has worked", "mlx5_0:1: its link is down", "mlx5_1:1: its link is down"]);
+    near.iter().for_each(|card| card.set_active(true));
     Ok(())
 }
 

@@ -217,6 +217,11 @@ pub(crate) enum Request {
         socket: Option<DataSocket>,
         ring: Option<RingSpec>,
     },
+    /// As `Open`, on a pair of ports that may not reach each other.
+    ProbePort {
+        queue: u64,
+        proposal: Proposal,
+    },
     /// Asks for the far end of a striped queue's path on one rail.
     OpenPath {
         queue: u64,

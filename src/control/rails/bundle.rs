@@ -2,8 +2,9 @@
 //!
 //! So what waits for a completion leaves as soon as that is served, and a rail fails over while its poster sleeps.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::table::{Group, RailTable};
@@ -14,7 +15,7 @@ use crate::memory::Extent;
 use crate::protocol::rails::{Host, Receipt, Striped};
 use crate::reactor::Pending;
 use crate::registry::Entry;
-use crate::sys::lock;
+use crate::sys::{lock, try_lock};
 use crate::transport::{
     Action, AnyPath, Capabilities, CompletionPoint, Domain, Fault, Operation, Path, Posted, Progress, Step, Tally,
     Target, striped_capabilities,
@@ -55,6 +56,11 @@ pub(in crate::control) struct Bundle {
     /// The number of its first rail.
     first: usize,
     me: Weak<Self>,
+    /// A completion has been served since it was last advanced.
+    is_due: AtomicBool,
+    /// The thread that is next for the lock holds the turnstile, and sets the flag.
+    turnstile: Mutex<()>,
+    has_waiter: AtomicBool,
     /// `None` once it has stopped.
     state: Mutex<Option<State>>,
 }
@@ -64,7 +70,7 @@ struct State {
     slots: Vec<Slot>,
     /// It is in the reactor's backlog.
     is_listed: bool,
-    /// The last failure to open a path, and how many there have been.
+    /// The last failure of a path, and how many could not be opened.
     error: Option<Error>,
     errors: usize,
 }
@@ -87,7 +93,7 @@ struct Services {
     session: Arc<Session>,
     table: Arc<RailTable>,
     domain: Option<Arc<dyn Domain>>,
-    queue: u64,
+    bundle: Weak<Bundle>,
     first: usize,
     origin: Instant,
 }
@@ -95,6 +101,10 @@ struct Services {
 impl Host for Services {
     fn now(&self) -> Duration {
         self.origin.elapsed()
+    }
+
+    fn registers(&self) -> bool {
+        self.domain.is_some()
     }
 
     fn buffer(&self, len: usize) -> Result<Extent> {
@@ -109,8 +119,10 @@ impl Host for Services {
         self.table.rails[self.first + rail].bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    fn stop_far_end(&self, rail: usize) {
-        self.session.send(&Message::StopPath { queue: self.queue, rail: self.first + rail });
+    fn stop_path(&self, rail: usize) {
+        if let Some(bundle) = self.bundle.upgrade() {
+            self.session.context.worker.run(move || bundle.stop_path(rail));
+        }
     }
 
     fn send_echo(&self) -> u64 {
@@ -126,19 +138,31 @@ impl Bundle {
     pub fn new(session: &Arc<Session>, table: &Arc<RailTable>, spec: BundleSpec) -> Arc<Self> {
         let range = table.range(spec.group);
         let (first, rails) = (range.start, &table.rails[range]);
-        let (queue, domain, origin) = (spec.queue, spec.domain.clone(), Instant::now());
-        let services = Services { session: session.clone(), table: table.clone(), domain, queue, first, origin };
-        let capabilities = striped_capabilities(rails[0].link.is_some());
-        let striped = Striped::new(capabilities, rails.iter().map(|rail| rail.ends.is_standby), services);
-        let slots = vec![Slot::default(); rails.len()];
-        let state = Mutex::new(Some(State { striped, slots, is_listed: false, error: None, errors: 0 }));
-        Arc::new_cyclic(|me| Self {
-            spec,
-            session: session.clone(),
-            table: table.clone(),
-            first,
-            me: me.clone(),
-            state,
+        Arc::new_cyclic(|me| {
+            let (session, table, me) = (session.clone(), table.clone(), me.clone());
+            let services = Services {
+                session: session.clone(),
+                table: table.clone(),
+                bundle: me.clone(),
+                domain: spec.domain.clone(),
+                first,
+                origin: Instant::now(),
+            };
+            let capabilities = striped_capabilities(rails[0].link.is_some());
+            let striped = Striped::new(capabilities, rails.iter().map(|rail| rail.ends.is_standby), services);
+            let slots = vec![Slot::default(); rails.len()];
+            let state = Mutex::new(Some(State { striped, slots, is_listed: false, error: None, errors: 0 }));
+            Self {
+                spec,
+                session,
+                table,
+                first,
+                me,
+                is_due: AtomicBool::new(false),
+                turnstile: Mutex::new(()),
+                has_waiter: AtomicBool::new(false),
+                state,
+            }
         })
     }
 
@@ -151,13 +175,47 @@ impl Bundle {
     /// Runs `body`, and sees to it that whatever is left unsent goes on without a further call.
     #[inline]
     fn with<R>(&self, body: impl FnOnce(&mut State) -> R) -> Option<R> {
-        let mut guard = lock(&self.state);
-        let state = guard.as_mut()?;
+        let result = self.run(&mut self.lock_in_turn(), body);
+        self.catch_up();
+        result
+    }
+
+    /// A mutex lets its last holder take it again at once, so a long post would keep the progress thread out.
+    #[inline]
+    fn lock_in_turn(&self) -> MutexGuard<'_, Option<State>> {
+        if let Some(guard) = (!self.has_waiter.load(Relaxed)).then(|| try_lock(&self.state)).flatten() {
+            return guard;
+        }
+        let _turn = lock(&self.turnstile);
+        self.has_waiter.store(true, Relaxed);
+        let guard = lock(&self.state);
+        self.has_waiter.store(false, Relaxed);
+        guard
+    }
+
+    #[inline]
+    fn run<R>(&self, state: &mut Option<State>, body: impl FnOnce(&mut State) -> R) -> Option<R> {
+        let state = state.as_mut()?;
         let result = body(state);
         if state.striped.has_unsent() != state.is_listed {
             self.update_listing(state);
         }
         Some(result)
+    }
+
+    /// Advances it if that is due, unless another thread has the lock. Each thread calls this once it has let go of the
+    /// lock, so the progress thread never has to wait for it.
+    #[inline]
+    fn catch_up(&self) -> bool {
+        let mut has_moved = false;
+        loop {
+            fence(SeqCst);
+            let Some(mut guard) = self.is_due.load(SeqCst).then(|| try_lock(&self.state)).flatten() else {
+                return has_moved;
+            };
+            self.is_due.store(false, SeqCst);
+            has_moved |= self.run(&mut guard, |state| self.arm_and_advance(state)) == Some(true);
+        }
     }
 
     fn update_listing(&self, state: &mut State) {
@@ -223,16 +281,17 @@ impl Bundle {
         self.session.context.news().wake();
     }
 
-    /// False means that the queue has stopped, which may be the cause.
-    pub fn on_failed_open(&self, rail: usize, error: &Error) -> bool {
+    /// Says whether it has another path, unless its queue has stopped, which may be the cause.
+    pub fn on_failed_open(&self, rail: usize, error: &Error) -> Option<bool> {
         let noted = self.with(|state| {
             let not_before = matches!(error, Error::Exhausted(_)).then(|| Instant::now() + SHORTAGE);
             state.slots[rail - self.first] = Slot { not_before, ..Slot::default() };
             state.error = Some(error.clone());
             state.errors += 1;
+            state.striped.has_path()
         });
         self.session.context.news().wake();
-        noted.is_some()
+        noted
     }
 
     /// Fails if it has no path, and trying on is of no use.
@@ -265,6 +324,7 @@ impl Bundle {
         let settled = self.with(|state| {
             let stopped = state.striped.on_receipt(rail - self.first, receipt)?;
             self.add_credit(stopped.credit);
+            state.error = Some(Error::Unavailable(stopped.reason.clone()));
             self.arm_and_advance(state);
             Ok((state.slots[rail - self.first].version, stopped.reason))
         });
@@ -278,33 +338,43 @@ impl Bundle {
         }
     }
 
-    /// Keeps time, and says why the peer must be given up if nothing has got through for `limit`.
-    pub fn tick(&self, elapsed: Duration, limit: Duration) -> Option<String> {
+    /// Keeps time. An error is a reason to lose the peer.
+    pub fn tick(&self, elapsed: Duration, limit: Duration) -> Result<(), String> {
         let tick = |state: &mut State| {
             let delivered = state.striped.delivered();
             let stalled = state.striped.tick(elapsed);
             if state.striped.delivered() != delivered {
                 self.session.context.reactor.completions().wake();
             }
-            let cause = || state.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
-            let why =
-                || format!("no rail has delivered for {limit:.1?}, the limit that FARWRITE_LIVENESS sets{}", cause());
-            (stalled > limit).then(why)
+            if stalled <= limit {
+                return Ok(());
+            }
+            let cause = state.striped.refusal.as_ref().or(state.error.as_ref());
+            let cause = cause.map(|error| format!(" ({error})")).unwrap_or_default();
+            Err(format!("no rail has delivered for {limit:.1?}, the limit that FARWRITE_LIVENESS sets{cause}"))
         };
-        self.with(tick)?
+        self.with(tick).unwrap_or(Ok(()))
+    }
+
+    /// The worker's part in a failure, since stopping a queue pair takes a while.
+    fn stop_path(&self, rail: usize) {
+        self.with(|state| {
+            state.striped.stop_near_end(rail);
+            self.session.send(&Message::StopPath { queue: self.spec.queue, rail: self.first + rail });
+        });
     }
 }
 
 impl Pending for Bundle {
-    fn advance(&self, surely: bool) -> bool {
-        let guard = if surely { Some(lock(&self.state)) } else { self.state.try_lock().ok() };
-        let Some(mut guard) = guard else { return false };
-        let Some(state) = guard.as_mut() else { return false };
-        let has_moved = if surely { self.arm_and_advance(state) } else { self.advance_and_wake(state) };
-        if state.striped.has_unsent() != state.is_listed {
-            self.update_listing(state);
+    fn advance(&self, is_due: bool) -> bool {
+        if is_due {
+            self.is_due.store(true, SeqCst);
+            return self.catch_up();
         }
-        has_moved
+        let Some(mut guard) = try_lock(&self.state) else { return false };
+        let has_moved = self.run(&mut guard, |state| self.advance_and_wake(state));
+        drop(guard);
+        self.catch_up() || has_moved == Some(true)
     }
 }
 
@@ -342,7 +412,13 @@ impl Path for BundlePath {
     }
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
-        self.with(|striped| striped.post(operation, progress))
+        let done = progress.done;
+        let step = self.with(|striped| striped.post(operation, progress));
+        // It may have stopped only to let go of the lock, and then no completion is to come.
+        if matches!(step, Ok(None)) && progress.done != done {
+            self.bundle.session.context.reactor.completions().wake();
+        }
+        step
     }
 
     fn post_notice(&mut self, data: &[u8]) -> Result<(), Fault> {

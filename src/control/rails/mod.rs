@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub(super) use bundle::{Bundle, BundleSpec, Width};
 pub use table::Rail;
-pub(super) use table::{Group, RailTable, TICK};
+pub(super) use table::{Group, MAX_VERSION, RailTable, TICK};
 
 use crate::sys::lock;
 

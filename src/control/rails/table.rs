@@ -17,6 +17,8 @@ use crate::transport::{RailEnds, Route};
 
 /// How often a peer with several rails is looked after.
 pub(in crate::control) const TICK: Duration = Duration::from_millis(200);
+/// A peer's word of a higher version is not believed, so that none overflows.
+pub(in crate::control) const MAX_VERSION: u64 = u64::MAX / 2;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// The longest pause between the probes of a rail that has worked, and of one that never has.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
@@ -154,7 +156,7 @@ impl RailTable {
     /// Takes the versions that the dialler's first probes have led to.
     pub fn start_from(&self, versions: &[u64]) {
         for (state, &version) in lock(&self.states).iter_mut().zip(versions) {
-            state.version = version;
+            state.version = version.min(MAX_VERSION);
             state.has_worked = state.is_up();
         }
     }
@@ -205,7 +207,7 @@ impl RailTable {
         }
     }
 
-    /// Says why no rail of some group works, if none has for `limit`.
+    /// Says why no rail that carries data works, if none has for `limit`.
     pub fn outage(&self, limit: Duration) -> Option<String> {
         let states = lock(&self.states);
         let states = &states[..self.primary];

@@ -78,7 +78,9 @@ impl Session {
     ) -> Result<Call> {
         match request {
             // A queue that is being drained may need a new path.
-            Request::Open { .. } | Request::OpenPath { .. } | Request::DialBack { .. } => self.check_serving()?,
+            Request::Open { .. } | Request::ProbePort { .. } | Request::OpenPath { .. } | Request::DialBack { .. } => {
+                self.check_serving()?
+            }
             _ => self.check()?,
         }
         let call = Call { session: self.clone(), id: self.next_id() };

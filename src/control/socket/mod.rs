@@ -162,6 +162,7 @@ impl ControlSocket {
     /// Reads each strand once, adds each new message to `messages`, and says whether any byte came.
     pub fn receive(&mut self, messages: &mut Vec<Received>) -> io::Result<bool> {
         let mut has_heard = false;
+        let mut failure = None;
         for slot in 0..SLOTS {
             let mut arrived = Vec::new();
             if self.log.as_ref().is_some_and(|log| !log.is_dialler) {
@@ -173,14 +174,36 @@ impl ControlSocket {
             for message in arrived {
                 self.sort(slot, message, messages)?;
             }
-            let bytes = outcome?;
-            self.unacknowledged += bytes;
-            has_heard |= bytes > 0;
+            match outcome {
+                Ok(bytes) => {
+                    self.unacknowledged += bytes;
+                    has_heard |= bytes > 0;
+                }
+                Err(cause) if self.can_do_without(slot, &cause) => {
+                    self.slots[slot].current = None;
+                    // If the peer has died, this has the other strand reset too.
+                    self.send(&Message::Ping, None);
+                }
+                Err(cause) => failure = failure.or(Some(cause)),
+            }
         }
         if self.unacknowledged >= ACKNOWLEDGE_EVERY {
             self.acknowledge();
         }
-        Ok(has_heard)
+        failure.map_or(Ok(has_heard), Err)
+    }
+
+    /// Whether the strand in `slot` may have failed by itself, as when a firewall resets it, while the other works.
+    fn can_do_without(&self, slot: usize, cause: &io::Error) -> bool {
+        let (Some(failed), Some(other)) = (&self.slots[slot].current, &self.slots[1 - slot].current) else {
+            return false;
+        };
+        let is_the_peers_doing = match cause.kind() {
+            // A send that fails takes the error, and leaves the read only an end.
+            io::ErrorKind::UnexpectedEof => failed.next.is_some() && !failed.strand.has_failed,
+            kind => kind == io::ErrorKind::InvalidData,
+        };
+        !is_the_peers_doing && !other.was_stalled
     }
 
     /// Passes on a message from the strand in `slot`, unless it is about the strands or has come on another.
@@ -260,7 +283,7 @@ impl ControlSocket {
 
     /// The link of the first strand.
     pub fn link(&self) -> usize {
-        self.slots[0].current.as_ref().map_or(0, |current| current.rejoin.link)
+        self.slots.iter().find_map(|slot| slot.current.as_ref()).map_or(0, |current| current.rejoin.link)
     }
 }
 

@@ -40,6 +40,8 @@ pub(super) struct Strand {
     sent: usize,
     unsent_bytes: usize,
     waits_to_send: bool,
+    /// A send has failed.
+    pub has_failed: bool,
     input: Vec<u8>,
     descriptors: VecDeque<Option<OwnedFd>>,
 }
@@ -59,6 +61,7 @@ impl Strand {
             sent: 0,
             unsent_bytes: 0,
             waits_to_send: false,
+            has_failed: false,
             input,
             descriptors,
         }
@@ -112,7 +115,10 @@ impl Strand {
                 Err(Errno::INTR) => {}
                 // The descriptors that a user has in flight count against their limit, until peers have read them.
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => break,
-                Err(_) => self.finish_sending(),
+                Err(_) => {
+                    self.has_failed = true;
+                    self.finish_sending();
+                }
             }
         }
         if self.waits_to_send == self.unsent.is_empty() {

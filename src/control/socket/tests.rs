@@ -85,3 +85,18 @@ fn a_strand_that_its_dialler_gave_up_ends_nothing_and_a_real_end_is_seen() {
     drop(dialler);
     assert_eq!(listener.receive(&mut Vec::new()).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
 }
+
+#[test]
+fn the_reset_of_one_strand_of_two_ends_nothing() {
+    let ([near, firewall], [far, _lost]) = (pair(), pair());
+    let (mut dialler, mut listener) = (control(near, Some(true)), control(far, Some(false)));
+    join(&mut dialler, &mut listener, 1, 1);
+    say(&mut dialler, 0..1);
+    // Closing a socket that has unread bytes resets it.
+    drop(firewall);
+    say(&mut listener, 10..11);
+    assert_eq!((hear(&mut listener), hear(&mut dialler)), (vec![0], vec![10]));
+    assert_eq!(dialler.health().map(|strand| strand.is_some()), [false, true]);
+    drop(listener);
+    dialler.receive(&mut Vec::new()).unwrap_err();
+}

@@ -19,10 +19,12 @@ const MAX_FLUSHES: usize = 16;
 
 /// A path that has been opened on a rail.
 ///
-/// When it fails, its near end is dropped at once. Its pieces stay here until the far end has stopped too.
+/// When it fails, its pieces stay here until both its ends have stopped.
 pub(super) struct Flight<P> {
     /// The near end, or why it has failed.
     pub path: Result<P, String>,
+    /// The near end after it has failed, until it is dropped.
+    pub failed: Option<P>,
     /// The credit that the near end has received.
     pub tally: Arc<Tally>,
     pub pace: Pace,
@@ -52,6 +54,7 @@ impl<P: RailPath> Flight<P> {
     pub fn new(path: P, tally: Arc<Tally>) -> Self {
         Self {
             path: Ok(path),
+            failed: None,
             tally,
             pace: Pace::default(),
             watch: Watch::default(),

@@ -22,7 +22,7 @@ use flight::Flight;
 use log::Log;
 pub(crate) use pace::is_cut;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Bounce, Extent};
 use crate::transport::{Capabilities, RailPath, Tally};
 
@@ -30,12 +30,15 @@ use crate::transport::{Capabilities, RailPath, Tally};
 pub(crate) trait Host {
     /// The time since any fixed moment.
     fn now(&self) -> Duration;
+    /// Whether its paths must copy memory that is not registered.
+    fn registers(&self) -> bool;
     /// Memory that every path can use where it is.
     fn buffer(&self, len: usize) -> Result<Extent>;
     /// Counts bytes that a rail has delivered.
     fn count(&self, rail: usize, bytes: usize);
-    /// Asks the peer to stop the far end on `rail`. Its answer goes to [`Striped::on_receipt`].
-    fn stop_far_end(&self, rail: usize);
+    /// Has [`Striped::stop_near_end`] called, and then asks the peer to stop the far end. Its answer goes to
+    /// [`Striped::on_receipt`].
+    fn stop_path(&self, rail: usize);
     /// Asks the peer for an answer on the control connection, and gives the number of that echo.
     fn send_echo(&self) -> u64;
     fn answered_echoes(&self) -> u64;
@@ -70,6 +73,8 @@ pub(crate) struct Striped<P, H> {
     since_ping: Duration,
     /// The end of the log at the last tick.
     ticked: u64,
+    /// Why a path last could not take a piece, such as a shortage of locked memory.
+    pub refusal: Option<Error>,
     /// Why it has failed for good, if it has.
     failure: Option<String>,
     capabilities: Capabilities,
@@ -103,6 +108,7 @@ impl<P: RailPath, H: Host> Striped<P, H> {
             idle: Duration::ZERO,
             since_ping: Duration::ZERO,
             ticked: 0,
+            refusal: None,
             failure: None,
             capabilities,
             host,

@@ -41,7 +41,8 @@ impl<P: RailPath, H: Host> Path for Striped<P, H> {
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {
         let mut posted = self.take(operation, progress)?;
-        while posted.is_none() && self.wait_for(self.log.end()) {
+        // Only once more, since others wait for the lock that the caller holds.
+        if posted.is_none() && self.wait_for(self.log.end()) {
             posted = self.take(operation, progress)?;
         }
         self.after_post();
@@ -144,6 +145,8 @@ impl<P: RailPath, H: Host> Striped<P, H> {
         }
         let len = operation.len();
         let kept = match operation.local {
+            // A path's own bounce buffer is made too late for the caller to hear of a failure.
+            Local::Owned(_) if operation.runs.is_none() && self.host.registers() => None,
             Local::Segment { extent, .. } | Local::Owned(extent) => extent.narrow(operation.action.local()),
             Local::Borrowed(_) | Local::Transient => None,
         };

@@ -28,13 +28,20 @@ impl<P: RailPath, H: Host> Striped<P, H> {
     /// Gives up the path on `rail`, if it has one that has not failed already.
     pub fn fail_path(&mut self, rail: usize, reason: &str) {
         if let Some(flight) = self.rails[rail].flight.as_mut().filter(|flight| flight.path.is_ok()) {
-            flight.path = Err(reason.into());
-            self.host.stop_far_end(rail);
+            flight.failed = std::mem::replace(&mut flight.path, Err(reason.into())).ok();
+            self.host.stop_path(rail);
             self.choose_home();
         }
     }
 
-    /// Takes the receiver's answer to [`Host::stop_far_end`]. An error means that the whole queue has failed.
+    /// Drops the near end of the failed path on `rail`. That can take a device some milliseconds.
+    pub fn stop_near_end(&mut self, rail: usize) {
+        if let Some(flight) = &mut self.rails[rail].flight {
+            flight.failed = None;
+        }
+    }
+
+    /// Takes the receiver's answer after [`Host::stop_path`]. An error means that the whole queue has failed.
     pub fn on_receipt(&mut self, rail: usize, receipt: Receipt) -> Result<Stopped, String> {
         self.settle(rail, receipt).inspect_err(|reason| self.failure = Some(reason.clone()))
     }
@@ -45,7 +52,7 @@ impl<P: RailPath, H: Host> Striped<P, H> {
         }
         let impossible = || "its count of what a failed path delivered is impossible".to_owned();
         let flight = self.rails.get_mut(rail).and_then(|rail| rail.flight.as_mut()).ok_or_else(impossible)?;
-        let Err(reason) = &flight.path else { return Err(impossible()) };
+        let (Err(reason), None) = (&flight.path, &flight.failed) else { return Err(impossible()) };
         let credit = receipt.credit.checked_sub(flight.tally.applied()).ok_or_else(impossible)?;
         let stopped = Stopped { reason: reason.clone(), credit };
         if !flight.confirm_signals(receipt.signals, &self.log) {

@@ -3,7 +3,6 @@
 use super::flight::Flight;
 use super::log::Log;
 use super::{Host, Striped};
-use crate::error::Error;
 use crate::transport::{Fault, RailPath};
 
 impl<P: RailPath, H: Host> Striped<P, H> {
@@ -28,10 +27,12 @@ impl<P: RailPath, H: Host> Striped<P, H> {
 
     /// Runs `step` on the flight of `rail`, if it has one, and fails its path if that does.
     pub(super) fn on_flight(&mut self, rail: usize, step: impl FnOnce(&mut Flight<P>, &Log) -> Result<(), Fault>) {
-        if let Some(flight) = &mut self.rails[rail].flight
-            && let Err(fault) = step(flight, &self.log)
-        {
-            self.fail_path(rail, &Error::from(fault).to_string());
+        let Some(flight) = &mut self.rails[rail].flight else { return };
+        match step(flight, &self.log) {
+            Ok(()) => {}
+            Err(Fault::Broken(reason)) => self.fail_path(rail, &reason),
+            // The path tries again at the next step, since its rail is not at fault.
+            Err(Fault::Refused(error)) => self.refusal = Some(error),
         }
     }
 

@@ -93,10 +93,27 @@ pub(crate) struct QpSpec {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Transition {
-    Init { port: u8, pkey_index: u16, access: u32 },
-    ReadyToReceive { path: AddressVector, far_qp: u32, far_psn: u32, reads: u8 },
-    ReadyToSend { psn: u32, reads: u8, timeout: u8, retries: u8, rnr_retries: u8 },
+    Init {
+        port: u8,
+        pkey_index: u16,
+        access: u32,
+    },
+    ReadyToReceive {
+        path: AddressVector,
+        far_qp: u32,
+        far_psn: u32,
+        reads: u8,
+    },
+    ReadyToSend {
+        psn: u32,
+        reads: u8,
+        timeout: u8,
+        retries: u8,
+        rnr_retries: u8,
+    },
     Error,
+    /// From the error state. Once this has succeeded, the device does nothing more for the queue pair.
+    Reset,
 }
 
 #[derive(Debug, Clone)]

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::abi::IBV_WC_SUCCESS;
 use super::device::{Completion, Device, Handle, Keys, Object, QpSpec, Severity, Transition, access};
+use super::reaper::Reaper;
 use crate::config::Settings;
 use crate::error::{Error, Result, bytes};
 use crate::memory::{Access, Extent, Span};
@@ -37,11 +38,18 @@ pub(super) struct Owned {
     pub device: Arc<dyn Device>,
     pub object: Object,
     epoch: Epoch,
+    is_taken: bool,
 }
 
 impl Owned {
     pub fn new(device: &Arc<dyn Device>, object: Object) -> Self {
-        Self { device: device.clone(), object, epoch: Epoch::now() }
+        Self { device: device.clone(), object, epoch: Epoch::now(), is_taken: false }
+    }
+
+    /// Moves the object to a new owner. This one must not be used again.
+    pub fn take(&mut self) -> Self {
+        let is_taken = std::mem::replace(&mut self.is_taken, true);
+        Self { device: self.device.clone(), object: self.object, epoch: self.epoch, is_taken }
     }
 
     #[inline]
@@ -59,6 +67,9 @@ impl Drop for Owned {
         // A forked child shares the kernel's objects with its parent, and must not close the device either.
         if !self.epoch.is_current() {
             return std::mem::forget(self.device.clone());
+        }
+        if self.is_taken {
+            return;
         }
         // SAFETY: the object is ours alone, and whatever uses it is declared, and so dropped, before it.
         if let Err(cause) = unsafe { self.device.destroy(self.object) } {
@@ -101,6 +112,7 @@ pub(crate) struct Nic {
     /// Set when it reports a change, so that the node queries its ports again.
     is_stale: Arc<AtomicBool>,
     reactor: Weak<Reactor>,
+    pub(super) reaper: Reaper,
 }
 
 #[derive(Default)]
@@ -159,6 +171,7 @@ impl Nic {
             ports_down: AtomicU64::new(0),
             is_stale,
             reactor: Arc::downgrade(reactor),
+            reaper: Reaper::default(),
         };
         nic.anchor_key = nic.register(&nic.anchor, &"a queue's bookkeeping", nic.rights_of_everyone())?.remote;
         let nic = Arc::new(nic);
@@ -308,7 +321,7 @@ impl Nic {
         lock(&self.receives).tallies.insert(number, tally);
     }
 
-    /// Makes the tally of a destroyed queue pair final. Some providers leave its completions in the queue.
+    /// Makes the tally of a queue pair final, once that is reset or destroyed. Some providers leave its completions in the queue.
     pub(super) fn end_tally(&self, number: u32, tally: &Arc<Tally>) {
         let mut receives = lock(&self.receives);
         self.drain(&mut receives);

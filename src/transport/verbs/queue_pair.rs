@@ -46,7 +46,7 @@ pub(crate) struct QpAddress {
 /// notifications that it had received.
 pub(crate) struct QueuePair {
     pub(super) qp: Owned,
-    /// Declared after the queue pair, so that it is dropped once that is destroyed.
+    /// Declared after the queue pair, so that it is dropped once that is reset or destroyed.
     _tally: Option<Counted>,
     pub(super) cq: Owned,
     pub(super) nic: Arc<Nic>,
@@ -55,6 +55,8 @@ pub(crate) struct QueuePair {
     pub(super) inline: usize,
     pub(super) route: Ends,
     pub address: QpAddress,
+    /// Its rail is one of several, so nothing may wait long for it.
+    pub is_expendable: bool,
     epoch: Epoch,
 }
 
@@ -112,7 +114,7 @@ impl QueuePair {
         let reads = info.max_reads_as_responder;
         let has_atomics = info.has_atomics;
         let address = QpAddress { number, psn, reads, has_atomics, anchor: nic.anchor() };
-        Ok(Self { qp, _tally, cq, nic: nic.clone(), role, depth, inline, route, address, epoch })
+        Ok(Self { qp, _tally, cq, nic: nic.clone(), role, depth, inline, route, address, is_expendable: false, epoch })
     }
 
     /// It will send what is not acknowledged again, for `patience`.
@@ -125,7 +127,7 @@ impl QueuePair {
         // This step resolves the peer's hardware address, which can time out on a busy fabric.
         let mut tries = 1;
         while let Err(cause) = self.modify(ready_to_receive) {
-            if cause.raw_os_error() != Some(libc::ETIMEDOUT) || tries == CONNECT_TRIES {
+            if cause.raw_os_error() != Some(libc::ETIMEDOUT) || tries == CONNECT_TRIES || self.is_expendable {
                 return Err(failed(cause));
             }
             std::thread::sleep(Duration::from_millis(20) * tries);
@@ -151,9 +153,14 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        if self.epoch.is_current() {
-            self.stop();
-            self.nic.forget_qp(self.address.number);
+        if !self.epoch.is_current() {
+            return;
+        }
+        self.stop();
+        self.nic.forget_qp(self.address.number);
+        if self.is_expendable && self.modify(Transition::Reset).is_ok() {
+            // A tuple is dropped in order.
+            self.nic.reaper.drop_later((self.qp.take(), self.cq.take(), self.nic.clone()));
         }
     }
 }

@@ -69,6 +69,7 @@ struct Details {
     ends: Ends,
     address: QpAddress,
     patience: Duration,
+    is_expendable: bool,
 }
 
 impl RdmaRoute {
@@ -96,7 +97,9 @@ impl Route for RdmaRoute {
         let Ends { near, far } = &self.rails[rail].0;
         let ends = Ends { near: self.nics.refresh(near)?, far: far.clone() };
         let mut pair = QueuePair::new(&self.nics.nic(near.device)?, ends.clone(), Role::Operations, tally)?;
-        let details = Opaque::new(&Details { ends: ends.reversed(), address: pair.address, patience });
+        let is_expendable = self.rails.len() > 1;
+        pair.is_expendable = is_expendable;
+        let details = Opaque::new(&Details { ends: ends.reversed(), address: pair.address, patience, is_expendable });
         Ok(Offer {
             proposal: Proposal { transport: Transport::Verbs, details },
             needs: Needs::Answer,
@@ -144,10 +147,11 @@ impl fmt::Display for RdmaRoute {
 }
 
 pub(crate) fn accept(nics: &Nics, details: &Opaque, settings: EndpointSettings) -> Result<Acceptance> {
-    let Details { mut ends, address, patience } = details.decode()?;
+    let Details { mut ends, address, patience, is_expendable } = details.decode()?;
     ends.near = nics.refresh(&ends.near)?;
     let role = if matches!(settings.purpose, Purpose::Channel) { Role::Credits } else { Role::Nothing };
-    let pair = QueuePair::new(&nics.nic(ends.near.device)?, ends, role, settings.tally)?;
+    let mut pair = QueuePair::new(&nics.nic(ends.near.device)?, ends, role, settings.tally)?;
+    pair.is_expendable = is_expendable;
     let answer = Opaque::new(&(&pair.route.near, pair.address));
     Ok(Acceptance { endpoint: Some(Box::new(Poster::connect(pair, address, patience)?)), answer })
 }

@@ -31,6 +31,7 @@ enum ToSender {
 pub struct Shared {
     pub now: Cell<Duration>,
     to_receiver: RefCell<VecDeque<ToReceiver>>,
+    failed: RefCell<Vec<usize>>,
     echoes: [Cell<u64>; 2],
     pub carried: RefCell<Vec<usize>>,
 }
@@ -48,8 +49,12 @@ impl Host for Rc<Shared> {
         self.carried.borrow_mut()[rail] += bytes;
     }
 
-    fn stop_far_end(&self, rail: usize) {
-        self.to_receiver.borrow_mut().push_back(ToReceiver::Stop(rail));
+    fn registers(&self) -> bool {
+        false
+    }
+
+    fn stop_path(&self, rail: usize) {
+        self.failed.borrow_mut().push(rail);
     }
 
     fn send_echo(&self) -> u64 {
@@ -209,6 +214,10 @@ impl World {
     }
 
     fn serve_sender(&mut self) {
+        if let Some(rail) = self.shared.failed.borrow_mut().pop() {
+            self.striped.stop_near_end(rail);
+            return self.shared.to_receiver.borrow_mut().push_back(ToReceiver::Stop(rail));
+        }
         match self.to_sender.pop_front() {
             Some(ToSender::Echoed) => self.shared.echoes[1].set(self.shared.echoes[1].get() + 1),
             Some(ToSender::Credit(amount)) => self.credit += amount,

@@ -68,6 +68,7 @@ constants! {
     IBV_ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
 
     IBV_QPT_RC: c_uint = 2;
+    IBV_QPS_RESET: c_uint = 0;
     IBV_QPS_INIT: c_uint = 1;
     IBV_QPS_RTR: c_uint = 2;
     IBV_QPS_RTS: c_uint = 3;

@@ -331,6 +331,10 @@ impl Device for Ibv {
                 attr.rnr_retry = rnr_retries;
                 IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY
             }
+            Transition::Reset => {
+                attr.qp_state = IBV_QPS_RESET;
+                0
+            }
             Transition::Error => {
                 attr.qp_state = IBV_QPS_ERR;
                 0

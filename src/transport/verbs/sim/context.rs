@@ -61,12 +61,19 @@ impl Context {
         &self.owner.hardware
     }
 
+    /// As on mlx5, those that were not polled are lost when their queue pair is reset or destroyed.
+    fn discard_completions(&self, world: &mut World, qp: Handle) {
+        let spec = world.qps.of(&self.owner, qp).spec;
+        for cq in [spec.send_cq, spec.receive_cq] {
+            world.cqs[cq].entries.retain(|done| done.qp != qp);
+        }
+    }
+
     fn destroy_qp(&self, world: &mut World, qp: Handle) {
         let spec = world.qps.of(&self.owner, qp).spec;
         world.stop(qp, FLUSHED);
-        // As on mlx5, the completions that were not polled go with it.
+        self.discard_completions(world, qp);
         for cq in [spec.send_cq, spec.receive_cq] {
-            world.cqs[cq].entries.retain(|done| done.qp != qp);
             world.cqs[cq].users -= 1;
         }
         world.cqs[spec.send_cq].slots -= spec.send_depth;
@@ -150,14 +157,22 @@ impl Device for Context {
         self.nic().setup_call()?;
         let mut world = world::enter();
         let setup = &mut world.qps.of(&self.owner, qp).setup;
-        if !matches!(to, Transition::Error) {
-            return rules::advance(self.nic(), setup, to);
+        match to {
+            Transition::Error => world.stop(qp, FLUSHED),
+            Transition::Reset => {
+                require!(setup.stage == Stage::Error, "a queue pair was reset before it was stopped");
+                self.discard_completions(&mut world, qp);
+            }
+            _ => rules::advance(self.nic(), setup, to)?,
         }
-        world.stop(qp, FLUSHED);
         Ok(())
     }
 
     unsafe fn destroy(&self, object: Object) -> io::Result<()> {
+        // Its packets are stuck in the driver, as they are with soft-RoCE.
+        while matches!(object, Object::QueuePair(_)) && self.nic().profile.destroy_needs_link && !self.nic().carries() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         let (world, owner) = (&mut *world::enter(), &self.owner);
         match object {
             Object::Memory(memory) => {

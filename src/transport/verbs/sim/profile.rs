@@ -47,6 +47,8 @@ pub struct SimProfile {
     pub swaps_atomics: bool,
     /// How often each queue pair's move to ready-to-receive times out before it works.
     pub busy_tries: u32,
+    /// Destroying a queue pair waits while the port is down or silent.
+    pub destroy_needs_link: bool,
     /// Any call but a destroy fails once in this many. 0 means never.
     pub fail_one_in: usize,
     /// A mistake to make on the transport's behalf.
@@ -129,6 +131,7 @@ impl SimProfile {
             has_atomics: true,
             swaps_atomics: false,
             busy_tries: 0,
+            destroy_needs_link: false,
             fail_one_in: 0,
             sabotage: None,
         };
