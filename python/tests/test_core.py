@@ -209,6 +209,25 @@ def test_stats_count_operations_bytes_stalls_and_errors(link):
     assert peer.stats().stalls >= 1 and peer.stats().errors == 1
 
 
+def test_rails_share_a_large_write_and_a_bad_number_of_them_is_refused(new_node, transport):
+    owner = new_node()
+    target = owner.pool.alloc("x", 1 << 20, "uint8")
+    peer = new_node(rails=2).connect(owner.address)
+    q, data = peer.queue(), np.arange(1 << 20).astype(np.uint8)
+    for _ in range(4):
+        q.write(data, peer.segment("x"))
+        q.flush()
+    assert np.array_equal(target.array, data)
+    rails, count = peer.rails, 0 if transport == "shm" else 2
+    assert [rail.up and rail.bytes > 0 for rail in rails] == [True] * count
+    assert sum(rail.bytes for rail in rails) == count * 2 << 20
+    if transport == "tcp":
+        assert {(rail.local, rail.remote) for rail in rails} == {("127.0.0.1", "127.0.0.1")}
+    for bad in (0, 33, "both"):
+        with pytest.raises(fw.InvalidArgument, match="auto, all or a whole number from 1 to 32"):
+            new_node(rails=bad)
+
+
 def test_a_node_accepts_lists_and_loses_peers(new_node):
     server, client = new_node(), new_node()
     peer = client.connect(server.address)

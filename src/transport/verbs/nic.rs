@@ -321,7 +321,7 @@ impl Nic {
         lock(&self.receives).tallies.insert(number, tally);
     }
 
-    /// Makes the tally of a queue pair final, once that is reset or destroyed. Some providers leave its completions in the queue.
+    /// Makes the tally of a reset or destroyed queue pair final. Some providers leave its completions in the queue.
     pub(super) fn end_tally(&self, number: u32, tally: &Arc<Tally>) {
         let mut receives = lock(&self.receives);
         self.drain(&mut receives);
