@@ -758,6 +758,10 @@ fw_status fw_peer_get_state(fw_handle peer, struct fw_peer_state *state, size_t 
 // the RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
 fw_status fw_peer_describe(fw_handle peer, fw_handle *blob);
 
+// Gives a blob that lists four strings for each rail to the peer: its end here, its end there, `up` or `down`, and in
+// decimal the bytes that it has carried. Over shm there are none.
+fw_status fw_peer_rails(fw_handle peer, fw_handle *blob);
+
 // Gives the peer a name for errors and logs.
 fw_status fw_peer_set_label(fw_handle peer, fw_string label);
 

@@ -28,8 +28,8 @@ use crate::sys::Socket;
 
 /// A peer that leaves this much unread is not reading.
 const MAX_UNSENT: usize = 64 << 20;
-/// What has been received is acknowledged with each ping, and whenever there is this much.
-const ACKNOWLEDGE_EVERY: usize = 64 << 10;
+/// What has been received is acknowledged with each ping, and whenever there is this much. So the peer keeps little.
+const ACKNOWLEDGE_EVERY: usize = 2 << 10;
 const MAX_SPARES: usize = 4;
 /// TCP has tried three times, over more than a second.
 const STALLED_AFTER: u8 = 3;

@@ -67,8 +67,11 @@ impl Host for Rc<Shared> {
     }
 }
 
+/// A rail, and an amount.
+type Credit = (usize, u64);
+
 /// An endpoint must be `Send`, so its credit reaches its wire through this.
-struct CreditLine(usize, mpsc::Sender<(usize, u64)>);
+struct CreditLine(usize, mpsc::Sender<Credit>);
 
 impl Endpoint for CreditLine {
     fn send_credit(&mut self, _: u32, amount: u64) -> bool {
@@ -87,7 +90,7 @@ pub struct World {
     /// A rail's wire moves in one of this many steps.
     pub slowness: Vec<usize>,
     far_ends: FarEnds,
-    credit_line: (mpsc::Sender<(usize, u64)>, mpsc::Receiver<(usize, u64)>),
+    credit_line: (mpsc::Sender<Credit>, mpsc::Receiver<Credit>),
     to_sender: VecDeque<ToSender>,
     /// The credit that the sender has got.
     pub credit: u64,

@@ -13,9 +13,8 @@ use super::super::device::{
 };
 use super::super::route::Port;
 use super::hardware::Hardware;
-use super::locked::Locked;
 use super::wire::FLUSHED;
-use super::world::{self, Cq, Memory, Owner, Qp, Receives, Sends, Setup, Side, Stage, Work, World};
+use super::world::{self, Cq, Locked, Memory, Owner, Qp, Receives, Sends, Setup, Side, Stage, Work, World};
 use super::{Dice, Sabotage, SimNic, SimProfile, breach, require, rules};
 use crate::memory::Span;
 use crate::sys::lock;

@@ -1,13 +1,9 @@
 //! The locked memory that each kind of object takes, as mlx5's provider sizes it.
 
 use super::super::device::QpSpec;
-use super::world::{Cq, Memory, Qp, Receives};
+use super::world::{Cq, Locked, Memory, Qp, Receives};
 
 const PAGE: u64 = 4096;
-
-pub(super) trait Locked {
-    fn locked_bytes(&self) -> u64;
-}
 
 /// A ring has one entry to spare, and a power of two of them.
 fn ring(entries: usize, entry_bytes: usize) -> u64 {

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use super::super::device::{Completion, Event, Gather, Handle, QpSpec, Severity, WorkRequest};
 use super::super::route::AddressVector;
 use super::hardware::Hardware;
-use super::locked::Locked;
 use super::{Dice, breach, require};
 use crate::sys::lock;
 
@@ -112,6 +111,11 @@ impl Owner {
     fn signal(&self) {
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
+}
+
+/// An object that takes locked memory.
+pub(super) trait Locked {
+    fn locked_bytes(&self) -> u64;
 }
 
 /// Objects by handle. No handle is used twice, so a stale one is always caught.
