@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use farwrite::{Config, Job, Peer, Queue, Rails, RemoteSegment, Result, Segment};
 
+/// Its address on each link.
+const RANK_1: [&str; 2] = ["192.0.2.2", "198.51.100.2"];
 const LARGE: usize = 64 << 20;
 /// A write that goes in two slices, of which the pause is measured.
 const SHORT: usize = 128 << 10;
@@ -21,13 +23,15 @@ fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("benches/rails sets {name}"))
 }
 
-/// Gives a link a rate in Mb/s, or with `None` has it drop all that it sends.
-fn shape(link: usize, rate: Option<usize>) {
-    let discipline = match rate {
-        Some(rate) => format!("tbf rate {rate}mbit burst {}k latency 500ms", (rate / 4).max(32)),
-        None => "blackhole".into(),
-    };
-    shell(&format!("tc qdisc replace dev eth{link} root {discipline}"));
+/// Gives an idle link a rate in Mb/s.
+fn shape(link: usize, rate: usize) {
+    let bucket = format!("tbf rate {rate}mbit burst {}k latency 500ms", (rate / 4).max(32));
+    shell(&format!("tc qdisc delete dev eth{link} root 2>/dev/null || true; tc qdisc add dev eth{link} root {bucket}"));
+}
+
+/// Sends a link's frames to a hardware address that nobody has, or with `delete` ends that.
+fn misdirect(link: usize, verb: &str) {
+    shell(&format!("ip neighbour {verb} {} lladdr 02:00:00:00:00:01 dev eth{link}", RANK_1[link]));
 }
 
 fn median(mut values: Vec<f64>) -> (f64, f64, f64) {
@@ -85,7 +89,7 @@ impl Bench {
     /// In MB/s, on links of these rates.
     fn rate(&mut self, rates: [usize; 2]) -> Result<f64> {
         self.checked(LARGE, |bench| {
-            (0..2).for_each(|link| shape(link, Some(rates[link])));
+            (0..2).for_each(|link| shape(link, rates[link]));
             Ok(LARGE as f64 / bench.write(LARGE)?.as_secs_f64() / 1e6)
         })
     }
@@ -133,7 +137,7 @@ fn main() -> Result<()> {
         let link = round % 2;
         let set = |state| move || shell(&format!("ip link set eth{link} {state}"));
         rows[3].push(two.pause(set("down"), set("up"))?);
-        rows[4].push(two.pause(|| shape(link, None), || shape(link, Some(rate)))?);
+        rows[4].push(two.pause(|| misdirect(link, "replace"), || misdirect(link, "delete"))?);
         let undisturbed = |bench: &mut Bench| {
             let times = (0..50).map(|_| bench.write(SHORT)).collect::<Result<Vec<_>>>()?;
             Ok(times.into_iter().max().unwrap_or_default().as_secs_f64() * 1e3)
