@@ -11,8 +11,12 @@ use crate::memory::Extent;
 pub(crate) trait RailPath: Path {
     /// Has the next flush make a round trip, even if nothing has been posted.
     fn ping(&mut self);
-    /// A number that rises while the far end is heard from. A path that fails by itself in silence has none.
-    fn heard(&mut self) -> Option<u64>;
+    /// A number that rises while the far end is heard from.
+    fn heard(&mut self) -> u64;
+    /// Whether it should fail by itself in silence. Such a path is heard from only when a whole request completes.
+    fn has_own_timer(&mut self) -> bool {
+        false
+    }
     /// The key under which `memory` can be used where it is.
     fn key(&mut self, memory: &Extent) -> Option<u32>;
 }
@@ -77,8 +81,12 @@ impl RailPath for AnyPath {
         self.on_rail().ping();
     }
 
-    fn heard(&mut self) -> Option<u64> {
+    fn heard(&mut self) -> u64 {
         self.on_rail().heard()
+    }
+
+    fn has_own_timer(&mut self) -> bool {
+        self.on_rail().has_own_timer()
     }
 
     fn key(&mut self, memory: &Extent) -> Option<u32> {

@@ -88,6 +88,20 @@ fn devices_die_one_after_another_until_one_is_left() -> Result<()> {
     })
 }
 
+#[test]
+fn a_queue_pair_that_neither_delivers_nor_fails_is_given_up() -> Result<()> {
+    let card = |subnet| nic("mlx5-roce", |profile| (profile.subnet, profile.never_gives_up) = (subnet, true));
+    let hosts = [[0, 1].map(card), [0, 1].map(card)];
+    let pair = Pair::of(host(&hosts[0], on_all_rails)?, host(&hosts[1], on_all_rails)?)?;
+    let memory = pair.far.pool().alloc::<u8>("memory", 1 << 20)?;
+    let (mut queue, target) = (pair.to_far.queue()?, pair.to_far.segment::<u8>("memory")?);
+    hosts[0][0].set_silent(true);
+    queue.write(&vec![7; 1 << 20][..], &target)?;
+    queue.flush()?;
+    assert_eq!(memory.to_vec()?, vec![7; 1 << 20]);
+    wait_until("the rail to be down", || Ok(states(&pair.to_far)?.contains(&false)))
+}
+
 /// For longer than the 3.8 s that seven tries of half a second would last.
 #[test]
 fn a_flap_of_the_only_port_loses_nothing() -> Result<()> {

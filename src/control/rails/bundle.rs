@@ -349,8 +349,11 @@ impl Bundle {
             if stalled <= limit {
                 return Ok(());
             }
-            let cause = state.striped.refusal.as_ref().or(state.error.as_ref());
-            let cause = cause.map(|error| format!(" ({error})")).unwrap_or_default();
+            let cause = match (state.striped.unstopped(), state.striped.refusal.as_ref().or(state.error.as_ref())) {
+                (Some(reason), _) => format!(" (it has not stopped its end of a path that failed: {reason})"),
+                (None, Some(error)) => format!(" ({error})"),
+                (None, None) => String::new(),
+            };
             Err(format!("no rail has delivered for {limit:.1?}, the limit that FARWRITE_LIVENESS sets{cause}"))
         };
         self.with(tick).unwrap_or(Ok(()))

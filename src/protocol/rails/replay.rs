@@ -41,6 +41,11 @@ impl<P: RailPath, H: Host> Striped<P, H> {
         }
     }
 
+    /// Why a path has failed whose far end has not been stopped yet, if there is one.
+    pub fn unstopped(&self) -> Option<&str> {
+        self.rails.iter().find_map(|rail| rail.flight.as_ref()?.path.as_ref().err()).map(String::as_str)
+    }
+
     /// Takes the receiver's answer after [`Host::stop_path`]. An error means that the whole queue has failed.
     pub fn on_receipt(&mut self, rail: usize, receipt: Receipt) -> Result<Stopped, String> {
         self.settle(rail, receipt).inspect_err(|reason| self.failure = Some(reason.clone()))
@@ -99,11 +104,13 @@ impl<P: RailPath, H: Host> Striped<P, H> {
     fn watch(&mut self, rail: usize, elapsed: Duration) {
         self.on_flight(rail, |flight, _| flight.path.as_mut().map_or(Ok(()), P::check));
         let Some(flight) = &mut self.rails[rail].flight else { return };
-        let Some(heard) = flight.path.as_mut().ok().and_then(P::heard) else { return };
-        if !flight.pieces.is_empty() && flight.watch.is_news(heard) {
+        let Ok(path) = &mut flight.path else { return };
+        let (heard, has_own_timer) = (path.heard(), path.has_own_timer());
+        // Part of a piece is progress. A queue pair's completion may be only that of its own check.
+        if !has_own_timer && !flight.pieces.is_empty() && flight.watch.is_news(heard) {
             self.stalled = Duration::ZERO;
         }
-        if flight.watch.tick(elapsed, flight.awaits_answer(), heard, &self.host) {
+        if flight.watch.tick(elapsed, flight.awaits_answer(), heard, has_own_timer, &self.host) {
             self.fail_path(rail, "it has fallen silent");
         }
     }

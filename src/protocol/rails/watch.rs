@@ -10,6 +10,8 @@ use super::Host;
 /// For how long a path may leave something unanswered before the echo, and after the echo's answer.
 const SUSPECT_AFTER: Duration = Duration::from_millis(350);
 const FAIL_AFTER: Duration = Duration::from_millis(550);
+/// The first of those for a path with a timer of its own. It matters only if that never fires.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -33,13 +35,21 @@ impl Watch {
     }
 
     /// Says whether the path has failed. `heard` is its sign of life.
-    pub fn tick(&mut self, elapsed: Duration, awaits_answer: bool, heard: u64, host: &impl Host) -> bool {
+    pub fn tick(
+        &mut self,
+        elapsed: Duration,
+        awaits_answer: bool,
+        heard: u64,
+        has_own_timer: bool,
+        host: &impl Host,
+    ) -> bool {
+        let patience = if has_own_timer { STUCK_AFTER } else { SUSPECT_AFTER };
         let was_heard = std::mem::replace(&mut self.heard, heard) != heard;
         self.state = match self.state {
             _ if !awaits_answer => State::Idle,
             State::Idle => State::Waiting(Duration::ZERO),
             _ if was_heard => State::Waiting(Duration::ZERO),
-            State::Waiting(time) if time + elapsed < SUSPECT_AFTER => State::Waiting(time + elapsed),
+            State::Waiting(time) if time + elapsed < patience => State::Waiting(time + elapsed),
             State::Waiting(_) => State::Asked(host.send_echo()),
             State::Asked(echo) if host.answered_echoes() < echo => State::Asked(echo),
             State::Asked(_) => State::Suspect(Duration::ZERO),

@@ -145,8 +145,8 @@ impl RailPath for Poster {
         }
     }
 
-    fn heard(&mut self) -> Option<u64> {
-        self.shared.with(|state| Ok(state.wire.received())).ok()
+    fn heard(&mut self) -> u64 {
+        self.shared.with(|state| Ok(state.wire.received())).unwrap_or(0)
     }
 
     fn key(&mut self, _: &Extent) -> Option<u32> {

@@ -265,8 +265,8 @@ impl Path for ModelPath {
 impl RailPath for ModelPath {
     fn ping(&mut self) {}
 
-    fn heard(&mut self) -> Option<u64> {
-        Some(self.0.borrow().heard)
+    fn heard(&mut self) -> u64 {
+        self.0.borrow().heard
     }
 
     fn key(&mut self, _: &Extent) -> Option<u32> {

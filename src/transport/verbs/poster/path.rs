@@ -117,8 +117,12 @@ impl RailPath for Poster {
         self.last_flush = 0;
     }
 
-    fn heard(&mut self) -> Option<u64> {
-        None
+    fn heard(&mut self) -> u64 {
+        self.queue.completed
+    }
+
+    fn has_own_timer(&mut self) -> bool {
+        true
     }
 
     fn key(&mut self, memory: &Extent) -> Option<u32> {

@@ -49,6 +49,8 @@ pub struct SimProfile {
     pub busy_tries: u32,
     /// Destroying a queue pair waits while the port is down or silent.
     pub destroy_needs_link: bool,
+    /// Its queue pairs wait for an answer for ever, as one does that is stuck in its driver.
+    pub never_gives_up: bool,
     /// Any call but a destroy fails once in this many. 0 means never.
     pub fail_one_in: usize,
     /// A mistake to make on the transport's behalf.
@@ -132,6 +134,7 @@ impl SimProfile {
             swaps_atomics: false,
             busy_tries: 0,
             destroy_needs_link: false,
+            never_gives_up: false,
             fail_one_in: 0,
             sabotage: None,
         };

@@ -79,10 +79,11 @@ impl World {
         if !answers && !near.has_met {
             self.qps.owner(qp).hardware.state().counts.unanswered += 1;
         }
+        let gives_up = !self.qps.owner(qp).hardware.profile.never_gives_up;
         let Qp { setup, sends, .. } = &mut self.qps[qp];
         if answers {
             (setup.has_met, sends.unanswered_since) = (true, None);
-        } else if sends.unanswered_since.get_or_insert_with(Instant::now).elapsed() >= setup.patience {
+        } else if gives_up && sends.unanswered_since.get_or_insert_with(Instant::now).elapsed() >= setup.patience {
             self.stop(qp, NO_ANSWER);
         }
         answers.then_some(far)
