@@ -59,6 +59,9 @@ const CASES: [(&str, Case, f64); 7] = [
     ),
 ];
 
+/// The first case, with a second rail, and its limit.
+const ON_TWO_RAILS: (&str, f64) = ("a slice, on two rails", 700.0);
+
 const STRIPED: &str = "a GiB over eight rails";
 const GIB: usize = 1 << 30;
 const STRIPED_WRITE: usize = 64 << 20;
@@ -122,12 +125,12 @@ fn run(case: Case, rails: usize, words: usize) -> Result<()> {
         Bench { queue: peer.queue()?, source, target: peer.segment("target")?, near: scattered(7), far: scattered(13) };
     case(&mut bench)?;
     // Under callgrind the other paths take longer to open than a new queue waits for them.
-    while peer.rails()?.iter().any(|rail| rail.bytes == 0) {
+    while words > WORDS && peer.rails()?.iter().any(|rail| rail.bytes == 0) {
         case(&mut bench)?;
     }
     let before = peer.stats()?;
     measured(case, &mut bench)?;
-    let (stats, bytes) = (peer.stats()?, if rails == 1 { 8 * WRITES } else { GIB });
+    let (stats, bytes) = (peer.stats()?, if words == WORDS { 8 * WRITES } else { GIB });
     let operations = (stats.operations - before.operations) as usize;
     assert!([WRITES, WRITES / WORDS].contains(&operations) && stats.bytes - before.bytes == bytes as u64);
     assert_eq!(peer.rails()?.len(), rails);
@@ -153,16 +156,20 @@ fn main() -> Result<ExitCode> {
     if let Some((_, case, _)) = CASES.iter().find(|(name, ..)| asked.as_deref() == Some(name)) {
         return run(*case, 1, WORDS).map(|()| ExitCode::SUCCESS);
     }
+    if asked.as_deref() == Some(ON_TWO_RAILS.0) {
+        return run(CASES[0].1, 2, WORDS).map(|()| ExitCode::SUCCESS);
+    }
     if asked.as_deref() == Some(STRIPED) {
         return run(striped, 8, STRIPED_WRITE / 8).map(|()| ExitCode::SUCCESS);
     }
     println!("{:24}{:>14}{:>8}", "8 bytes over verbs", "instructions", "limit");
-    let within_limit = CASES.map(|(name, _, limit)| {
+    let mut is_over = false;
+    for (name, limit) in CASES.map(|(name, _, limit)| (name, limit)).into_iter().chain([ON_TWO_RAILS]) {
         let each = count(name) / WRITES as f64;
         println!("{name:24}{each:14.1}{limit:8}");
-        each <= limit
-    });
+        is_over |= each > limit;
+    }
     let for_a_gib = count(STRIPED);
     println!("{STRIPED:24}{for_a_gib:14.0}{STRIPED_LIMIT:8.0}");
-    Ok(ExitCode::from(u8::from(within_limit.contains(&false) || for_a_gib > STRIPED_LIMIT)))
+    Ok(ExitCode::from(u8::from(is_over || for_a_gib > STRIPED_LIMIT)))
 }

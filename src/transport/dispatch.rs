@@ -1,6 +1,7 @@
 //! Passes each call on an [`AnyPath`] to its transport.
 
 use super::{Action, AnyPath, Capabilities, CompletionPoint, Fault, Operation, Path, Posted, Progress, Step, Target};
+use crate::memory::Span;
 use crate::registry::Entry;
 
 macro_rules! dispatch {
@@ -17,6 +18,27 @@ macro_rules! dispatch {
     };
 }
 
+/// The fast post of a path that takes a lock, and copies what it is given.
+///
+/// The others are inlined at each call. One more arm there would be a jump through a table, and a whole action as an
+/// argument would be built in memory for them too.
+#[cold]
+#[inline(never)]
+fn try_write_under_lock(
+    path: &mut AnyPath,
+    from: Span<'_>,
+    notify: Option<u32>,
+    target: &Target,
+    offset: usize,
+) -> bool {
+    let action = Action::Write { from, notify };
+    match path {
+        AnyPath::Stream(path) => path.try_post(action, None, target, offset).is_some(),
+        AnyPath::Striped(path) => path.try_post(action, None, target, offset).is_some(),
+        AnyPath::Verbs(_) | AnyPath::Shm(_) => false,
+    }
+}
+
 impl Path for AnyPath {
     #[inline(always)]
     fn capabilities(&self) -> Capabilities {
@@ -31,7 +53,14 @@ impl Path for AnyPath {
         target: &Target,
         offset: usize,
     ) -> Option<Posted> {
-        dispatch!(self.try_post(action, entry, target, offset))
+        match (self, action) {
+            (Self::Verbs(path), _) => path.try_post(action, entry, target, offset),
+            (Self::Shm(path), _) => path.try_post(action, entry, target, offset),
+            (path, Action::Write { from, notify }) => {
+                try_write_under_lock(path, from, notify, target, offset).then_some(Posted::Done)
+            }
+            _ => None,
+        }
     }
 
     fn post(&mut self, operation: &Operation<'_>, progress: &mut Progress) -> Step<Posted> {

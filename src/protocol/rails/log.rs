@@ -158,9 +158,11 @@ impl Log {
 
     /// The first record from `cursor` on that fails `test`, or else the end.
     fn pass(&self, cursor: u64, test: impl Fn(&Record) -> bool) -> u64 {
-        let cursor = cursor.max(self.delivered);
-        cursor
-            + self.records.range((cursor - self.delivered) as usize..).take_while(|record| test(record)).count() as u64
+        let mut index = cursor.saturating_sub(self.delivered) as usize;
+        while self.records.get(index).is_some_and(&test) {
+            index += 1;
+        }
+        self.delivered + index as u64
     }
 
     /// The oldest small record that has something to send.

@@ -22,16 +22,9 @@ impl<P: RailPath, H: Host> Path for Striped<P, H> {
         self.capabilities
     }
 
-    fn try_post(
-        &mut self,
-        action: Action<'_>,
-        entry: Option<&Entry>,
-        target: &Target,
-        offset: usize,
-    ) -> Option<Posted> {
+    fn try_post(&mut self, action: Action<'_>, _: Option<&Entry>, target: &Target, offset: usize) -> Option<Posted> {
         let Action::Write { from, notify } = action else { return None };
-        let most = if entry.is_some() { ALWAYS_COPIED } else { SMALL };
-        if from.len() > most || self.log.len() >= MAX_RECORDS || self.failure.is_some() {
+        if from.len() > ALWAYS_COPIED || self.log.len() >= MAX_RECORDS || self.failure.is_some() {
             return None;
         }
         self.write_copy(from, Far { target: target.share(), offset }, notify, None)?;

@@ -82,9 +82,6 @@ impl Path for Poster {
 
     #[inline(always)]
     fn try_post(&mut self, action: Action<'_>, _: Option<&Entry>, target: &Target, offset: usize) -> Option<Posted> {
-        // Every transport's fast post is inlined at each call. This hint has the compiler allocate registers for the
-        // others, and costs nothing beside the lock and the system call here.
-        std::hint::cold_path();
         let Action::Write { from, notify } = action else { return None };
         self.try_write(from, target, offset, notify).then_some(Posted::Done)
     }

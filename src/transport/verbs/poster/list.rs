@@ -32,6 +32,7 @@ impl Poster {
             Action::Write { notify, .. } => immediate(operation.target, notify),
             _ => None,
         };
+        let slots = self.slots_for(immediate, runs.last().map_or(0, |run| run.len));
         // Otherwise each run is checked, cut up or copied by itself.
         let in_place = operation.local_key().filter(|_| runs.all_fit(local.len(), self.max_message));
         while progress.runs < runs.len() {
@@ -45,9 +46,7 @@ impl Poster {
                     self.last_read = self.queue.posted;
                 }
             }
-            if !self.queue.has_room(self.slots_for(immediate, runs[progress.runs].len))?
-                || self.post_piece(operation, runs, progress)?.is_none()
-            {
+            if !self.queue.has_room(slots)? || self.post_piece(operation, runs, progress)?.is_none() {
                 return Ok(None);
             }
         }

@@ -223,6 +223,7 @@ impl Poster {
     }
 
     /// The address and the key of byte `at` of an operation's remote memory.
+    #[inline]
     fn remote(&self, operation: &Operation<'_>, at: usize) -> (u64, u32) {
         let (address, first_key) = remote(operation.target, operation.offset + at);
         let Some(index) = self.rail.checked_sub(1) else { return (address, first_key) };
@@ -235,6 +236,7 @@ impl Poster {
     }
 
     /// Posts a write, with its immediate in a request of its own if it is long. The last is signalled if it `signals`.
+    #[inline(always)]
     fn commit_write(&mut self, signals: bool, mut local: Registered, remote: (u64, u32), immediate: Option<u32>) {
         if self.slots_for(immediate, local.len) > 1 {
             let signal = self.queue.signal(false);
