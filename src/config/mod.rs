@@ -13,8 +13,8 @@ use std::time::Duration;
 
 pub(crate) use filter::Filter;
 pub(crate) use numbers::number;
-pub(crate) use rails::MAX_RAILS;
 pub use rails::Rails;
+pub(crate) use rails::{MAX_RAILS, RAIL_CHOICES};
 pub(crate) use seat::Seat;
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
@@ -177,7 +177,7 @@ impl Config {
         env.fill(&mut config.interface, "FARWRITE_INTERFACE", text)?;
         env.fill(&mut config.advertise, "FARWRITE_ADVERTISE", text)?;
         env.fill(&mut config.device, "FARWRITE_DEVICE", |value| Filter::devices(value).and(text(value)))?;
-        env.fill(&mut config.rails, "FARWRITE_RAILS", |value| value.parse().map_err(|_| rails::CHOICES.into()))?;
+        env.fill(&mut config.rails, "FARWRITE_RAILS", |value| value.parse().map_err(|_| RAIL_CHOICES.into()))?;
         env.fill(&mut config.gid_index, "FARWRITE_GID_INDEX", |value| number(value, 255))?;
         env.fill(&mut config.traffic_class, "FARWRITE_TRAFFIC_CLASS", |value| number(value, 255))?;
         env.fill(&mut config.service_level, "FARWRITE_SERVICE_LEVEL", |value| number(value, 15))?;
@@ -259,7 +259,7 @@ impl Settings {
         }
         let rails = config.rails.unwrap_or(Rails::Auto);
         if !rails.is_valid() {
-            return Err(bad_setting("FARWRITE_RAILS", rails, rails::CHOICES));
+            return Err(bad_setting("FARWRITE_RAILS", rails, RAIL_CHOICES));
         }
         let liveness = config.liveness.unwrap_or(Duration::from_secs(30));
         if liveness < Duration::from_millis(100) {

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 
 /// The most rails to one peer.
 pub(crate) const MAX_RAILS: usize = 32;
-pub(super) const CHOICES: &str = "expected auto, all or a whole number from 1 to 32";
+pub(crate) const RAIL_CHOICES: &str = "expected auto, all or a whole number from 1 to 32";
 
 /// How many rails lead to each peer on another host. A rail is a pair of RDMA ports, or of interfaces over TCP.
 ///
@@ -62,7 +62,7 @@ impl FromStr for Rails {
             count => count.parse().ok().map(Self::Count),
         };
         let rails = rails.filter(|rails| rails.is_valid());
-        rails.ok_or_else(|| Error::InvalidArgument(format!("{text:?} is no choice of rails: {CHOICES}")))
+        rails.ok_or_else(|| Error::InvalidArgument(format!("{text:?} is no choice of rails: {RAIL_CHOICES}")))
     }
 }
 

@@ -41,6 +41,24 @@ pub(super) fn from_here(bound: SocketAddr) -> SocketAddr {
     if bound.ip().is_unspecified() { SocketAddr::new(Ipv4Addr::LOCALHOST.into(), bound.port()) } else { bound }
 }
 
+/// This host's addresses. A dialler prefers the earlier ones.
+fn ranked(with_ipv6: bool) -> Result<Vec<Interface>> {
+    let mut all = Interface::all().map_err(|cause| Error::os("list the network interfaces", "getifaddrs", cause))?;
+    all.retain(|interface| match interface.ip {
+        IpAddr::V4(_) => true,
+        IpAddr::V6(ip) => with_ipv6 && !ip.is_unicast_link_local(),
+    });
+    all.sort_by_cached_key(|interface| (!interface.is_up, Reverse(interface.speed()), interface.ip.is_ipv6()));
+    Ok(all)
+}
+
+/// The interfaces that a node may dial from, wherever it listens. If they cannot be listed, it has none.
+pub(super) fn sources(settings: &Settings) -> Vec<Interface> {
+    let mut all = ranked(true).unwrap_or_default();
+    all.retain(|interface| settings.interfaces.admits(&interface.name, None));
+    all
+}
+
 /// The address that a node listening on `bound` gives to others, and the interfaces in it if it listens on several.
 pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<(String, Vec<Interface>)> {
     if let Some(text) = &settings.config.advertise {
@@ -56,13 +74,7 @@ pub(super) fn advertised(bound: SocketAddr, settings: &Settings) -> Result<(Stri
     if !bound.ip().is_unspecified() {
         return Ok((bound.to_string(), Vec::new()));
     }
-    let mut all = Interface::all().map_err(|cause| Error::os("list the network interfaces", "getifaddrs", cause))?;
-    all.retain(|interface| match interface.ip {
-        IpAddr::V4(_) => true,
-        IpAddr::V6(ip) => bound.is_ipv6() && !ip.is_unicast_link_local(),
-    });
-    // A dialler prefers the earlier ones.
-    all.sort_by_cached_key(|interface| (!interface.is_up, Reverse(interface.speed()), interface.ip.is_ipv6()));
+    let all = ranked(bound.is_ipv6())?;
     let offer = |filter: &Filter| {
         let chosen = all.iter().filter(|interface| filter.admits(&interface.name, None)).cloned();
         let (loopback, others): (Vec<_>, _) = chosen.partition(|interface| interface.ip.is_loopback());

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::message::{Identity, Role};
@@ -37,6 +37,7 @@ pub(crate) struct Context {
     /// Some session has a link that can go down. From then on the progress thread keeps `interfaces` up to date.
     pub(super) has_links: AtomicBool,
     pub(super) interfaces: Mutex<Option<Vec<Interface>>>,
+    pub(super) sources: OnceLock<Vec<Interface>>,
 }
 
 impl Context {
@@ -58,6 +59,14 @@ impl Context {
     /// Fails unless the node takes new work.
     pub fn check_running(&self) -> Result<()> {
         self.reactor.check_running()
+    }
+
+    /// The interfaces that its rails may use: those that it offers, or any that it admits if it listens on one address.
+    pub(super) fn own_interfaces(&self) -> &[Interface] {
+        match &self.identity.interfaces[..] {
+            [] => self.sources.get_or_init(|| super::address::sources(&self.settings)),
+            offered => offered,
+        }
     }
 
     /// False if this address of ours is known to be gone, or its interface to be down.

@@ -17,6 +17,8 @@ use crate::sys::{Socket, lock, within};
 const MAX_PARKED: usize = 4096;
 const DIAL_BACK_LIMIT: Duration = Duration::from_secs(60);
 const RAIL_ATTEMPT: Duration = Duration::from_millis(700);
+/// More than a switch without jumbo frames passes in one packet, so that such a rail fails its test.
+const RAIL_BALLAST: usize = 6 << 10;
 
 /// Makes one session's data connections, and holds the ends that no path has claimed yet.
 pub(super) struct DataSockets {
@@ -113,6 +115,7 @@ impl DataSockets {
     async fn dial_rail(&self, id: u64, link: usize) -> Result<Socket> {
         let session = &*self.session;
         let mut dialler = Dialler::for_session(session, RAIL_ATTEMPT);
+        dialler.ballast = RAIL_BALLAST;
         if let Ok(socket) = dialler.attach(session, link, Attachment::Data(id)).await {
             return Ok(socket);
         }

@@ -57,6 +57,8 @@ pub(super) struct Dialler<'a> {
     patience: Duration,
     /// The address to dial from, unless the kernel chooses.
     source: Option<IpAddr>,
+    /// The bytes by which it lengthens its introduction.
+    pub ballast: usize,
     /// The session that the connection is for. The attempts end when that does.
     session: Option<&'a Session>,
 }
@@ -72,7 +74,7 @@ pub(super) struct Answered {
 impl<'a> Dialler<'a> {
     pub fn new(context: &'a Context, text: String) -> Self {
         let (deadline, patience) = (Deadline::after(context.settings.timeout), ATTEMPT.min(context.settings.liveness));
-        Self { context, deadline, text, started: Instant::now(), patience, source: None, session: None }
+        Self { context, deadline, text, started: Instant::now(), patience, source: None, ballast: 0, session: None }
     }
 
     /// For a further connection of `session`, whose link must answer within `patience`.
@@ -94,7 +96,9 @@ impl<'a> Dialler<'a> {
         let Answered { socket, challenge, .. } = self.race(&[place.into()], is_peer).await?;
         self.started = Instant::now();
         let binding = handshake::binding(&session.key, &self.authenticate(&socket, &challenge).await?);
-        match self.introduce(&socket, &Message::Attach { node: self.context.identity.id, purpose, binding }).await? {
+        let attach =
+            Message::Attach { node: self.context.identity.id, purpose, binding, ballast: vec![0; self.ballast] };
+        match self.introduce(&socket, &attach).await? {
             Message::Attached => Ok(socket),
             _ => Err(Miss::Retry("it did not take the connection".into())),
         }

@@ -45,11 +45,17 @@ pub(super) fn pair(first: Link, ours: &[Interface], theirs: &[Interface]) -> Vec
 }
 
 /// The links of a session's rails over TCP, or those that it has beside verbs.
-pub(super) fn choose(mut links: Vec<Link>, rails: Rails, is_tcp: bool) -> Vec<Link> {
+///
+/// If it `spares_first`, that link only stands by, and is not one of a number.
+pub(super) fn choose(mut links: Vec<Link>, spares_first: bool, rails: Rails, is_tcp: bool) -> Vec<Link> {
     match rails {
         _ if !is_tcp => links.truncate(BESIDE_VERBS),
         Rails::Auto => links.truncate(1),
         Rails::All => links.truncate(MAX_RAILS),
+        Rails::Count(count @ 2..) if spares_first => {
+            let carriers = links.split_off(1);
+            links.extend(carriers.into_iter().cycle().take(count.min(MAX_RAILS - 1)));
+        }
         Rails::Count(count) => links = links.into_iter().cycle().take(count).collect(),
     }
     links
@@ -89,7 +95,8 @@ mod tests {
         let links = pair(Link { near: ours[1].ip, far: theirs[1].ip }, &ours, &theirs);
         let text = |links: &[Link]| links.iter().map(|link| format!("{} {}", link.near, link.far)).collect::<Vec<_>>();
         assert_eq!(text(&links), ["10.0.1.1 10.0.1.2", "10.0.0.1 10.0.0.2", "10.1.2.1 10.2.2.2"]);
-        assert_eq!(choose(links.clone(), Rails::Auto, true), links[..1]);
-        assert_eq!(choose(links.clone(), Rails::Count(5), true), [&links[..], &links[..2]].concat());
+        assert_eq!(choose(links.clone(), false, Rails::Auto, true), links[..1]);
+        assert_eq!(choose(links.clone(), false, Rails::Count(5), true), [&links[..], &links[..2]].concat());
+        assert_eq!(choose(links.clone(), true, Rails::Count(4), true), [&links[..], &links[1..]].concat());
     }
 }

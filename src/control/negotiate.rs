@@ -8,7 +8,7 @@ use super::links::{self, Link};
 use super::message::{Message, Reply, Request};
 use super::open::{self, Place};
 use super::rails::RailTable;
-use super::{PeerState, Session, keeper};
+use super::{Context, PeerState, Session, keeper};
 use crate::config::{MAX_RAILS, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::task::on_failure;
@@ -35,8 +35,10 @@ async fn agree(peer: &Arc<PeerState>) -> Result<()> {
     let rails = ours.rails.with(theirs.rails);
     let route: Arc<dyn Route> = session.context.transports.choose(theirs.transport, rails, &**peer).await?.into();
     let first = session.first_link.ok_or_else(|| session.loss("its connection closed"))?;
-    let links = links::pair(first, &ours.interfaces, &theirs.interfaces);
-    session.set_links(links::choose(links, rails, route.transport() == Transport::Tcp));
+    let own = if theirs.interfaces.is_empty() { &[] } else { session.context.own_interfaces() };
+    let links = links::pair(first, own, &theirs.interfaces);
+    let spares_first = spares_first_link(&session.context, &links);
+    session.set_links(links::choose(links, spares_first, rails, route.transport() == Transport::Tcp));
     let table = make_table(peer, &route);
     if table.is_striped() {
         keeper::try_rails(peer, &table).await?;
@@ -50,13 +52,16 @@ async fn agree(peer: &Arc<PeerState>) -> Result<()> {
     Ok(())
 }
 
+/// The peer may have been reached on an interface that the settings leave out.
+fn spares_first_link(context: &Context, links: &[Link]) -> bool {
+    let is_admitted = |link: &Link| context.own_interfaces().iter().any(|interface| interface.ip == link.near);
+    links.iter().skip(1).any(is_admitted) && !is_admitted(&links[0])
+}
+
 fn make_table(peer: &PeerState, route: &Arc<dyn Route>) -> Arc<RailTable> {
     let (session, context) = (&peer.session, &peer.session.context);
     let links = session.links();
-    // The peer may have been reached on an interface that the settings leave out.
-    let is_admitted = |link: &Link| context.identity.interfaces.iter().any(|interface| interface.ip == link.near);
-    let spares_first_link = !links.first().is_some_and(is_admitted) && links.iter().any(is_admitted);
-    let table = Arc::new(RailTable::new(session, route.clone(), links, spares_first_link));
+    let table = Arc::new(RailTable::new(session, route.clone(), links, spares_first_link(context, links)));
     peer.rails.set_table(table.clone());
     context.has_links.fetch_or(links.iter().any(|link| !link.near.is_loopback()), Relaxed);
     context.has_new_rails.store(true, Release);

@@ -218,7 +218,7 @@ impl Progress {
                 peer.age.at = stranger.since;
                 self.welcome(stranger.socket, key, peer);
             }
-            Some((key, Message::Attach { node, purpose, binding })) => {
+            Some((key, Message::Attach { node, purpose, binding, .. })) => {
                 let peer = lock(&self.core.peers).live.get(&node).cloned();
                 if let Some(peer) = peer.filter(|peer| handshake::is_binding(&peer.session.key, &key, &binding))
                     && socket.send_whole(&message::encode(&Message::Attached, false)).is_ok()

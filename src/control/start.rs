@@ -63,6 +63,7 @@ pub(crate) fn start(listen: &str, config: &Config) -> Result<Arc<Core>> {
         has_new_rails: AtomicBool::new(false),
         has_links: AtomicBool::new(false),
         interfaces: Default::default(),
+        sources: Default::default(),
     });
     let progress = Progress::new(core.clone(), listeners)?;
     core.spawn("farwrite-worker", work)?;

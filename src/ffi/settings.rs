@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::arguments::{array, fw_string};
-use crate::config::{as_text, bad_setting, number};
+use crate::config::{RAIL_CHOICES, as_text, bad_setting, number};
 use crate::{Config, Error, Result};
 
 /// # Safety
@@ -51,7 +51,7 @@ fn set(config: &mut Config, key: &str, value: &str) -> Result<(), Option<String>
         "interface" => config.interface = text(),
         "advertise" => config.advertise = text(),
         "device" => config.device = text(),
-        "rails" => config.rails = Some(value.parse().map_err(|error: Error| error.to_string())?),
+        "rails" => config.rails = Some(value.parse().map_err(|_| RAIL_CHOICES.to_owned())?),
         "gid_index" => config.gid_index = Some(number(value, 255)?),
         "traffic_class" => config.traffic_class = Some(number(value, 255)?),
         "service_level" => config.service_level = Some(number(value, 15)?),

@@ -22,7 +22,6 @@ macro_rules! dispatch {
 ///
 /// The others are inlined at each call. One more arm there would be a jump through a table, and a whole action as an
 /// argument would be built in memory for them too.
-#[cold]
 #[inline(never)]
 fn try_write_under_lock(
     path: &mut AnyPath,
@@ -57,6 +56,7 @@ impl Path for AnyPath {
             (Self::Verbs(path), _) => path.try_post(action, entry, target, offset),
             (Self::Shm(path), _) => path.try_post(action, entry, target, offset),
             (path, Action::Write { from, notify }) => {
+                std::hint::cold_path();
                 try_write_under_lock(path, from, notify, target, offset).then_some(Posted::Done)
             }
             _ => None,

@@ -3,9 +3,9 @@
 
 use std::io::Read;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use farwrite::{Job, Reduce, Result};
+use farwrite::{Error, Job, Node, Reduce, Result};
 
 use crate::namespaces::Host;
 use crate::ordeal;
@@ -143,10 +143,36 @@ fn data_takes_the_link_that_was_named_or_all_that_are_asked_for() {
         (1, &[], "eth1 on 1"),
         (1, &[("FARWRITE_RAILS", "all")], "eth0 and eth1 on 2"),
         (0, &[("FARWRITE_RAILS", "4")], "eth0 and eth1 on 4"),
-        (0, &[("FARWRITE_RAILS", "3"), ("FARWRITE_INTERFACE", "eth1")], "eth1 on 3"),
+        // The link on which the ranks met stands by.
+        (0, &[("FARWRITE_RAILS", "3"), ("FARWRITE_INTERFACE", "eth1")], "eth1 on 4"),
     ] {
         assert_eq!(together(Network::new().ranks("use links", meets_on, variables)), [expected; 2]);
     }
+}
+
+/// Says which rails work from a node that listens only on loopback, as a client does, to the other rank's.
+pub fn dial_from_loopback() -> Result<()> {
+    let (_server, job) = (Node::listen("0.0.0.0:7001")?, Job::from_env()?);
+    let client = Node::listen("127.0.0.1:0")?;
+    let peer = client.connect(&format!("{}.{}:7001", SUBNETS[0], 2 - job.rank()))?;
+    let states = || Ok::<Vec<_>, Error>(peer.rails()?.iter().map(|rail| rail.up).collect());
+    // Time for several tests of a rail.
+    let began = Instant::now();
+    while states()?.contains(&false) && began.elapsed() < Duration::from_secs(5) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    say(format!("{:?}", states()?));
+    job.barrier()
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy rails"]
+fn a_client_has_rails_wherever_it_listens_and_one_that_drops_large_packets_is_down() {
+    let network = Network::new();
+    let found = || together(network.ranks("dial from loopback", 0, &[("FARWRITE_RAILS", "all")]));
+    assert_eq!(found(), ["[true, true]"; 2]);
+    shell(&network.switches.enter(), "ip link set port10 mtu 1000");
+    assert_eq!(found(), ["[true, false]"; 2]);
 }
 
 #[test]

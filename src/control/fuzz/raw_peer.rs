@@ -141,6 +141,7 @@ impl RawPeer {
         send(
             &mut stream,
             &Message::Attach {
+                ballast: Vec::new(),
                 node: self.id,
                 purpose: crate::control::message::Attachment::Data(socket),
                 binding: handshake::binding(&self.key, &key),

@@ -74,6 +74,8 @@ pub(crate) enum Message {
         node: u64,
         purpose: Attachment,
         binding: Key,
+        /// Bytes of no meaning, which a link that passes only small packets drops.
+        ballast: Vec<u8>,
     },
     Attached,
 

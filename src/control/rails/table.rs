@@ -159,6 +159,11 @@ impl RailTable {
             state.version = version.min(MAX_VERSION);
             state.has_worked = state.is_up();
         }
+        for rail in (0..versions.len().min(self.rails.len())).filter(|&rail| versions[rail] > 0) {
+            if self.if_up(rail).is_none() {
+                self.log(rail, false, "the peer says that it has failed its first test");
+            }
+        }
     }
 
     /// Tells the peer of each rail that is no longer at its version in `told`.
@@ -201,8 +206,8 @@ impl RailTable {
     fn log(&self, rail: usize, is_up: bool, reason: &str) {
         let (peer, RailEnds { local, remote, .. }) = (self.session.name(), &self.rails[rail].ends);
         match (self.group_of(rail), is_up) {
-            (Group::Primary, true) => tracing::warn!(peer, %local, %remote, "a rail is up again"),
-            (Group::Primary, false) => tracing::warn!(peer, %local, %remote, reason, "a rail is down"),
+            (Group::Primary, true) => tracing::warn!(peer, %local, %remote, rail, "a rail is up again"),
+            (Group::Primary, false) => tracing::warn!(peer, %local, %remote, rail, reason, "a rail is down"),
             (Group::Fallback, _) => tracing::debug!(peer, %local, %remote, is_up, reason, "a link has changed"),
         }
     }

@@ -64,6 +64,8 @@ pub(crate) struct Striped<P, H> {
     wanted: u64,
     /// The bytes that have been copied since that was last raised to the end of the log.
     copied: usize,
+    /// The bytes that have been delivered in slices.
+    sliced: u64,
     /// The old value that the last atomic found.
     value: u64,
     holding: bool,
@@ -102,6 +104,7 @@ impl<P: RailPath, H: Host> Striped<P, H> {
             home: None,
             wanted: 0,
             copied: 0,
+            sliced: 0,
             value: 0,
             holding: false,
             stalled: Duration::ZERO,

@@ -7,7 +7,6 @@
 
 use std::time::Duration;
 
-use super::flight::Flight;
 use super::{Host, Receipt, Striped};
 use crate::transport::RailPath;
 
@@ -116,17 +115,9 @@ impl<P: RailPath, H: Host> Striped<P, H> {
     }
 
     fn forgive_unused_paths(&mut self) {
-        if !self.flights().any(|flight| flight.pace.was_used) {
-            return;
+        let flights = self.rails.iter_mut().filter_map(|rail| rail.flight.as_mut());
+        for flight in flights.filter(|flight| flight.slice_bytes == 0) {
+            flight.pace.forgive(self.sliced);
         }
-        for flight in self.flights() {
-            if !std::mem::take(&mut flight.pace.was_used) && flight.slice_bytes == 0 {
-                flight.pace.forgive();
-            }
-        }
-    }
-
-    fn flights(&mut self) -> impl Iterator<Item = &mut Flight<P>> {
-        self.rails.iter_mut().filter_map(|rail| rail.flight.as_mut())
     }
 }

@@ -63,7 +63,9 @@ impl<P: RailPath, H: Host> Striped<P, H> {
             return false;
         }
         if flight.slice_bytes < slice_bytes {
-            flight.pace.deliver(slice_bytes - flight.slice_bytes, self.host.now());
+            let bytes = slice_bytes - flight.slice_bytes;
+            self.sliced += bytes as u64;
+            flight.pace.deliver(bytes, self.host.now(), self.sliced);
         }
         self.value = flight.value.take().unwrap_or(self.value);
         self.stalled = Default::default();

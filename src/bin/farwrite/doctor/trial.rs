@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farwrite::{Config, Error, ErrorKind, Node, Peer, Rail, Rails, Result, Transport, within};
+use farwrite::{Config, Error, ErrorKind, Node, Peer, Rail, Result, Transport, within};
 
 /// Many packets at any MTU, and little of the usual locked-memory limit.
 const BYTES: usize = 256 << 10;
@@ -50,20 +50,9 @@ pub fn loopback(config: &Config, transport: Transport) -> Result<String> {
 /// Reaches the node at `address`, which [expects](expect) this rank, by `transport` alone. It gives the rails too.
 pub fn visit(config: &Config, transport: Transport, address: &str, rank: usize) -> Result<(String, Vec<Rail>)> {
     within(patience(transport), || {
-        let peer = visitor(config, transport)?.connect_known(address)?;
+        let peer = private_node(config, transport)?.connect_known(address)?;
         Ok((write_and_read(&peer, rank)?, peer.rails()?))
     })
-}
-
-/// Several rails over TCP need a node that has the interfaces for them.
-fn visitor(config: &Config, transport: Transport) -> Result<Node> {
-    match config.rails {
-        Some(Rails::All | Rails::Count(2..)) if transport == Transport::Tcp => {
-            let config = with_transport(config, transport);
-            Node::listen_with("[::]:0", &config)
-        }
-        _ => private_node(config, transport),
-    }
 }
 
 fn write_and_read(peer: &Peer, visitor: usize) -> Result<String> {
