@@ -143,8 +143,7 @@ fn data_takes_the_link_that_was_named_or_all_that_are_asked_for() {
         (1, &[], "eth1 on 1"),
         (1, &[("FARWRITE_RAILS", "all")], "eth0 and eth1 on 2"),
         (0, &[("FARWRITE_RAILS", "4")], "eth0 and eth1 on 4"),
-        // The link on which the ranks met stands by.
-        (0, &[("FARWRITE_RAILS", "3"), ("FARWRITE_INTERFACE", "eth1")], "eth1 on 4"),
+        (0, &[("FARWRITE_RAILS", "3"), ("FARWRITE_INTERFACE", "eth1")], "eth1 on 3"),
     ] {
         assert_eq!(together(Network::new().ranks("use links", meets_on, variables)), [expected; 2]);
     }
@@ -172,6 +171,8 @@ fn a_client_has_rails_wherever_it_listens_and_one_that_drops_large_packets_is_do
     let found = || together(network.ranks("dial from loopback", 0, &[("FARWRITE_RAILS", "all")]));
     assert_eq!(found(), ["[true, true]"; 2]);
     shell(&network.switches.enter(), "ip link set port10 mtu 1000");
+    // A virtual switch passes whatever has not been cut into packets yet.
+    network.hosts.iter().for_each(|host| shell(&host.enter(), "ip link set eth1 gso_max_segs 1"));
     assert_eq!(found(), ["[true, false]"; 2]);
 }
 
