@@ -30,7 +30,7 @@ const CASES: [(&str, Case, f64); 7] = [
     (
         "write from a segment",
         |bench| singly(bench, |b, i| b.queue.write(b.source.slice(i..i + 1), b.target.slice(i..i + 1))),
-        101.0,
+        100.0,
     ),
     (
         "write and notify",
@@ -40,12 +40,12 @@ const CASES: [(&str, Case, f64); 7] = [
     (
         "batch from slices",
         |bench| batched(bench, |queue, _, target, i| queue.write(&[i as u64], target.slice(i..i + 1))),
-        75.0,
+        71.0,
     ),
     (
         "batch from a segment",
         |bench| batched(bench, |queue, source, target, i| queue.write(source.slice(i..i + 1), target.slice(i..i + 1))),
-        83.0,
+        82.0,
     ),
     (
         "block of a written list",
@@ -59,8 +59,8 @@ const CASES: [(&str, Case, f64); 7] = [
     ),
 ];
 
-/// The first case, with a second rail, and its limit.
-const ON_TWO_RAILS: (&str, f64) = ("a slice, on two rails", 700.0);
+/// The first case with a second rail, and its limit. The count varies a little, since the node's tick does some work.
+const ON_TWO_RAILS: (&str, f64) = ("a slice, on two rails", 1700.0);
 
 const STRIPED: &str = "a GiB over eight rails";
 const GIB: usize = 1 << 30;

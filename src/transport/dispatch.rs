@@ -1,6 +1,8 @@
 //! Passes each call on an [`AnyPath`] to its transport.
 
-use super::{Action, AnyPath, Capabilities, CompletionPoint, Fault, Operation, Path, Posted, Progress, Step, Target};
+use super::{
+    Action, AnyPath, Capabilities, CompletionPoint, Fault, LockedPath, Operation, Path, Posted, Progress, Step, Target,
+};
 use crate::memory::Span;
 use crate::registry::Entry;
 
@@ -9,32 +11,21 @@ macro_rules! dispatch {
         match $any {
             AnyPath::Verbs(path) => path.$($call)+,
             AnyPath::Shm(path) => path.$($call)+,
-            AnyPath::Stream(path) => path.$($call)+,
-            AnyPath::Striped(path) => {
-                std::hint::cold_path();
-                path.$($call)+
-            }
+            AnyPath::Locked(LockedPath::Stream(path)) => path.$($call)+,
+            AnyPath::Locked(LockedPath::Striped(path)) => path.$($call)+,
         }
     };
 }
 
-/// The fast post of a path that takes a lock, and copies what it is given.
-///
-/// The others are inlined at each call. One more arm there would be a jump through a table, and a whole action as an
-/// argument would be built in memory for them too.
-#[inline(never)]
-fn try_write_under_lock(
-    path: &mut AnyPath,
-    from: Span<'_>,
-    notify: Option<u32>,
-    target: &Target,
-    offset: usize,
-) -> bool {
-    let action = Action::Write { from, notify };
-    match path {
-        AnyPath::Stream(path) => path.try_post(action, None, target, offset).is_some(),
-        AnyPath::Striped(path) => path.try_post(action, None, target, offset).is_some(),
-        AnyPath::Verbs(_) | AnyPath::Shm(_) => false,
+impl LockedPath {
+    /// The fast post. A whole action as an argument would be built in memory for the other transports too.
+    #[inline(never)]
+    fn try_write(&mut self, from: Span<'_>, notify: Option<u32>, target: &Target, offset: usize) -> bool {
+        let action = Action::Write { from, notify };
+        match self {
+            Self::Stream(path) => path.try_post(action, None, target, offset).is_some(),
+            Self::Striped(path) => path.try_post(action, None, target, offset).is_some(),
+        }
     }
 }
 
@@ -52,14 +43,15 @@ impl Path for AnyPath {
         target: &Target,
         offset: usize,
     ) -> Option<Posted> {
-        match (self, action) {
-            (Self::Verbs(path), _) => path.try_post(action, entry, target, offset),
-            (Self::Shm(path), _) => path.try_post(action, entry, target, offset),
-            (path, Action::Write { from, notify }) => {
+        match self {
+            Self::Verbs(path) => path.try_post(action, entry, target, offset),
+            Self::Shm(path) => path.try_post(action, entry, target, offset),
+            Self::Locked(path) => {
+                // This has the compiler allocate registers for the others, and costs nothing beside the lock.
                 std::hint::cold_path();
-                try_write_under_lock(path, from, notify, target, offset).then_some(Posted::Done)
+                let Action::Write { from, notify } = action else { return None };
+                path.try_write(from, notify, target, offset).then_some(Posted::Done)
             }
-            _ => None,
         }
     }
 

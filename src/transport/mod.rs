@@ -62,7 +62,12 @@ pub(crate) trait Path {
 pub(crate) enum AnyPath {
     Verbs(verbs::Poster),
     Shm(shm::Poster),
+    Locked(LockedPath),
+}
+
+/// A path whose post takes a lock. These share a variant, since one more would cost every inlined post a test.
+pub(crate) enum LockedPath {
     Stream(stream::Poster),
-    /// Several of those, one on each rail, which a protocol has made into one.
+    /// A path on each rail, which a protocol has made into one.
     Striped(Box<dyn Path + Send>),
 }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{AnyPath, Atomics, Capabilities, Ordering, Path};
+use super::{AnyPath, Atomics, Capabilities, LockedPath, Ordering, Path};
 use crate::memory::Extent;
 
 /// A path on one rail, whose work can move to another.
@@ -70,8 +70,8 @@ impl AnyPath {
     fn on_rail(&mut self) -> &mut dyn RailPath {
         match self {
             Self::Verbs(path) => path,
-            Self::Stream(path) => path,
-            Self::Shm(_) | Self::Striped(_) => unreachable!("no rail has such a path"),
+            Self::Locked(LockedPath::Stream(path)) => path,
+            Self::Shm(_) | Self::Locked(_) => unreachable!("no rail has such a path"),
         }
     }
 }

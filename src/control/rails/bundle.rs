@@ -17,8 +17,8 @@ use crate::reactor::Pending;
 use crate::registry::Entry;
 use crate::sys::{lock, try_lock};
 use crate::transport::{
-    Action, AnyPath, Capabilities, CompletionPoint, Domain, Fault, Operation, Path, Posted, Progress, Step, Tally,
-    Target, striped_capabilities,
+    Action, AnyPath, Capabilities, CompletionPoint, Domain, Fault, LockedPath, Operation, Path, Posted, Progress, Step,
+    Tally, Target, striped_capabilities,
 };
 
 /// After a shortage of memory or descriptors, a path is not tried again for this long.
@@ -169,7 +169,7 @@ impl Bundle {
     /// It as its queue's path. There must be only one.
     pub fn as_path(self: &Arc<Self>) -> AnyPath {
         let capabilities = striped_capabilities(self.table.rails[self.first].link.is_some());
-        AnyPath::Striped(Box::new(BundlePath { bundle: self.clone(), capabilities, posted: 0 }))
+        AnyPath::Locked(LockedPath::Striped(Box::new(BundlePath { bundle: self.clone(), capabilities, posted: 0 })))
     }
 
     /// Runs `body`, and sees to it that whatever is left unsent goes on without a further call.

@@ -9,7 +9,9 @@ use crate::error::Result;
 use crate::reactor::Reactor;
 use crate::registry::Registry;
 use crate::sys::Socket;
-use crate::transport::{Acceptance, AnyPath, EndpointSettings, Needs, Offer, Opaque, PathSettings, Proposal, Route};
+use crate::transport::{
+    Acceptance, AnyPath, EndpointSettings, LockedPath, Needs, Offer, Opaque, PathSettings, Proposal, Route,
+};
 
 pub(crate) struct TcpRoute {
     pub fallback_reason: Option<String>,
@@ -49,7 +51,7 @@ pub(crate) fn offer(settings: PathSettings) -> Offer {
         needs: Needs::Socket,
         connect: Box::new(|_, socket| {
             let socket = socket.expect("the offer asked for a socket");
-            Ok(AnyPath::Stream(Poster::new(socket, settings)?))
+            Ok(AnyPath::Locked(LockedPath::Stream(Poster::new(socket, settings)?)))
         }),
     }
 }

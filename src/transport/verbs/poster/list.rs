@@ -46,7 +46,7 @@ impl Poster {
                     self.last_read = self.queue.posted;
                 }
             }
-            if !self.queue.has_room(slots)? || self.post_piece(operation, runs, progress)?.is_none() {
+            if !self.queue.has_room(slots)? || self.post_piece(operation, remote, runs, progress)?.is_none() {
                 return Ok(None);
             }
         }
@@ -54,7 +54,13 @@ impl Poster {
     }
 
     /// Posts one work request, for as much of the next run as that can carry.
-    fn post_piece(&mut self, operation: &Operation<'_>, runs: &Runs, progress: &mut Progress) -> Step<()> {
+    fn post_piece(
+        &mut self,
+        operation: &Operation<'_>,
+        (base, remote_key): (u64, u32),
+        runs: &Runs,
+        progress: &mut Progress,
+    ) -> Step<()> {
         let run = runs[progress.runs];
         let near = run.near + progress.done;
         let key = operation.local_key();
@@ -66,7 +72,7 @@ impl Poster {
             (None, _) => self.bounce(piece.len(), Some(piece), None)?,
         };
         let Some(local) = local else { return Ok(None) };
-        let remote = self.remote(operation, run.far + progress.done);
+        let remote = (base.wrapping_add((run.far + progress.done) as u64), remote_key);
         progress.accepted = true;
         progress.done += piece.len();
         if progress.done == run.len {

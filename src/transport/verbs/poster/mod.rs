@@ -27,10 +27,12 @@ const ADAPTIVE_FROM: usize = 8 << 10;
 const ALWAYS_JOINS: usize = 32;
 
 /// A connected queue pair as a path, or as the far end of one. Its completion points are numbers of work requests.
+#[repr(C)]
 pub(crate) struct Poster {
+    /// It is first so that `queue` is not. Otherwise an inlined post computes that address ahead of its slow calls.
+    last_read: u64,
     /// Declared before the memory that its requests use, so that it stops first.
     pub(super) queue: SendQueue,
-    last_read: u64,
     /// The read that proved, or will prove, everything before it visible.
     last_flush: u64,
     /// A flush found no room. It goes before further posts, or a poster that keeps the queue full would starve it.
