@@ -86,10 +86,10 @@ impl Bench {
         self.queue.flush().map(|()| began.elapsed())
     }
 
-    /// In MB/s, on links of these rates.
-    fn rate(&mut self, rates: [usize; 2]) -> Result<f64> {
+    /// In MB/s, when the second link has this rate.
+    fn rate(&mut self, second_rate: usize) -> Result<f64> {
         self.checked(LARGE, |bench| {
-            (0..2).for_each(|link| shape(link, rates[link]));
+            shape(1, second_rate);
             Ok(LARGE as f64 / bench.write(LARGE)?.as_secs_f64() / 1e6)
         })
     }
@@ -123,16 +123,20 @@ impl Bench {
 fn main() -> Result<()> {
     let (rate, rounds): (usize, usize) =
         (setting("RXE_LINK_RATE").parse().unwrap(), setting("RXE_ROUNDS").parse().unwrap());
+    // Only once, since soft-RoCE fails a queue pair that sends at that moment, and a lone rail would not survive that.
+    if setting("FARWRITE_RANK") == "0" {
+        shape(0, rate);
+    }
     let (mut one, mut two) = (Bench::new(1, 7000)?, Bench::new(2, 7001)?);
     let mut rows: [Vec<f64>; 6] = Default::default();
     for _ in 0..rounds {
-        let alone = one.rate([rate; 2])?;
+        let alone = one.rate(rate)?;
         rows[0].push(alone);
-        rows[1].push(two.rate([rate; 2])? / alone);
+        rows[1].push(two.rate(rate)? / alone);
         // A link carries a share of its rate that does not depend on that rate, so the slow one's is not measured.
-        rows[2].push(two.rate([rate, rate / 4])? / (1.25 * alone));
+        rows[2].push(two.rate(rate / 4)? / (1.25 * alone));
     }
-    two.rate([rate; 2])?;
+    two.rate(rate)?;
     for round in 0..2 * rounds {
         let link = round % 2;
         let set = |state| move || shell(&format!("ip link set eth{link} {state}"));
