@@ -2,9 +2,11 @@
 //!
 //! The progress thread calls in here. Whatever must wait for the peer becomes a task of the worker's.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::links::Link;
 use super::open::{self, Place};
 use super::rails::{Bundle, BundleSpec, Group, RailTable, Width};
 use super::{PeerState, rejoin};
@@ -126,8 +128,9 @@ fn is_own_end_up(peer: &PeerState, table: &RailTable, rail: usize) -> bool {
     }
 }
 
-/// Keeps time for a peer's rails. If it `has_news`, some port or interface of this host has just changed.
-pub(super) fn tick(peer: &Arc<PeerState>, elapsed: Duration, has_news: bool) {
+/// Keeps time for a peer's rails. With `news`, some port or interface of this host has just changed, and those are the
+/// addresses that have gone down.
+pub(super) fn tick(peer: &Arc<PeerState>, elapsed: Duration, news: Option<&[IpAddr]>) {
     let session = &peer.session;
     let Some(table) = peer.rails.table().filter(|_| session.is_settled() && !session.has_ended()) else { return };
     let strands = session.with_socket(|socket| socket.health()).unwrap_or_default();
@@ -140,7 +143,10 @@ pub(super) fn tick(peer: &Arc<PeerState>, elapsed: Duration, has_news: bool) {
         let mut stalled = strands.iter().flatten().filter(|it| it.is_stalled && links.get(it.link) == link.as_ref());
         // A strand stays stalled for a while after its link is back.
         let is_stalled = link.is_some() && stalled.any(|strand| strand.is_news || !table.is_striped());
-        let fault = match is_own_end_up(peer, table, rail) {
+        // The kernel calls a link down for up to a second after its return. A probe that has passed since knows better.
+        let has_just_fallen = |link: Link| news.is_some_and(|fallen| fallen.contains(&link.near));
+        let trusts_probe = table.is_striped() && link.is_some_and(|link| !has_just_fallen(link));
+        let fault = match trusts_probe || is_own_end_up(peer, table, rail) {
             true => is_stalled.then_some("it has fallen silent"),
             false => Some("its link is down"),
         };
@@ -154,7 +160,7 @@ pub(super) fn tick(peer: &Arc<PeerState>, elapsed: Duration, has_news: bool) {
         rejoin::mend(peer, table, strands);
     }
     if table.is_striped() {
-        tick_striped(peer, table, elapsed, has_news);
+        tick_striped(peer, table, elapsed, news.is_some());
     }
 }
 

@@ -90,7 +90,7 @@ impl Progress {
         self.core.context.reactor.poller.tick_streams(elapsed, period);
         for peer in self.core.peers() {
             peer.session.tick(elapsed, period);
-            keeper::tick(&peer, elapsed, false);
+            keeper::tick(&peer, elapsed, None);
             peer.data_sockets.close_stale();
             peer.exports.unmap_dead_regions();
         }
@@ -120,12 +120,15 @@ impl Progress {
 
     /// Some port or interface of this host may have changed.
     fn on_link_news(&self) {
+        let (context, mut fallen) = (&self.core.context, Vec::new());
         if let Some((_, Some(watch))) = &self.link_watch {
             watch.clear();
-            *lock(&self.core.context.interfaces) = Interface::all().ok();
+            let listed = Interface::all().ok();
+            let old = std::mem::replace(&mut *lock(&context.interfaces), listed).unwrap_or_default();
+            fallen.extend(old.iter().filter(|it| it.is_up && !context.is_address_up(it.ip)).map(|it| it.ip));
         }
         for peer in self.core.peers() {
-            keeper::tick(&peer, Duration::ZERO, true);
+            keeper::tick(&peer, Duration::ZERO, Some(&fallen));
         }
     }
 

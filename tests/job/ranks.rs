@@ -24,6 +24,7 @@ fn with_no_launcher_a_process_is_a_job_of_one() {
         Ok("fail each link") => crate::two_links::fail_each_link(),
         Ok("flap") => crate::two_links::flap(),
         Ok("dial from loopback") => crate::two_links::dial_from_loopback(),
+        Ok("doze") => crate::two_links::doze(),
         Ok("use links") => crate::two_links::use_links(),
         Ok("server") => crate::long_lived::server(),
         #[cfg(feature = "verbs")]

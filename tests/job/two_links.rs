@@ -5,7 +5,7 @@ use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use farwrite::{Error, Job, Node, Reduce, Result};
+use farwrite::{Config, Error, Job, Node, Rails, Reduce, Result};
 
 use crate::namespaces::Host;
 use crate::ordeal;
@@ -32,6 +32,10 @@ impl Network {
                 let shape = format!("tc qdisc add dev eth{link} root tbf rate 400mbit burst 128k latency 100ms");
                 shell(&host.enter(), &format!("{address}; {shape}; ip link set eth{link} up"));
             }
+        }
+        // The kernel takes up to a second to call a new link operational, and until then a rail on it counts as down.
+        for host in &hosts {
+            shell(&host.enter(), "until [ $(ip -brief link | grep -c '^eth.* UP ') = 2 ]; do sleep 0.1; done");
         }
         Self { hosts, switches }
     }
@@ -88,6 +92,42 @@ fn each_link_goes_down_falls_silent_and_returns_and_each_change_is_logged_once()
         }
         assert_eq!(log.lines().count(), 12, "{log}");
     }
+}
+
+/// Rank 0's kernel calls a link that works not operational, as it does for up to a second after one has returned.
+pub fn doze() -> Result<()> {
+    let mut config = Config::default();
+    config.rails = Some(Rails::All);
+    let (node, job) = (Node::listen_with("0.0.0.0:7001", &config)?, Job::from_env()?);
+    // The node that dials does the tests, and none while its own end is down.
+    if job.rank() == 1 {
+        let peer = node.connect(&format!("{}.1:7001", SUBNETS[0]))?;
+        while peer.rails()?.iter().any(|rail| !rail.up) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        // After a round trip, the other node has heard all of that.
+        peer.queue()?.flush()?;
+    }
+    job.barrier()?;
+    if job.rank() == 0 {
+        eprintln!("dozing");
+        shell(&[], "ip link set eth1 mode dormant state dormant");
+        std::thread::sleep(Duration::from_secs(5));
+    }
+    job.barrier()
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy rails"]
+fn a_rail_that_has_passed_its_test_stays_up_while_the_kernel_lags() {
+    let network = Network::new();
+    let [mut first, mut second] = network.ranks("doze", 0, &[("FARWRITE_LOG", "warn")]);
+    let (mut first, second) = (Process::start(first.stderr(Stdio::piped())), Process::start(&mut second));
+    let mut log = String::new();
+    first.0.stderr.take().unwrap().read_to_string(&mut log).unwrap();
+    _ = (first.finish(), second.finish());
+    let changes = log.split_once("dozing\n").expect(&log).1.lines().map(|line| line.contains("a rail is up again"));
+    assert_eq!(changes.collect::<Vec<_>>(), [false, true], "{log}");
 }
 
 /// Every link is silent for more than half the liveness limit of 12 s. TCP alone would next try after that limit.
