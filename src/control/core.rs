@@ -13,7 +13,7 @@ use super::quarantine::Quarantine;
 use super::{Context, PeerState};
 use crate::error::{Error, Result};
 use crate::reactor::Status;
-use crate::sys::{detached, lock, thread};
+use crate::sys::{detached, lock, send_and_sync, thread};
 
 /// One node: its [`Context`], its peers, its jobs and its two threads.
 ///
@@ -27,6 +27,8 @@ pub(crate) struct Core {
     pub(super) peers: Mutex<Peers>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
+
+send_and_sync!(Core { context, jobs, notices, obligations, peers, threads });
 
 impl Core {
     pub(super) fn new(context: Context) -> Arc<Self> {

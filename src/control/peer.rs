@@ -15,7 +15,7 @@ use super::queues::Queues;
 use super::rails::{self, PeerRails};
 use super::session::Event;
 use super::socket::{ControlSocket, SLOTS};
-use crate::sys::always_followed_by;
+use crate::sys::{always_followed_by, send_and_sync};
 
 /// One peer: its session, and the parts that use that session. Each part has its own lock.
 ///
@@ -41,6 +41,22 @@ pub(crate) struct PeerState {
     /// The versions of its rails, between the two messages that settle the route.
     pub(super) first_versions: Mutex<Vec<u64>>,
 }
+
+send_and_sync!(PeerState {
+    session,
+    imports,
+    queues,
+    rails,
+    exports,
+    endpoints,
+    mailboxes,
+    data_sockets,
+    generations,
+    slow_calls,
+    rejoins,
+    is_rejoining,
+    first_versions
+});
 
 impl PeerState {
     pub(super) fn new(session: Arc<Session>) -> Self {

@@ -8,6 +8,7 @@ mod event_count;
 pub(crate) mod fork;
 mod locked;
 pub(crate) mod network;
+mod send_sync;
 mod socket;
 pub(crate) mod task;
 pub(crate) mod thread;
@@ -22,6 +23,7 @@ pub use deadline::{Deadline, interruptible, within};
 pub(crate) use event_count::model;
 pub(crate) use event_count::{Doorbell, EventCount, Futex};
 pub use locked::locked_memory_limit;
+pub(crate) use send_sync::send_and_sync;
 pub(crate) use socket::Socket;
 pub(crate) use unwind::{always_followed_by, finally, on_unwind};
 
