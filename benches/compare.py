@@ -3,167 +3,106 @@
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import socket
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-CPUS = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
-LIMIT = 120
-MIB = 1 << 20
+from cases import Case, Contender, all_cases
+from programs import CPUS, figure, line_time
 
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def is_listening(port: int) -> bool:
-    """Looks without connecting, since these servers take the first connection for their client."""
-    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()]
-    return any(row[1].endswith(f":{port:04X}") and row[3] == "0A" for row in rows)
-
-
-def pair(server: list[str], client: list[str], env: dict[str, str] | None = None) -> str:
-    """Runs a server and its client, which both take `-p PORT`, and returns what the client printed."""
-    port, env = free_port(), {**os.environ, **(env or {})}
-    server, client = (["taskset", "-c", cpu, *words, "-p", str(port)] for cpu, words in zip(CPUS, (server, client)))
-    with subprocess.Popen(server, env=env, stdout=subprocess.DEVNULL) as process:
-        try:
-            deadline = time.monotonic() + LIMIT
-            while not is_listening(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"{' '.join(server)} did not start")
-                time.sleep(0.05)
-            return subprocess.run(client, env=env, stdout=subprocess.PIPE, text=True, check=True, timeout=LIMIT).stdout
-        finally:
-            process.kill()
-
-
-def last_numbers(output: str) -> list[float]:
-    rows = [line.replace("Final:", "").split() for line in output.splitlines()]
-    return [float(cell) for cell in [row for row in rows if row and row[0].isdigit()][-1]]
-
-
-def ucx(transport: str, test: str, count: int, size: int) -> dict[str, float]:
-    env = {"UCX_TLS": "sm,self"} if transport == "shm" else {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-    options = ["-t", test, "-s", str(size), "-n", str(count), "-w", str(count // 10), "-f"]
-    row = last_numbers(pair(["ucx_perftest"], ["ucx_perftest", "127.0.0.1", *options], env))
-    # The columns: iterations, three latencies in microseconds, two bandwidths in MiB/s, and two rates.
-    return {"p50_ns": row[1] * 1e3, "gb_per_s": row[5] * MIB / 1e9, "msgs_per_s": row[7]}
-
-
-def perftest(program: str, count: int, size: int) -> dict[str, float]:
-    device = min(path.name for path in Path("/sys/class/infiniband").glob("rxe*"))
-    words = [program, "-d", device, "-x", "1", "-F", "-s", str(size), "-n", str(count)]
-    row = last_numbers(pair(words, [*words, "127.0.0.1"]))
-    # Latency: size, iterations, least, most, median. Bandwidth: size, iterations, peak, MiB/s, millions a second.
-    return {"p50_ns": row[4] * 1e3, "gb_per_s": row[3] * MIB / 1e9, "msgs_per_s": row[4] * 1e6}
-
-
-def iperf(size: int) -> dict[str, float]:
-    client = ["iperf3", "-c", "127.0.0.1", "-t", "1", "-l", str(size), "-J"]
-    result = json.loads(pair(["iperf3", "-s", "-1", "-B", "127.0.0.1"], client))
-    return {"gb_per_s": result["end"]["sum_received"]["bits_per_second"] / 8e9}
+OURS = "farwrite"
+LEAST_SAMPLES = 2
 
 
 @dataclass(frozen=True)
-class Case:
-    transport: str
-    op: str
-    size: int
-    figure: str
-    peer: str
-    run_peer: Callable[[int], dict[str, float]]
-    target: float
-    """How many times better than the peer we mean to be. For a latency that is its time over ours."""
+class Placements:
+    """Tells whether the two CPUs share a cache. A virtual machine's host moves them about, even during a run."""
+
+    farwrite: str
+    apart_from: float
+
+    def now(self) -> str:
+        return "apart" if line_time(self.farwrite) >= self.apart_from else "together"
 
 
-def against_ucx(transport: str, op: str, size: int, figure: str, test: str, count: int, target: float) -> Case:
-    return Case(transport, op, size, figure, f"UCX {test}", partial(ucx, transport, test, count), target)
+def sample(case: Case, rounds: int, placements: Placements | None) -> dict[str, dict[str, list[float]]]:
+    """Each contender's times, by placement. A time counts if the placement was the same before and after it."""
+    contenders: dict[str, Contender] = {OURS: case.ours, **case.peers}
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: {name: [] for name in contenders})
+    before = placements.now() if placements else "any"
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            seconds = measure()
+            after = placements.now() if placements else "any"
+            if after == before:
+                times[after][name].append(seconds)
+            before = after
+        # A peer that is far behind the best one only takes time.
+        best = {name: min((min(of[name]) for of in times.values() if of[name]), default=0) for name in case.peers}
+        bar = 4 * min((seconds for seconds in best.values() if seconds), default=float("inf"))
+        contenders = {name: measure for name, measure in contenders.items() if best.get(name, 0) <= bar}
+    return {place: {name: of.get(name, []) for name in contenders} for place, of in sorted(times.items())}
 
 
-def against_perftest(op: str, size: int, figure: str, program: str, count: int, target: float) -> Case:
-    return Case("verbs", op, size, figure, program, partial(perftest, program, count), target)
-
-
-CASES = [
-    against_perftest("write", MIB, "gb_per_s", "ib_write_bw", 100, 0.95),
-    against_perftest("write", 8, "msgs_per_s", "ib_write_bw", 30_000, 1.1),
-    against_perftest("write", 8, "p50_ns", "ib_write_lat", 3000, 1 / 1.1),
-    against_perftest("write-notify", 8, "p50_ns", "ib_send_lat", 3000, 1 / 1.1),
-    against_ucx("shm", "write", 8, "p50_ns", "ucp_put_lat", 2_000_000, 1 / 1.05),
-    against_ucx("shm", "write", 8, "msgs_per_s", "ucp_put_bw", 20_000_000, 1.5),
-    against_ucx("shm", "write", 64 * MIB, "gb_per_s", "ucp_put_bw", 100, 1.5),
-    against_ucx("shm", "channel", 8, "p50_ns", "tag_lat", 1_000_000, 1.3),
-    against_ucx("shm", "channel", MIB, "gb_per_s", "tag_bw", 5000, 1.5),
-    Case("tcp", "write", MIB, "gb_per_s", "iperf3", iperf, 0.9),
-    against_ucx("tcp", "write", 8, "msgs_per_s", "ucp_put_bw", 100_000, 10),
-    against_ucx("tcp", "channel", 8, "p50_ns", "tag_lat", 50_000, 1),
-]
-UNITS = {"p50_ns": ("latency", "µs", 1e3), "gb_per_s": ("bandwidth", "GB/s", 1), "msgs_per_s": ("rate", "M/s", 1e6)}
-
-
-def bench(farwrite: str, op: str, transport: str, size: int, seconds: float) -> dict[str, float]:
-    options = ["--transport", transport, "--size", str(size), "--pin", ",".join(CPUS), "--duration", str(seconds)]
-    command = [farwrite, "bench", op, *options, "--json"]
-    row = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=LIMIT).stdout)
-    if not row["verified"] or row["transport"] != transport:
-        sys.exit(f"not a valid result: {row}")
-    return {figure: float(row[figure]) for figure in UNITS}
-
-
-def ours(farwrite: str, case: Case) -> float:
-    return bench(farwrite, case.op, case.transport, case.size, 3 if case.transport == "verbs" else 1)[case.figure]
-
-
-def label(size: int) -> str:
-    return f"{size >> 20} MiB" if size >= MIB else f"{size >> 10} KiB" if size >= 1024 else f"{size} B"
-
-
-def compare(farwrite: str, case: Case, rounds: int) -> str:
-    figures = [(ours(farwrite, case), case.run_peer(case.size)[case.figure]) for _ in range(rounds)]
-    ratios = [theirs / mine if case.figure == "p50_ns" else mine / theirs for mine, theirs in figures]
-    (kind, unit, scale), ratio = UNITS[case.figure], statistics.median(ratios)
-    mine, theirs = (f"{statistics.median(column) / scale:.3g} {unit}" for column in zip(*figures))
-    size = label(case.size)
-    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-    verdict = f"{case.target:.2f}, {'met' if ratio >= case.target else 'MISSED'}"
-    cells = [case.transport, f"{case.op} {size}, {kind}", mine, case.peer, theirs, f"{ratio:.2f}", spread, verdict]
+def row(case: Case, placement: str, times: dict[str, list[float]]) -> str:
+    medians = {name: statistics.median(of) for name, of in times.items()}
+    ours = medians.pop(OURS)
+    peer = min(medians, key=lambda name: medians[name])
+    ratio = medians[peer] / ours
+    spread = f"{medians[peer] / max(times[OURS]):.2f}-{medians[peer] / min(times[OURS]):.2f} of {len(times[OURS])}"
+    verdict = "" if case.target is None else f"{case.target:g}, {'met' if ratio >= case.target else 'missed'}"
+    mine, theirs = (figure(case.figure, case.size, seconds) for seconds in (ours, medians[peer]))
+    cells = [case.transport, case.name, placement, mine, peer, theirs, f"{ratio:.2f}", spread, verdict]
     return f"| {' | '.join(cells)} |"
+
+
+def report(case: Case, args: argparse.Namespace) -> None:
+    # The guest's CPUs are emulated, and what a line takes there says nothing of the host's.
+    placements = None if args.on_rxe else Placements(args.farwrite, args.apart_from / 1e9)
+    by_placement = sample(case, args.rounds, placements)
+    enough = min(LEAST_SAMPLES, args.rounds)
+    whole = {place: times for place, times in by_placement.items() if min(map(len, times.values())) >= enough}
+    if not whole:
+        print(f"| {case.transport} | {case.name} | The CPUs moved too often. Give it more rounds. |", flush=True)
+    for placement, times in whole.items():
+        print(row(case, placement, times), flush=True)
+    for placement, times in by_placement.items() if args.all else ():
+        for name, of in times.items():
+            print(f"    {placement}, {name}: {', '.join(figure(case.figure, case.size, seconds) for seconds in of)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("transports", nargs="*", help="shm, tcp or verbs (default: all three)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("words", nargs="*", help="run only the cases whose path and measure have all these words")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--all", action="store_true", help="also print every sample of every contender")
+    parser.add_argument(
+        "--apart-from", type=float, default=150, help="the ns that a line takes between separate caches"
+    )
     parser.add_argument("--farwrite", required=True, help="the program to measure")
+    parser.add_argument("--peers", required=True, type=Path, help="where benches/peers.sh has installed them")
     parser.add_argument("--on-rxe", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    transports = args.transports or ["shm", "tcp", "verbs"]
-    if len(CPUS) < 2 or args.rounds < 1 or not set(transports) <= {case.transport for case in CASES}:
-        parser.error("it needs two CPUs, at least one round, and transports among shm, tcp and verbs")
+
+    def is_wanted(case: Case) -> bool:
+        words = f"{case.transport} {case.name} {case.figure}".lower().replace(",", "").split()
+        return all(word.lower() in words for word in args.words)
+
+    cases = list(filter(is_wanted, all_cases(args.farwrite, args.peers)))
+    if len(CPUS) < 2 or args.rounds < 1 or not cases:
+        parser.error("it needs two CPUs, at least one round, and words that some case has")
     if not args.on_rxe:
-        print("| Path | Measure | Ours | Peer | Peer's | Times better | Spread | Target |")
-        print("|---" * 8 + "|", flush=True)
-    for transport in transports:
-        if transport == "verbs" and not args.on_rxe:
-            again = [sys.executable, __file__, "verbs", "--on-rxe", f"--rounds={args.rounds}"]
-            rxe = Path(__file__).parent.parent / "ci/rxe"
-            subprocess.run([str(rxe), *again, "--farwrite", args.farwrite], check=True)
-            continue
-        for case in CASES:
-            if case.transport == transport:
-                print(compare(args.farwrite, case, args.rounds), flush=True)
+        print("| Path | Measure | CPUs | Ours | Best peer | Peer's | Times faster | Spread | Target |")
+        print("|---" * 9 + "|", flush=True)
+    for case in cases:
+        if (case.transport == "verbs") == args.on_rxe:
+            report(case, args)
+    if not args.on_rxe and any(case.transport == "verbs" for case in cases):
+        rxe = Path(__file__).parent.parent / "ci/rxe"
+        subprocess.run([str(rxe), sys.executable, *sys.argv, "--on-rxe"], check=True)
 
 
 if __name__ == "__main__":

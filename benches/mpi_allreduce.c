@@ -1,56 +1,55 @@
-/* Times MPI_Allreduce of float32 sums in place, and checks the result. Usage: mpirun -n N mpi_allreduce BYTES...
+/* Times MPI_Allreduce of float32 sums in place, as `farwrite bench allreduce` does, and checks every element.
+ * Usage: mpirun -n 2 mpi_allreduce BYTES SECONDS
  *
- * Prints one JSON object for each size, with the fields of `farwrite bench allreduce --json` that benches/allreduce.py
- * reads. */
+ * It prints one JSON object, with the fields of `farwrite bench --json` that benches/programs.py reads. */
+#include <math.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+/* Each call doubles the values, so they start tiny, and are checked and set again before they overflow. */
+enum { LONGEST_RUN = 200, MOST_CALLS = 1 << 20 };
+
+static double seconds[MOST_CALLS];
 
 static int by_value(const void *one, const void *other) {
     return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
 }
 
-static void allreduce(float *values, int count) {
-    MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-}
-
 int main(int argc, char **argv) {
-    int rank, size, all_verified = 1;
+    int rank, size, verified = 1, goes_on = 1, calls = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    for (int argument = 1; argument < argc; argument++) {
-        long bytes = atol(argv[argument]), calls = (256L << 20) / (bytes + 8192) + 9;
-        int count = bytes / sizeof(float), verified = 1;
-        float *values = calloc(count + 1, sizeof(float));
-        double *seconds = calloc(calls, sizeof(double));
-        if (!values || !seconds) MPI_Abort(MPI_COMM_WORLD, 2);
+    if (argc != 3 || size != 2) MPI_Abort(MPI_COMM_WORLD, 2);
+    int count = atol(argv[1]) / sizeof(float), run = (1 << 29) / atol(argv[1]) + 2;
+    float *values = malloc(count * sizeof(float));
+    if (!values) MPI_Abort(MPI_COMM_WORLD, 2);
+    if (run > LONGEST_RUN) run = LONGEST_RUN;
 
-        for (int at = 0; at < count; at++) values[at] = at % 251 + rank;
-        allreduce(values, count);
-        for (int at = 0; at < count; at++) {
-            verified &= values[at] == at % 251 * size + size * (size - 1) / 2;
-            values[at] = 0;
-        }
-        MPI_Allreduce(MPI_IN_PLACE, &verified, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
-        all_verified &= verified;
-
-        for (long call = 0; call < calls / 10 + 1; call++) allreduce(values, count);
+    double timed = 0, total = 0;
+    for (int is_warm = 0; goes_on; is_warm = 1) {
+        for (int at = 0; at < count; at++) values[at] = (at % 251 + 1 + rank) * 0x1p-100f;
+        MPI_Barrier(MPI_COMM_WORLD);
         double before = MPI_Wtime();
-        for (long call = 0; call < calls; call++) {
-            allreduce(values, count);
+        for (int call = 0; call < run; call++) {
+            MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
             double now = MPI_Wtime();
-            seconds[call] = now - before;
+            if (is_warm) timed += seconds[calls++] = now - before;
+            total += now - before;
             before = now;
         }
-        qsort(seconds, calls, sizeof(double), by_value);
-        if (rank == 0) {
-            printf("{\"bytes\": %ld, \"p50_ns\": %.0f, \"verified\": %s}\n", bytes, seconds[calls / 2] * 1e9,
-                   verified ? "true" : "false");
-        }
-        free(values);
-        free(seconds);
+        float scale = ldexpf(1, run - 101);
+        for (int at = 0; at < count; at++) verified &= values[at] == (2 * (at % 251) + 3) * scale;
+        goes_on = calls == 0 || (total < atof(argv[2]) && calls + run <= MOST_CALLS);
+        MPI_Bcast(&goes_on, 1, MPI_INT, 0, MPI_COMM_WORLD);
+    }
+    MPI_Allreduce(MPI_IN_PLACE, &verified, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
+    qsort(seconds, calls, sizeof(double), by_value);
+    if (rank == 0) {
+        printf("{\"p50_ns\": %.0f, \"msgs_per_s\": %g, \"verified\": %s}\n", seconds[calls / 2] * 1e9, calls / timed,
+               verified ? "true" : "false");
     }
     MPI_Finalize();
-    return !all_verified;
+    return 0;
 }

@@ -5,7 +5,6 @@ Each figure is the median of rounds that alternate with those of its peers, and 
 
 import argparse
 import asyncio
-import importlib.metadata
 import platform
 import statistics
 import time
@@ -14,7 +13,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 import numpy as np
-from block_lists import BLOCK_BYTES, BLOCKS, Farwrite, Nixl
 from two_processes import CPUS, between
 
 import farwrite as fw
@@ -39,27 +37,6 @@ def summary(values: list[float], scale: float = 1, digits: int = 1) -> str:
 
 def ratios(above: list[float], below: list[float]) -> str:
     return summary([first / second for first, second in zip(above, below)], digits=2)
-
-
-def blocks(rounds: int) -> None:
-    ways: dict[str, Farwrite | Nixl] = {
-        "shm, pool to pool": Farwrite("shm"),
-        "NIXL, tuned": Nixl("posix,self"),
-        "shm, array to pool": Farwrite("shm", own_source=True),
-        "NIXL, tuned, a request posted again": Nixl("posix,self", reposts=True),
-        "shm, array to registered array": Farwrite("shm", own_source=True, own_target=True),
-        "NIXL, defaults": Nixl("sm,self,tcp", error_handling="peer"),
-        "TCP, pool to pool": Farwrite("tcp"),
-        "NIXL, TCP": Nixl("tcp"),
-        "TCP, array to pool": Farwrite("tcp", own_source=True),
-    }
-    figures = alternate(rounds, {name: partial(between, way.target, way.writer) for name, way in ways.items()})
-    peers = {"shm": ["NIXL, tuned", "NIXL, defaults"], "TCP": ["NIXL, TCP"]}
-    print(f"{BLOCKS:,} scattered blocks of {BLOCK_BYTES} B, with NIXL {importlib.metadata.version('nixl')}")
-    for name, seconds in figures.items():
-        print(f"  {name}: {summary(seconds, 1e6, 0)} us")
-        for peer in peers.get(name.split(",")[0], []):
-            print(f"    times the speed of {peer}: {ratios(figures[peer], seconds)}")
 
 
 def lend(writer: Connection) -> float:
@@ -219,7 +196,7 @@ def idle(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (blocks, fences, trips, idle)}
+    parts = {part.__name__: part for part in (fences, trips, idle)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
