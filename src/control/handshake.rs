@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::message::{self, Key, Message};
 
 const MAGIC: &[u8; 8] = b"farwrite";
-pub(crate) const VERSION: u32 = 6;
+pub(crate) const VERSION: u32 = 7;
 /// The magic and the version, which every later version keeps in place.
 pub(crate) const PREAMBLE: usize = 12;
 pub(crate) const CHALLENGE: usize = PREAMBLE + 8 + 8 + 32;

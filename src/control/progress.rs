@@ -179,7 +179,7 @@ impl Progress {
 
     fn challenge(&mut self, socket: Socket) -> Result<()> {
         let Identity { id, address, .. } = &self.core.context.identity;
-        let fingerprint = if is_unix(&socket) { handshake::LOCAL } else { handshake::fingerprint(address) };
+        let fingerprint = if socket.is_unix() { handshake::LOCAL } else { handshake::fingerprint(address) };
         let challenge = Challenge { node: *id, fingerprint, nonce: random()? };
         let _ = socket.set_tcp_nodelay(true);
         if socket.send_whole(&challenge.encode()).is_ok() {
@@ -258,7 +258,7 @@ impl Progress {
             return drop(socket.send_whole(&message::encode(&Message::Duplicate, false)));
         }
         if socket.send_whole(&message::encode(&Message::Welcome(core.context.identity.clone()), false)).is_ok() {
-            let is_local = is_unix(&socket);
+            let is_local = socket.is_unix();
             let peer =
                 lifecycle::new_peer(core, identity, Connection { socket, far_end: None, key, dialled: None, is_local });
             peers.insert(&peer);
@@ -266,10 +266,6 @@ impl Progress {
             lifecycle::start(&peer);
         }
     }
-}
-
-fn is_unix(socket: &Socket) -> bool {
-    socket.local_addr().is_ok_and(|address| address.is_unix())
 }
 
 fn origin(socket: &Socket) -> String {

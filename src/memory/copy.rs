@@ -70,7 +70,19 @@ impl Kernel {
     /// # Safety
     /// As for [`copy`]. The kernel must be available, and only `Portable` takes ranges that overlap.
     #[inline]
-    pub(super) unsafe fn run(self, from: *const u8, to: *mut u8, len: usize) {
+    unsafe fn run(self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promises are the same, and the fence follows.
+        unsafe { self.run_unfenced(from, to, len) };
+        if self != Self::Portable {
+            opaque::fence_streams();
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run). This thread must call [`opaque::fence_streams`] before the bytes are used in any
+    /// way but through a span, or another thread is told of them.
+    #[inline]
+    pub(super) unsafe fn run_unfenced(self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's promises are those of each kernel.
         unsafe {
             match self {
@@ -94,7 +106,7 @@ mod tests {
         let source: Vec<u8> = (0..2000u32).map(|i| (i % 251) as u8 + 1).collect();
         for kernel in Kernel::available() {
             for start in 0..65 {
-                for len in [0, 1, 63, 255, 256, 257, 320, 1025] {
+                for len in [0, 1, 63, 64, 129, 255, 256, 257, 320, 1025] {
                     let mut target = vec![0; 1200];
                     kernel.copy(&source[3..3 + len], &mut target[start..start + len]);
                     assert_eq!(target[start..start + len], source[3..3 + len], "{kernel:?}");

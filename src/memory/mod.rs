@@ -18,6 +18,8 @@ pub(crate) mod reduce;
 mod region;
 mod socket_io;
 mod span;
+mod stores;
+mod values;
 
 pub(crate) use arena::{Arenas, has_own_mapping};
 pub(crate) use borrowed::{Borrow, Kept, Lender};
@@ -29,3 +31,5 @@ pub(crate) use pages::is_unreadable;
 pub(crate) use ranges::Ranges;
 pub(crate) use region::{Access, Extent, Region, RegionIndex};
 pub use span::{Span, SpanMut};
+pub(crate) use stores::Stores;
+pub(crate) use values::{Values, ValuesMut};

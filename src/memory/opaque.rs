@@ -33,6 +33,7 @@ macro_rules! word_copy {
 #[cfg(target_arch = "x86_64")]
 mod arch {
     use std::arch::asm;
+    use std::arch::x86_64::{__m128, __m256};
 
     word_copy!(copy_8, "mov {word}, [{from}]", "mov [{to}], {word}");
     word_copy!(copy_4, "mov {word:e}, [{from}]", "mov [{to}], {word:e}");
@@ -52,40 +53,61 @@ mod arch {
         }
     }
 
-    const BLOCK: usize = 256;
+    /// Orders earlier streaming stores before later stores, which a release store alone would not.
+    #[inline]
+    pub fn fence_streams() {
+        // SAFETY: it changes nothing, and every x86-64 CPU has it.
+        unsafe { asm!("sfence", options(nostack, preserves_flags)) }
+    }
 
-    /// Defines a copy with non-temporal stores, between ranges that do not overlap.
+    /// Copies `$count` blocks, at least one, with non-temporal stores to an aligned destination.
+    macro_rules! stream_blocks {
+        ($from:expr, $to:expr, $count:expr, $block:expr, $load:literal, $store:literal, $($name:literal $at:literal),*) => {
+            asm!(
+                "2:",
+                $(concat!($load, " ", $name, ", [rsi + ", $at, "]"),)*
+                $(concat!($store, " [rdi + ", $at, "], ", $name),)*
+                "add rsi, {block}",
+                "add rdi, {block}",
+                "dec rdx",
+                "jnz 2b",
+                "vzeroupper",
+                block = const $block,
+                inout("rsi") $from => _,
+                inout("rdi") $to => _,
+                inout("rdx") $count => _,
+                clobber_abi("C"),
+                options(nostack),
+            )
+        };
+    }
+
+    const LINE: usize = 64;
+    const BLOCK: usize = 4 * LINE;
+
+    /// Defines a copy between ranges that do not overlap, whose whole lines stream. [`fence_streams`] must follow it.
     macro_rules! streaming_copy {
-        ($name:ident, $feature:literal, $load:literal, $store:literal, $($register:literal $at:literal),*) => {
+        ($name:ident, $feature:literal, $load:literal, $store:literal, [$($line:tt)*], [$($rest:tt)*]) => {
             #[target_feature(enable = $feature)]
             pub unsafe fn $name(from: *const u8, to: *mut u8, len: usize) {
-                let head = to.align_offset(64).min(len);
-                let blocks = (len - head) / BLOCK;
-                let tail = head + blocks * BLOCK;
-                // SAFETY: every offset is below `len`, and from `head` on the destination is aligned. The fence
-                // orders the non-temporal stores, which a release store alone would not.
+                let mut done = to.align_offset(LINE).min(len);
+                let (blocks, lines) = ((len - done) / BLOCK, (len - done) % BLOCK / LINE);
+                // SAFETY: every offset is below `len`, and after the first part the destination is aligned.
                 unsafe {
-                    memmove(from, to, head);
-                    if blocks > 0 {
-                        asm!(
-                            "2:",
-                            $(concat!($load, " ", $register, ", [rsi + ", $at, "]"),)*
-                            $(concat!($store, " [rdi + ", $at, "], ", $register),)*
-                            "add rsi, {block}",
-                            "add rdi, {block}",
-                            "dec rdx",
-                            "jnz 2b",
-                            "sfence",
-                            "vzeroupper",
-                            block = const BLOCK,
-                            inout("rsi") from.add(head) => _,
-                            inout("rdi") to.add(head) => _,
-                            inout("rdx") blocks => _,
-                            clobber_abi("C"),
-                            options(nostack),
-                        );
+                    if done > 0 {
+                        memmove(from, to, done);
                     }
-                    memmove(from.add(tail), to.add(tail), len - tail);
+                    if blocks > 0 {
+                        stream_blocks!(from.add(done), to.add(done), blocks, BLOCK, $load, $store, $($line)*, $($rest)*);
+                        done += blocks * BLOCK;
+                    }
+                    if lines > 0 {
+                        stream_blocks!(from.add(done), to.add(done), lines, LINE, $load, $store, $($line)*);
+                        done += lines * LINE;
+                    }
+                    if done < len {
+                        memmove(from.add(done), to.add(done), len - done);
+                    }
                 }
             }
         };
@@ -93,10 +115,49 @@ mod arch {
 
     streaming_copy!(
         stream_avx2, "avx2", "vmovdqu", "vmovntdq",
-        "ymm0" 0, "ymm1" 32, "ymm2" 64, "ymm3" 96, "ymm4" 128, "ymm5" 160, "ymm6" 192, "ymm7" 224
+        ["ymm0" 0, "ymm1" 32], ["ymm2" 64, "ymm3" 96, "ymm4" 128, "ymm5" 160, "ymm6" 192, "ymm7" 224]
     );
-    streaming_copy!(stream_avx512, "avx512f", "vmovdqu64", "vmovntdq", "zmm0" 0, "zmm1" 64, "zmm2" 128, "zmm3" 192);
+    streaming_copy!(stream_avx512, "avx512f", "vmovdqu64", "vmovntdq", ["zmm0" 0], ["zmm1" 64, "zmm2" 128, "zmm3" 192]);
+
+    /// Defines a load of one vector into `to`, and a store of one from `from`. Those two are the caller's own memory,
+    /// which the compiler keeps in registers.
+    macro_rules! vector_moves {
+        ($load:ident, $store:ident, $vector:ty, $class:ident) => {
+            #[inline]
+            #[target_feature(enable = "avx")]
+            pub unsafe fn $load(from: *const u8, to: *mut u8) {
+                let value: $vector;
+                // SAFETY: it touches only the caller's bytes, which need no alignment.
+                unsafe {
+                    asm!("vmovups {}, [{}]", out($class) value, in(reg) from, options(readonly, nostack, preserves_flags));
+                    to.cast::<$vector>().write_unaligned(value);
+                }
+            }
+
+            /// If it `streams`, `to` must be aligned, and [`fence_streams`] must follow.
+            #[inline]
+            #[target_feature(enable = "avx")]
+            pub unsafe fn $store(from: *const u8, to: *mut u8, streams: bool) {
+                // SAFETY: it touches only the caller's bytes.
+                unsafe {
+                    let value = from.cast::<$vector>().read_unaligned();
+                    if streams {
+                        asm!("vmovntps [{}], {}", in(reg) to, in($class) value, options(nostack, preserves_flags));
+                    } else {
+                        asm!("vmovups [{}], {}", in(reg) to, in($class) value, options(nostack, preserves_flags));
+                    }
+                }
+            }
+        };
+    }
+
+    vector_moves!(load_16, store_16, __m128, xmm_reg);
+    vector_moves!(load_32, store_32, __m256, ymm_reg);
 }
+
+/// Only x86-64 has streaming stores here.
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn fence_streams() {}
 
 #[cfg(target_arch = "aarch64")]
 mod arch {

@@ -80,8 +80,10 @@ impl<'a> Span<'a> {
     #[inline]
     pub(crate) fn prefetch(self, start: usize, len: usize) {
         const LINE: usize = 64;
-        for offset in (0..len.min(8 * LINE)).step_by(LINE) {
-            let _line = self.ptr.wrapping_add(start).wrapping_add(offset);
+        let first = self.ptr.wrapping_add(start);
+        let before = first.addr() % LINE;
+        for offset in (0..before + len.min(8 * LINE)).step_by(LINE) {
+            let _line = first.wrapping_sub(before).wrapping_add(offset);
             // SAFETY: a prefetch never faults and changes nothing, and every x86-64 CPU has it.
             #[cfg(target_arch = "x86_64")]
             unsafe {

@@ -62,6 +62,10 @@ impl Lease {
                 device.arm();
             }
             poller.collect(true);
+            poller.arm_polled();
+            if poller.has_polled() {
+                poller.wake();
+            }
         }
     }
 

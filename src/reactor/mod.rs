@@ -121,6 +121,11 @@ impl Reactor {
         }
     }
 
+    /// Whether waiting threads serve the streams.
+    pub fn is_leased(&self) -> bool {
+        self.lease.is_held()
+    }
+
     /// Applies every notification that a device has received so far.
     pub fn collect(&self) -> bool {
         self.poller.collect(true)
@@ -159,6 +164,7 @@ impl Reactor {
 
     /// One turn of the progress thread. It calls `other` for each ready descriptor that is no stream's or device's.
     pub fn turn(&self, limit: Duration, last_tick: &mut Instant, mut other: impl FnMut(Token)) {
+        let limit = if self.poll_streams() { Duration::ZERO } else { limit };
         // A device loses nothing by waiting longer, since whoever reads a counter collects first.
         let tick = Duration::from_millis(if self.poller.has_streams() { 1 } else { 8 });
         let ticks = self.lease.is_held() || self.poller.has_deferred();
@@ -188,6 +194,17 @@ impl Reactor {
             self.lease.review(&self.poller);
         }
         self.backlog.advance(true);
+    }
+
+    /// Serves the polled streams unless waiting threads do, and says whether they need another turn at once.
+    fn poll_streams(&self) -> bool {
+        if self.lease.is_held() {
+            return false;
+        }
+        if self.poller.serve_polled() {
+            self.lease.note_traffic();
+        }
+        self.poller.has_polled()
     }
 
     fn serve_device(&self, device: &dyn Device) -> bool {

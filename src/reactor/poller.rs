@@ -28,10 +28,13 @@ pub(crate) fn new_token() -> Token {
     NEXT.fetch_add(1, Relaxed)
 }
 
-/// A socket that some thread must serve when it is ready.
+/// A socket that some thread must serve when it is ready, or memory beside one that may ask to be polled instead.
 pub(crate) trait Stream: Send + Sync {
-    /// Does what can be done without blocking, and says whether that was anything.
-    fn serve(&self) -> bool;
+    /// Does what can be done without blocking, and says whether that was anything. If it `is_signalled`, its socket
+    /// has been found ready.
+    fn serve(&self, is_signalled: bool) -> bool;
+    /// Stops being polled, unless it has something to do.
+    fn arm(&self);
     /// Keeps time. `elapsed` has passed since the last call, and the next comes within `period`.
     fn tick(&self, elapsed: Duration, period: Duration);
 }
@@ -66,6 +69,10 @@ pub(crate) struct Poller {
     /// Streams with output that can wait for a tick, or for some thread to wait.
     deferred: Mutex<Vec<Token>>,
     has_deferred: AtomicBool,
+    /// Streams whose sockets will not say when they have something to do. While there are any, the progress thread
+    /// sleeps only under a lease, and then for a tick.
+    polled: Mutex<Vec<Token>>,
+    has_polled: AtomicBool,
     streams: Mutex<BTreeMap<Token, Weak<dyn Stream>>>,
     devices: [OnceLock<Weak<dyn Device>>; MAX_DEVICES],
     main_set: OwnedFd,
@@ -82,6 +89,8 @@ impl Poller {
             last_busy: AtomicU64::new(WAKE),
             deferred: Mutex::new(Vec::with_capacity(64)),
             has_deferred: AtomicBool::new(false),
+            polled: Mutex::new(Vec::with_capacity(64)),
+            has_polled: AtomicBool::new(false),
             streams: Mutex::default(),
             devices: [const { OnceLock::new() }; MAX_DEVICES],
             main_set: new_set()?,
@@ -148,6 +157,7 @@ impl Poller {
 
     pub fn remove_stream(&self, socket: BorrowedFd<'_>, token: Token) {
         let _ = epoll::delete(&self.stream_set, socket);
+        self.stop_polling(token);
         if lock(&self.streams).remove(&token).is_some() {
             self.stream_count.fetch_sub(1, Relaxed);
         }
@@ -168,28 +178,73 @@ impl Poller {
         if !self.has_streams() {
             return false;
         }
+        let mut moved = self.serve_polled();
         let mut events = [MaybeUninit::uninit(); 16];
-        let Ok((ready, _)) = epoll::wait(&self.stream_set, &mut events, Some(&Timespec::default())) else {
-            return false;
-        };
-        let mut moved = false;
-        for event in ready {
-            moved |= self.serve_stream({ event.data }.u64());
+        if let Ok((ready, _)) = epoll::wait(&self.stream_set, &mut events, Some(&Timespec::default())) {
+            for event in ready {
+                moved |= self.serve_stream({ event.data }.u64(), true);
+            }
         }
         moved
+    }
+
+    pub fn start_polling(&self, token: Token) {
+        let mut polled = lock(&self.polled);
+        polled.push(token);
+        if !self.has_polled.swap(true, Relaxed) {
+            self.wake();
+        }
+    }
+
+    pub fn stop_polling(&self, token: Token) {
+        let mut polled = lock(&self.polled);
+        polled.retain(|&other| other != token);
+        self.has_polled.store(!polled.is_empty(), Relaxed);
+    }
+
+    pub(super) fn has_polled(&self) -> bool {
+        self.has_polled.load(Relaxed)
+    }
+
+    pub(super) fn serve_polled(&self) -> bool {
+        let mut moved = false;
+        self.for_each_polled(|token| moved |= self.serve_stream(token, false));
+        moved
+    }
+
+    pub(super) fn arm_polled(&self) {
+        self.for_each_polled(|token| {
+            if let Some(stream) = self.stream(token) {
+                stream.arm();
+            }
+        });
+    }
+
+    /// It goes from the last to the first, so that a removal meanwhile makes it miss none.
+    fn for_each_polled(&self, mut visit: impl FnMut(Token)) {
+        let count = if self.has_polled() { lock(&self.polled).len() } else { 0 };
+        for index in (0..count).rev() {
+            let token = lock(&self.polled).get(index).copied();
+            if let Some(token) = token {
+                visit(token);
+            }
+        }
     }
 
     /// Serves only the stream that was last busy, or all if none has been.
     pub(super) fn serve_last_busy(&self) -> bool {
         match self.last_busy.load(Relaxed) {
             WAKE => self.serve_streams(),
-            token => self.serve_stream(token),
+            token => self.serve_stream(token, false),
         }
     }
 
-    fn serve_stream(&self, token: Token) -> bool {
-        let stream = lock(&self.streams).get(&token).and_then(Weak::upgrade);
-        let moved = stream.is_some_and(|stream| stream.serve());
+    fn stream(&self, token: Token) -> Option<Arc<dyn Stream>> {
+        lock(&self.streams).get(&token).and_then(Weak::upgrade)
+    }
+
+    fn serve_stream(&self, token: Token, is_signalled: bool) -> bool {
+        let moved = self.stream(token).is_some_and(|stream| stream.serve(is_signalled));
         if moved {
             self.last_busy.store(token, Relaxed);
         }
@@ -226,7 +281,7 @@ impl Poller {
             self.has_deferred.store(!was_last, Relaxed);
             drop(deferred);
             if let Some(token) = token {
-                self.serve_stream(token);
+                self.serve_stream(token, false);
             }
             if was_last {
                 break;

@@ -18,6 +18,10 @@ pub(super) const SPIN: Duration = Duration::from_micros(100);
 /// soon after their sleep began, they spin for longer, up to this, and offer their core to others meanwhile.
 pub(super) const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
+/// A software device runs on the cores that its users spin on. Its round trip takes about `SPIN`, and through two sleeps
+/// more than `LONGEST_SPIN`, so a node with a device spins for this long after a wait of up to four times that.
+const LONGEST_SPIN_ON_DEVICE: Duration = Duration::from_millis(2);
+
 /// How a wait spends its time before it sleeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wait {
@@ -102,7 +106,8 @@ impl Reactor {
             if !busy {
                 event.count().sleep(armed, deadline.slice());
                 if how != Wait::Sleep {
-                    self.spins_long.store(began.elapsed() < LONGEST_SPIN, Relaxed);
+                    let short = if self.poller.has_devices() { 4 * LONGEST_SPIN_ON_DEVICE } else { LONGEST_SPIN };
+                    self.spins_long.store(began.elapsed() < short, Relaxed);
                 }
                 if poll(false)? {
                     return Ok(());
@@ -124,9 +129,12 @@ impl Reactor {
         let slice = deadline.slice();
         let polls = if slice.is_zero() { 1 } else { POLLS_PER_CLOCK };
         let mut quiet_since = *checked;
-        let patience = if self.spins_long.load(Relaxed) { LONGEST_SPIN } else { SPIN };
-        // A software device's round trip takes about `SPIN`, and offering the core in the middle of one doubles it.
-        let yields_from = if self.poller.has_devices() { LONGEST_SPIN / 2 } else { SPIN };
+        // Offering the core in the middle of a software device's round trip doubles it.
+        let (longest, yields_from) = match self.poller.has_devices() {
+            true => (LONGEST_SPIN_ON_DEVICE, LONGEST_SPIN_ON_DEVICE / 2),
+            false => (LONGEST_SPIN, SPIN),
+        };
+        let patience = if self.spins_long.load(Relaxed) { longest } else { SPIN };
         loop {
             let mut moved = false;
             for round in 0..polls {

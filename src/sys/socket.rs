@@ -38,6 +38,10 @@ impl Socket {
         Ok(socket)
     }
 
+    pub fn is_unix(&self) -> bool {
+        self.local_addr().is_ok_and(|address| address.is_unix())
+    }
+
     fn listed(inner: socket2::Socket) -> Self {
         fork::list(inner.as_raw_fd(), true);
         Self { inner: ManuallyDrop::new(inner), epoch: Epoch::now() }

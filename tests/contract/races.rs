@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use farwrite::{ErrorKind, Node, Peer, Tensor};
 
@@ -14,6 +15,7 @@ crate::contracts![
     a_node_that_has_begun_to_close_says_so,
     a_release_is_done_while_a_poster_keeps_its_queue_full,
     a_release_and_a_close_in_the_middle_of_a_write_lose_no_earlier_one,
+    an_owner_that_is_falling_asleep_misses_no_operation,
 ];
 
 type Call<'a> = Box<dyn FnMut() -> Outcome + Send + 'a>;
@@ -156,5 +158,21 @@ fn a_release_and_a_close_in_the_middle_of_a_write_lose_no_earlier_one(r: &mut Ra
         queue.flush()?;
         assert_eq!(kept.count(0)?, notified);
     }
+    Ok(())
+}
+
+/// The pauses lie around the times after which an owner, and then its poster, stop polling.
+fn an_owner_that_is_falling_asleep_misses_no_operation(r: &mut Rank) -> Outcome {
+    let (_own, theirs) = r.both_adopted::<u64>("word", 1)?;
+    let (mut queue, mut found) = (r.peer.queue()?, [0]);
+    let pauses = (0..12).chain(40..70).chain((900..2200).step_by(100));
+    for microseconds in pauses.filter(|_| r.rank == 0) {
+        queue.write(&[microseconds], &theirs)?;
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros(microseconds) {}
+        queue.read(&theirs, &mut found)?;
+        assert_eq!(found, [microseconds]);
+    }
+    r.sync();
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::support::{Outcome, alone, assert_mentions, config, joins, node, read_
 
 /// The preamble, a node's id, a fingerprint and a nonce. A stranger is shown nothing else.
 const CHALLENGE: usize = 60;
-const PREAMBLE: &[u8] = b"farwrite\x06\0\0\0";
+const PREAMBLE: &[u8] = b"farwrite\x07\0\0\0";
 
 #[test]
 fn silent_and_cut_off_connections_are_dropped_and_hold_up_nobody() -> Outcome {
@@ -85,7 +85,7 @@ fn a_dialler_with_another_secret_is_told_so() -> Outcome {
 #[test]
 fn a_dialler_is_told_of_another_version_or_another_program() {
     let cases: [(&[u8], &[&str]); 2] = [
-        (b"farwrite\x07\0\0\0", &["protocol version 7", "speaks 6"]),
+        (b"farwrite\x08\0\0\0", &["protocol version 8", "speaks 7"]),
         (b"SSH-2.0-OpenSSH\r\n", &["not a farwrite node"]),
     ];
     for (greeting, words) in cases {

@@ -4,7 +4,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::Poster;
+use super::conduit::Conduit;
 use super::responder::Responder;
+use super::tcp::Tcp;
 use crate::memory::SpanMut;
 use crate::reactor::{Reactor, new_token};
 use crate::registry::fuzz::{Guarded, meta, pair, settings_and_rest, trickle};
@@ -44,7 +46,7 @@ pub fn fuzz_commands(bytes: &[u8]) {
     let (socket, far) = pair();
     let purpose = Purpose::Queue(Arc::new(Notices));
     let responder = Responder::new(
-        socket,
+        Conduit::Tcp(Tcp::new(socket)),
         reactor,
         registry.clone(),
         EndpointSettings { purpose, interval: Duration::from_secs(1), tally: None },
@@ -72,7 +74,7 @@ pub fn fuzz_replies(bytes: &[u8]) {
         excuses: Arc::default(),
     };
     let mut poster = Poster::new(
-        socket,
+        Conduit::Tcp(Tcp::new(socket)),
         PathSettings { reactor: reactor.clone(), heartbeat, credit, rail: 0, patience: Duration::MAX, tally: None },
     )
     .expect("a stream starts");

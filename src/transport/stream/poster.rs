@@ -5,19 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::conduit::{Conduit, SMALL};
 use super::sending::State;
-use super::wire::{SMALL, Wire};
+use super::wire::Wire;
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Span};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::Entry;
-use crate::sys::{Socket, lock};
+use crate::sys::lock;
 use crate::transport::{
     Action, Atomics, Capabilities, CompletionPoint, Fault, Heartbeat, Operation, Ordering, Outage, Path, PathSettings,
     Posted, Progress, RailPath, Step, Target,
 };
 
-/// A stream as a path. Its queue owns it, and shares its state with the reactor, which sends what the socket did not
+/// A stream as a path. Its queue owns it, and shares its state with the reactor, which sends what the conduit did not
 /// take at once and receives the replies.
 pub(crate) struct Poster {
     shared: Arc<Shared>,
@@ -38,11 +39,11 @@ enum End {
 }
 
 impl Poster {
-    pub(super) fn new(socket: Socket, settings: PathSettings) -> Result<Self> {
+    pub(super) fn new(conduit: Conduit, settings: PathSettings) -> Result<Self> {
         let PathSettings { reactor, heartbeat, credit, tally, .. } = settings;
-        let state = State::new(Wire::new(socket, reactor.clone()), credit, tally);
+        let state = State::new(Wire::new(conduit, reactor.clone()), credit, tally);
         let shared = Arc::new(Shared { state: Mutex::new(Ok(state)), reactor, heartbeat });
-        if let Ok(state) = &*lock(&shared.state) {
+        if let Ok(state) = &mut *lock(&shared.state) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
         }
         Ok(Self { shared, posted: 0 })
@@ -198,10 +199,18 @@ impl End {
 }
 
 impl Stream for Shared {
-    fn serve(&self) -> bool {
-        let moved = self.with(State::serve).unwrap_or(true);
-        self.reactor.completions().wake();
+    fn serve(&self, is_signalled: bool) -> bool {
+        let moved = self.with(|state| state.serve(is_signalled)).unwrap_or(true);
+        if moved || is_signalled {
+            self.reactor.completions().wake();
+        }
         moved
+    }
+
+    fn arm(&self) {
+        if let Ok(state) = &mut *lock(&self.state) {
+            state.wire.arm();
+        }
     }
 
     fn tick(&self, elapsed: Duration, period: Duration) {

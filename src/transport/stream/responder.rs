@@ -5,18 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::conduit::{Conduit, SMALL};
 use super::cursor::Cursor;
 use super::frame::{Command, MAX_RUNS, Reply, decode_run};
 use super::heartbeat::Timer;
-use super::wire::{SMALL, Wire};
+use super::watch::Outlook;
+use super::wire::Wire;
 use crate::error::Result;
 use crate::memory::{Kept, Span, SpanMut};
 use crate::reactor::{Reactor, Stream};
 use crate::registry::{Entry, Registry};
-use crate::sys::{Socket, lock};
+use crate::sys::lock;
 use crate::transport::{Endpoint, EndpointSettings, MAX_NOTICE, Purpose, Runs, Tally};
 
-/// More turns than a socket's buffer can fill, so that a peer that keeps sending cannot delay a close.
+/// More turns than a conduit can fill, so that a peer that keeps sending cannot delay a close.
 const CLOSING_TURNS: usize = 64;
 
 /// The far end of one stream. The session that serves it owns it, and the reactor runs it.
@@ -32,6 +34,9 @@ struct State {
     /// The last segment used. Kept within a turn, and between turns only for the command that is arriving.
     entry: Option<Arc<Entry>>,
     arriving: Option<Arriving>,
+    /// What this turn has done: whether its last command had an answer, and whether it has notified this process.
+    has_answered: bool,
+    has_notified: bool,
     /// The table of the last list, as offsets into its segment.
     runs: Arc<Runs>,
     /// How often the poster must hear from us, and how much had been received when it last did.
@@ -56,13 +61,13 @@ enum List {
 
 impl Responder {
     pub fn new(
-        socket: Socket,
+        conduit: Conduit,
         reactor: &Arc<Reactor>,
         registry: Arc<Registry>,
         settings: EndpointSettings,
     ) -> Result<Self> {
         let EndpointSettings { purpose, interval, tally } = settings;
-        let wire = Wire::new(socket, reactor.clone());
+        let wire = Wire::new(conduit, reactor.clone());
         let timer = Timer::default();
         let state = State {
             wire,
@@ -71,13 +76,15 @@ impl Responder {
             tally,
             entry: None,
             arriving: None,
+            has_answered: false,
+            has_notified: false,
             runs: Arc::default(),
             interval,
             timer,
             acknowledged: 0,
         };
         let shared = Arc::new(Shared(Mutex::new(Some(state))));
-        if let Some(state) = &*lock(&shared.0) {
+        if let Some(state) = &mut *lock(&shared.0) {
             state.wire.register(Arc::<Shared>::downgrade(&shared))?;
         }
         Ok(Self(shared))
@@ -94,7 +101,7 @@ impl Drop for Responder {
     /// Does what has already arrived. Afterwards nothing more from this stream lands.
     fn drop(&mut self) {
         for _ in 0..CLOSING_TURNS {
-            if !self.0.serve() {
+            if !self.0.serve(true) {
                 break;
             }
         }
@@ -120,8 +127,14 @@ impl Shared {
 }
 
 impl Stream for Shared {
-    fn serve(&self) -> bool {
-        self.with(State::serve).unwrap_or(false)
+    fn serve(&self, is_signalled: bool) -> bool {
+        self.with(|state| state.serve(is_signalled)).unwrap_or(false)
+    }
+
+    fn arm(&self) {
+        if let Some(state) = &mut *lock(&self.0) {
+            state.wire.arm();
+        }
     }
 
     fn tick(&self, elapsed: Duration, _: Duration) {
@@ -158,9 +171,21 @@ impl State {
         has_room
     }
 
-    fn serve(&mut self) -> io::Result<bool> {
+    fn serve(&mut self, is_signalled: bool) -> io::Result<bool> {
+        self.wire.start_turn(is_signalled);
+        (self.has_answered, self.has_notified) = (false, false);
+        let moved = self.take_commands()?;
+        let awaits_more = self.arriving.is_some() || !self.wire.is_idle() || self.has_answered && !self.has_notified;
+        self.wire.end_turn(match moved {
+            false => Outlook::Quiet,
+            true if awaits_more => Outlook::Busy,
+            true => Outlook::Delivered,
+        });
+        Ok(moved)
+    }
+
+    fn take_commands(&mut self) -> io::Result<bool> {
         let mut moved = false;
-        self.wire.start_turn();
         loop {
             if !self.take_in(&mut moved)? {
                 break;
@@ -214,11 +239,12 @@ impl State {
         if !is_whole {
             return Ok(false);
         }
-        // Before the target can see it, so that the credit for a message finds the path that it came on.
-        if let Some(tally) = &self.tally
-            && (notify.is_some() || matches!(arriving, Arriving::Notice { .. }))
-        {
-            tally.add(1);
+        if notify.is_some() || matches!(arriving, Arriving::Notice { .. }) {
+            self.has_notified = true;
+            // Before the target can see it, so that the credit for a message finds the path that it came on.
+            if let Some(tally) = &self.tally {
+                tally.add(1);
+            }
         }
         if let Some(counter) = notify {
             entry().counters.add(counter, 1);
@@ -239,10 +265,16 @@ impl State {
         };
         let runs = Arc::get_mut(&mut self.runs).expect("the command made it ours alone");
         while *left > 0 {
-            let Some([start, len]) = self.wire.header()?.map(decode_run) else { return Ok(false) };
-            let start = start.saturating_add(*offset);
-            runs.push(start as usize, runs.bytes(), inside(entry, start, len)?.len());
-            *left -= 1;
+            let table = self.wire.headers(*left as usize)?;
+            if table.is_empty() {
+                return Ok(false);
+            }
+            for &run in table {
+                let [start, len] = decode_run(run);
+                let start = start.saturating_add(*offset);
+                runs.push(start as usize, runs.bytes(), inside(entry, start, len)?.len());
+            }
+            *left -= table.len() as u64;
             *moved = true;
         }
         let (len, parts) = (runs.bytes(), Cursor::new(&self.runs, 0..self.runs.len()));
@@ -285,6 +317,10 @@ impl State {
     }
 
     fn execute(&mut self, command: Command) -> io::Result<()> {
+        self.has_answered = matches!(
+            command,
+            Command::Read { .. } | Command::ReadList { .. } | Command::Atomic { .. } | Command::Flush
+        );
         match command {
             Command::Write { segment, offset, len, notify } => {
                 let (entry, span) = reach(&mut self.entry, &self.registry, segment, offset, len)?;

@@ -6,10 +6,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::conduit::SMALL;
 use super::cursor::Cursor;
 use super::frame::{COMMAND, Command, MAX_RUNS, Reply, encode_run};
 use super::heartbeat::{Silence, Timer};
-use super::wire::{SMALL, Wire};
+use super::watch::Outlook;
+use super::wire::Wire;
 use crate::memory::{Kept, Lender, Span};
 use crate::registry::Entry;
 use crate::transport::{Action, CompletionPoint, MAX_CREDIT, Operation, Posted, Progress, Runs, Tally, Target};
@@ -183,9 +185,7 @@ impl State {
         };
         self.needs_flush = true;
         self.wire.push(&command.encode(), Span::EMPTY);
-        for run in runs {
-            self.wire.push(&encode_run(run.far, run.len), Span::EMPTY);
-        }
+        self.wire.push_headers(runs.iter().map(|run| encode_run(run.far, run.len)));
         let len = runs.iter().map(|run| run.len).sum();
         let kept =
             || (operation.keep(&self.lender).expect("a list's memory can be kept"), Some(Cursor::new(all, range)));
@@ -227,8 +227,8 @@ impl State {
     ) -> io::Result<()> {
         let command = Command::Write { segment: target.id, offset: offset as u64, len: from.len() as u64, notify };
         self.needs_flush = true;
-        self.wire.push(&command.encode(), from);
-        self.send_soon()
+        self.wire.push_through(&command.encode(), from)?;
+        if self.wire.is_idle() { Ok(()) } else { self.send_soon() }
     }
 
     /// Queues a command that has a reply, and gives that reply's point.
@@ -353,13 +353,23 @@ impl State {
         self.send_now()
     }
 
-    pub fn serve(&mut self) -> io::Result<bool> {
+    pub fn serve(&mut self, is_signalled: bool) -> io::Result<bool> {
+        self.wire.start_turn(is_signalled);
         let sent = self.wire.sent;
         if std::mem::take(&mut self.deferred) || self.wire.is_watched_for_output() {
             self.send_now()?;
         }
-        let mut moved = self.wire.sent > sent;
-        self.wire.start_turn();
+        let moved = self.take_replies()? || self.wire.sent > sent;
+        self.wire.end_turn(match moved {
+            false => Outlook::Quiet,
+            true if self.wire.is_idle() && self.expected.is_empty() => Outlook::Delivered,
+            true => Outlook::Busy,
+        });
+        Ok(moved)
+    }
+
+    fn take_replies(&mut self) -> io::Result<bool> {
+        let mut moved = false;
         loop {
             if let (Some(done), Some(Expected::Data { into, parts, len })) =
                 (&mut self.receiving, self.expected.front_mut())

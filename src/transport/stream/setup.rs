@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::Poster;
+use super::conduit::Conduit;
+use super::pipe::Pipe;
 use super::responder::Responder;
+use super::tcp::Tcp;
 use crate::config::Transport;
 use crate::error::Result;
 use crate::reactor::Reactor;
@@ -51,7 +54,7 @@ pub(crate) fn offer(settings: PathSettings) -> Offer {
         needs: Needs::Socket,
         connect: Box::new(|_, socket| {
             let socket = socket.expect("the offer asked for a socket");
-            Ok(AnyPath::Locked(LockedPath::Stream(Poster::new(socket, settings)?)))
+            Ok(AnyPath::Locked(LockedPath::Stream(Poster::new(conduit(socket, Pipe::join)?, settings)?)))
         }),
     }
 }
@@ -62,6 +65,11 @@ pub(crate) fn accept(
     registry: &Arc<Registry>,
     settings: EndpointSettings,
 ) -> Result<Acceptance> {
-    let responder = Responder::new(socket, reactor, registry.clone(), settings)?;
+    let responder = Responder::new(conduit(socket, Pipe::create)?, reactor, registry.clone(), settings)?;
     Ok(Acceptance { endpoint: Some(Box::new(responder)), answer: Opaque::default() })
+}
+
+/// Peers on one host are given a Unix socket, and put a pipe beside it.
+fn conduit(socket: Socket, pipe: fn(Socket) -> Result<Pipe>) -> Result<Conduit> {
+    if socket.is_unix() { pipe(socket).map(Conduit::Pipe) } else { Ok(Conduit::Tcp(Tcp::new(socket))) }
 }

@@ -3,8 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::conduit::Conduit;
 use super::frame::{Command, MAX_RUNS, REPLY, encode_run};
 use super::responder::Responder;
+use super::tcp::Tcp;
 use crate::memory::SpanMut;
 use crate::reactor::Reactor;
 use crate::registry::Registry;
@@ -40,7 +42,7 @@ fn outcome_of(command: Command, table: &[(usize, usize)]) -> Outcome {
     let (socket, far) = pair();
     let purpose = Purpose::Queue(notices.clone());
     let _responder = Responder::new(
-        socket,
+        Conduit::Tcp(Tcp::new(socket)),
         &reactor,
         registry,
         crate::transport::EndpointSettings { purpose, interval: Duration::MAX, tally: None },

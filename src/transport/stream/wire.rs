@@ -1,26 +1,19 @@
-//! One end of a stream: its socket, what waits to be sent, and what was received but not yet used.
+//! One end of a stream: its conduit, what waits to be sent, and what was received but not yet used.
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
-use rustix::event::epoll::EventFlags;
-
+use super::conduit::{Conduit, SMALL, TURN};
 use super::cursor::Cursor;
+use super::watch::{Outlook, Watch};
 use crate::error::Result;
-use crate::memory::{Kept, Span, SpanMut};
-use crate::reactor::{Reactor, Stream, Token, new_token};
-use crate::sys::Socket;
+use crate::memory::{Kept, Span, SpanMut, Stores};
+use crate::reactor::{Reactor, Stream};
 
-/// Up to this size a payload is copied into the output buffer. Larger ones go from where they are.
-pub(crate) const SMALL: usize = 16 << 10;
 const INPUT: usize = 64 << 10;
 const MAX_BUFFERED: usize = 256 << 10;
-const TRICKLE: usize = 512;
 const MAX_PIECES: usize = 256;
-/// One turn receives about this much, so that a fast stream cannot starve the others.
-const TURN: usize = 4 << 20;
 
 /// A large payload that follows the output buffer's bytes up to `after`.
 struct Piece {
@@ -34,28 +27,21 @@ struct Piece {
 
 impl Piece {
     /// Sends `buffered` and then some of the payload. It gives the bytes that it offered, and those that went.
-    fn send(&self, socket: &Socket, buffered: Span<'_>) -> io::Result<(usize, usize)> {
-        let counts = self.memory.read(|span| match &self.parts {
-            Some(parts) => {
-                let parts = parts.pieces(TURN).map(|(offset, len)| span.part(offset, len));
-                socket.send_vectored(std::iter::once(buffered).chain(parts))
-            }
-            None => {
-                let len = (self.len - self.sent).min(TURN);
-                Ok((buffered.len() + len, socket.send_spans(buffered, span.part(self.sent, len))?))
-            }
+    fn send(&mut self, conduit: &mut Conduit, buffered: Span<'_>) -> io::Result<(usize, usize)> {
+        let len = (self.len - self.sent).min(TURN);
+        let counts = self.memory.read(|span| match &mut self.parts {
+            Some(parts) => conduit.send_scattered(buffered, span, parts, len),
+            None => Ok((buffered.len() + len, conduit.send(buffered, span.part(self.sent, len))?)),
         });
         counts.ok_or_else(|| io::Error::other("a write was abandoned"))?
     }
 }
 
-/// The buffers around one stream's socket. It knows bytes and payloads, and nothing of commands. It is registered with
+/// The buffers around one stream's conduit. It knows bytes and payloads, and nothing of commands. It is registered with
 /// the reactor until it is dropped.
 pub(super) struct Wire {
-    socket: Socket,
-    reactor: Arc<Reactor>,
-    token: Token,
-    interest: EventFlags,
+    conduit: Conduit,
+    watch: Watch,
     output: Vec<u8>,
     output_sent: usize,
     pieces: VecDeque<Piece>,
@@ -67,34 +53,19 @@ pub(super) struct Wire {
     input_end: usize,
     /// The last payload was large, so the next probably is too, and should not pass through the buffer.
     expects_large: bool,
-    intake: Intake,
-}
-
-#[derive(Default)]
-struct Intake {
-    /// What this turn may still receive. A short read ends the turn and saves the call that would find nothing.
+    /// The coming payload is too large for the cache.
+    streams: bool,
+    /// What this turn may still receive.
     allowance: usize,
-    is_tcp: bool,
-    /// The last read was short, as in a ping-pong.
-    trickles: bool,
-    /// Bytes that we have used but left in the socket.
-    peeked: usize,
     /// Bytes ever received.
-    total: u64,
+    received: u64,
 }
 
 impl Wire {
-    pub fn new(socket: Socket, reactor: Arc<Reactor>) -> Self {
-        // Each of these applies to one kind of socket. TCP sizes its own buffers better than we could.
-        let is_tcp = socket.set_tcp_nodelay(true).is_ok();
-        if !is_tcp {
-            let _ = socket.set_send_buffer_size(1 << 20);
-        }
+    pub fn new(conduit: Conduit, reactor: Arc<Reactor>) -> Self {
         Self {
-            socket,
-            token: new_token(),
-            reactor,
-            interest: EventFlags::IN,
+            conduit,
+            watch: Watch::new(reactor),
             output: Vec::with_capacity(2 * SMALL),
             output_sent: 0,
             pieces: VecDeque::new(),
@@ -104,33 +75,35 @@ impl Wire {
             input_start: 0,
             input_end: 0,
             expects_large: false,
-            intake: Intake { is_tcp, ..Intake::default() },
+            streams: false,
+            allowance: 0,
+            received: 0,
         }
     }
 
-    pub fn register(&self, stream: Weak<dyn Stream>) -> Result<()> {
-        self.reactor.poller.add_stream(self.socket.as_fd(), self.token, stream)
+    pub fn register(&mut self, stream: Weak<dyn Stream>) -> Result<()> {
+        self.watch.register(&mut self.conduit, stream)
     }
 
     /// Asks to be served when output can go, and, if `reading`, when input has come.
     pub fn watch(&mut self, reading: bool) {
-        let mut interest = EventFlags::empty();
-        interest.set(EventFlags::IN, reading);
-        interest.set(EventFlags::OUT, !self.is_idle());
-        if interest != self.interest {
-            self.interest = interest;
-            self.reactor.poller.set_interest(self.socket.as_fd(), self.token, interest);
-        }
+        let writing = !self.is_idle();
+        self.watch.ask_for(&mut self.conduit, reading, writing);
     }
 
     /// Asks to be served within a tick.
     pub fn defer(&self) {
-        self.reactor.poller.defer(self.token);
+        self.watch.defer();
+    }
+
+    /// See [`Stream::arm`].
+    pub fn arm(&mut self) {
+        self.watch.arm(&mut self.conduit);
     }
 
     /// Whether the reactor will send what is queued.
     pub fn is_watched_for_output(&self) -> bool {
-        self.interest.contains(EventFlags::OUT)
+        self.watch.is_for_output()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -138,7 +111,7 @@ impl Wire {
     }
 
     pub fn received(&self) -> u64 {
-        self.intake.total
+        self.received
     }
 
     pub fn has_pieces(&self) -> bool {
@@ -161,6 +134,24 @@ impl Wire {
         self.queued += (header.len() + payload.len()) as u64;
     }
 
+    pub fn push_headers<const N: usize>(&mut self, headers: impl ExactSizeIterator<Item = [u8; N]>) {
+        self.queued += (headers.len() * N) as u64;
+        self.output.extend(headers.flatten());
+    }
+
+    /// As [`push`](Self::push), but a payload that a pipe takes now is spared the copy into the output buffer.
+    #[inline]
+    pub fn push_through(&mut self, header: &[u8], payload: Span<'_>) -> io::Result<()> {
+        let mut count = 0;
+        if payload.len() > self.conduit.longest_buffered() && self.is_idle() {
+            count = self.conduit.send(Span::new(header), payload)?;
+            self.queued += count as u64;
+            self.sent += count as u64;
+        }
+        self.push(&header[count.min(header.len())..], payload.after(count.saturating_sub(header.len())));
+        Ok(())
+    }
+
     /// Queues `len` bytes to be sent from where they are: all of `memory`, or its `parts`.
     pub fn push_large(&mut self, header: &[u8], memory: Kept, parts: Option<Cursor>, len: usize) {
         self.push(header, Span::EMPTY);
@@ -178,27 +169,24 @@ impl Wire {
 
     /// Tells the other end that nothing more will come.
     pub fn finish_sending(&self) -> io::Result<()> {
-        self.socket.shutdown(std::net::Shutdown::Write)
+        self.conduit.finish_sending()
     }
 
-    /// Sends what the socket takes, and says whether that was anything.
+    /// Sends what the conduit takes, and says whether that was anything.
     pub fn send(&mut self) -> io::Result<bool> {
         let before = self.sent;
         while !self.is_idle() {
             let end = self.pieces.front().map_or(self.output.len(), |piece| piece.after);
             let buffered = Span::new(&self.output[self.output_sent..end]);
-            let (offered, count) = match self.pieces.front() {
-                None => (buffered.len(), self.socket.send_spans(buffered, Span::EMPTY)?),
-                Some(piece) => piece.send(&self.socket, buffered)?,
+            let (offered, count) = match self.pieces.front_mut() {
+                None => (buffered.len(), self.conduit.send(buffered, Span::EMPTY)?),
+                Some(piece) => piece.send(&mut self.conduit, buffered)?,
             };
             let from_buffer = count.min(buffered.len());
             self.sent += count as u64;
             self.output_sent += from_buffer;
             if let Some(piece) = self.pieces.front_mut() {
                 piece.sent += count - from_buffer;
-                if let Some(parts) = &mut piece.parts {
-                    parts.advance(count - from_buffer);
-                }
                 if piece.sent == piece.len {
                     self.pieces.pop_front();
                 }
@@ -217,33 +205,66 @@ impl Wire {
         Ok(self.sent > before)
     }
 
-    pub fn start_turn(&mut self) {
-        self.intake.allowance = TURN;
+    /// See [`Stream::serve`] for `is_signalled`.
+    pub fn start_turn(&mut self, is_signalled: bool) {
+        self.allowance = TURN;
+        match &mut self.conduit {
+            Conduit::Tcp(tcp) => tcp.start_turn(),
+            Conduit::Pipe(pipe) if is_signalled => pipe.hear(),
+            Conduit::Pipe(_) => {}
+        }
+    }
+
+    pub fn end_turn(&mut self, outlook: Outlook) {
+        self.watch.end_turn(&mut self.conduit, outlook);
     }
 
     /// The next `N` bytes, if they have arrived.
     #[inline]
     pub fn header<const N: usize>(&mut self) -> io::Result<Option<[u8; N]>> {
         if self.input_end - self.input_start < N {
-            self.fill(if self.expects_large { 256 } else { INPUT })?;
+            self.fill(N)?;
         }
         let header = self.input[self.input_start..self.input_end].first_chunk().copied();
         self.input_start += header.map_or(0, |_| N);
         Ok(header)
     }
 
-    fn fill(&mut self, most: usize) -> io::Result<()> {
+    /// As [`header`](Self::header), for as many as have arrived, up to `most`.
+    pub fn headers<const N: usize>(&mut self, most: usize) -> io::Result<&[[u8; N]]> {
+        if self.input_end - self.input_start < N {
+            self.fill(N)?;
+        }
+        let (all, _) = self.input[self.input_start..self.input_end].as_chunks();
+        let headers = &all[..most.min(all.len())];
+        self.input_start += size_of_val(headers);
+        Ok(headers)
+    }
+
+    /// Receives until the input buffer has `least` bytes, or no more have come.
+    fn fill(&mut self, least: usize) -> io::Result<()> {
         self.input.copy_within(self.input_start..self.input_end, 0);
         (self.input_start, self.input_end) = (0, self.input_end - self.input_start);
-        let end = self.input.len().min(self.input_end + most);
-        let room = SpanMut::new(&mut self.input[self.input_end..end]);
-        self.input_end += self.intake.receive(&self.socket, room)?;
+        let end = if self.expects_large { self.input_end + 256 } else { INPUT };
+        while self.input_end < least && self.allowance > 0 {
+            let count = self.conduit.receive(SpanMut::new(&mut self.input[self.input_end..end]), false)?;
+            self.input_end += self.note(count);
+        }
         Ok(())
     }
 
+    /// Counts what one call has received. The turn ends with one that found nothing.
+    fn note(&mut self, count: usize) -> usize {
+        self.allowance = if count == 0 { 0 } else { self.allowance.saturating_sub(count) };
+        self.received += count as u64;
+        count
+    }
+
     /// Says how long the coming payload is.
+    #[inline]
     pub fn expect(&mut self, len: usize) {
-        self.expects_large = len > SMALL;
+        self.expects_large = len > self.conduit.longest_buffered();
+        self.streams = Stores::should_stream(len);
     }
 
     /// Moves as much of a payload as has arrived into `into`, and returns how much that was.
@@ -252,76 +273,32 @@ impl Wire {
         let mut done = into.len().min(self.input_end - self.input_start);
         into.copy_from(Span::new(&self.input[self.input_start..][..done]));
         self.input_start += done;
-        if done < into.len() {
-            done += self.intake.receive(&self.socket, into.part(done, (into.len() - done).min(TURN)))?;
+        while done < into.len() && self.allowance > 0 {
+            let count = self.conduit.receive(into.part(done, (into.len() - done).min(TURN)), self.streams)?;
+            done += self.note(count);
         }
         Ok(done)
     }
 
     /// As [`payload`](Self::payload), into the `parts` of `into`.
     pub fn scattered_payload(&mut self, into: SpanMut<'_>, parts: &mut Cursor) -> io::Result<usize> {
-        let start = self.input_start;
-        for (offset, len) in parts.pieces(self.input_end - start) {
-            into.part(offset, len).copy_from(Span::new(&self.input[self.input_start..][..len]));
-            self.input_start += len;
-        }
-        let mut done = self.input_start - start;
-        parts.advance(done);
-        while !parts.is_at_end() && self.intake.is_open(&self.socket)? {
-            let spans = parts.pieces(TURN).map(|(offset, len)| into.part(offset, len));
-            let (offered, count) = self.socket.receive_vectored(spans)?;
-            self.intake.note(offered, count);
-            parts.advance(count);
-            done += count;
+        let mut done = parts.scatter(Span::new(&self.input[self.input_start..self.input_end]), into, Stores::ORDINARY);
+        self.input_start += done;
+        while !parts.is_at_end() && self.allowance > 0 {
+            let count = self.conduit.receive_scattered(into, parts, self.streams)?;
+            done += self.note(count);
         }
         Ok(done)
     }
 
     /// Follows a send of output that someone may be waiting for, since the reactor may then not hear of the socket.
     pub fn wake_waiters(&self) {
-        self.reactor.completions().wake();
-    }
-}
-
-impl Intake {
-    /// Emptying a TCP socket sends an acknowledgement there and then, which takes a third of a small message's trip.
-    /// So a trickle is peeked at, and taken out on the next turn, when the caller has had its chance to answer.
-    fn receive(&mut self, socket: &Socket, into: SpanMut<'_>) -> io::Result<usize> {
-        if !self.is_open(socket)? {
-            return Ok(0);
-        }
-        let peeks = self.is_tcp && self.trickles;
-        let into = if peeks { into.part(0, into.len().min(TRICKLE)) } else { into };
-        let count = if peeks { socket.peek_span(into)? } else { socket.receive_span(into)? };
-        if count > 0 {
-            self.peeked = if peeks { count } else { 0 };
-        }
-        self.note(into.len(), count);
-        Ok(count)
-    }
-
-    /// Takes out what was peeked at, and says whether this turn may receive more.
-    fn is_open(&mut self, socket: &Socket) -> io::Result<bool> {
-        if self.allowance > 0 && self.peeked > 0 {
-            self.peeked -= socket.receive_span(SpanMut::new(&mut [0; TRICKLE][..self.peeked]))?;
-        }
-        Ok(self.allowance > 0 && self.peeked == 0)
-    }
-
-    fn note(&mut self, asked: usize, count: usize) {
-        if count > 0 {
-            self.trickles = count < asked.min(TRICKLE);
-        }
-        self.allowance = if count < asked { 0 } else { self.allowance.saturating_sub(count) };
-        self.total += count as u64;
+        self.watch.reactor.completions().wake();
     }
 }
 
 impl Drop for Wire {
     fn drop(&mut self) {
-        // A forked child shares its parent's epoll set.
-        if self.reactor.epoch.is_current() {
-            self.reactor.poller.remove_stream(self.socket.as_fd(), self.token);
-        }
+        self.watch.unregister(&self.conduit);
     }
 }

@@ -294,8 +294,12 @@ fn stream<P: Copy>(
 /// Spins on the data until it carries `stamp`.
 #[inline(always)]
 fn poll(peer: &Peer, case: &Case<'_>, stamp: u64) -> Result<()> {
-    // Over TCP someone must receive, and asking for a count does, without a hand-off to another thread.
-    let (receives, mut polls) = (peer.transport() == Transport::Tcp, 0u32);
+    // Where the owner copies, someone must receive. Asking for a count does, without a hand-off to another thread.
+    let receives = match peer.transport() {
+        Transport::Shm => case.plan.memory == Memory::Own,
+        transport => transport == Transport::Tcp,
+    };
+    let mut polls = 0u32;
     while !case.stamps.are_in(&case.target, 0, stamp)? {
         if receives {
             case.target.count(PING)?;
