@@ -15,7 +15,9 @@ use crate::{Error, Job};
 struct Header {
     call: Call,
     /// The largest piece that the channels of every member heard from take, or zero if the payload is a `Dispute`.
-    piece: u64,
+    piece: u32,
+    /// 1 if any of them has a segment to offer for direct reads.
+    has_offers: u32,
 }
 
 const HEADER: usize = size_of::<Header>();
@@ -41,9 +43,16 @@ impl Dispute {
 }
 
 pub(super) enum Verdict {
-    /// With the size of piece for the ring algorithm.
-    Agreed(usize),
+    Agreed(Terms),
     Disputed(Dispute),
+}
+
+/// How the ring algorithm runs.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    /// In bytes.
+    pub piece: usize,
+    pub has_offers: bool,
 }
 
 /// What this member knows so far, laid out as the message that tells it.
@@ -90,9 +99,10 @@ impl Message {
         neighbours: &mut Neighbours,
         roster: &Roster,
         call: Call,
+        has_offer: bool,
         merge: impl Fn(&mut [u8], &[u8]),
     ) -> Step<Verdict> {
-        *self.header() = Header { call, piece: neighbours.piece as u64 };
+        *self.header() = Header { call, piece: neighbours.piece as u32, has_offers: has_offer.into() };
         let watch = |neighbours: &mut Neighbours, from, owing| neighbours.watch_while_waiting(job, roster, from, owing);
         if let Some(twin) = roster.twin.filter(|_| roster.is_guest) {
             self.send(neighbours, twin)?;
@@ -114,7 +124,7 @@ impl Message {
         }
         Ok(match self.header().piece {
             0 => Verdict::Disputed(self.payload()[0]),
-            piece => Verdict::Agreed(piece as usize),
+            piece => Verdict::Agreed(Terms { piece: piece as usize, has_offers: self.header().has_offers != 0 }),
         })
     }
 
@@ -143,6 +153,7 @@ impl Message {
             self.dispute(Dispute { ranks: sides.map(|side| side.0), calls: sides.map(|side| side.1) });
         } else {
             self.header().piece = ours.piece.min(theirs.piece);
+            self.header().has_offers |= theirs.has_offers;
             // In a broadcast, those that the root's bytes have not reached yet have no payload.
             match (self.payload, payload.len()) {
                 (0, 0) => {}

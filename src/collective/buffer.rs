@@ -1,8 +1,9 @@
-//! The caller's memory in a collective. Plain memory is used in place, and a segment through copies of one piece.
+//! The caller's memory in a collective. The host's is used in place, and a GPU's through copies of one piece.
 
 use std::ops::Range;
 
-use crate::{Element, Result, Segment, Slice};
+use crate::memory::{Values, ValuesMut};
+use crate::{Element, RawSlice, Result, Segment, Slice};
 
 /// What a collective can read: a slice, array or vector by reference, a [`Segment`] or a [`Slice`].
 pub trait Buffer<'a, T: Element>: sealed::Buffer<'a, T> {}
@@ -111,18 +112,39 @@ impl<'a, T: Element> Input<'a, T> {
         Ok(())
     }
 
+    /// The values in `range`, which pass through `scratch` if they are on a GPU.
     #[inline]
-    pub(super) fn view(self, range: Range<usize>, scratch: &'a mut Scratch) -> Result<&'a [T]> {
-        if let Self::Plain(values) = self {
-            return Ok(&values[range]);
+    pub(super) fn view(self, range: Range<usize>, scratch: &'a mut Scratch) -> Result<Values<'a, T>> {
+        match self {
+            Self::Plain(values) => return Ok(Values::new(&values[range])),
+            Self::Shared(shared) => {
+                if let Some(span) = shared.host_span()? {
+                    return Ok(Values::of(span).part(range));
+                }
+            }
         }
         let copy = scratch.first(range.len());
         self.copy_to(range.start, copy)?;
-        Ok(copy)
+        Ok(Values::new(copy))
+    }
+
+    #[inline]
+    pub(super) fn shared(self) -> Option<Slice<'a, T>> {
+        if let Self::Shared(shared) = self { Some(shared) } else { None }
+    }
+
+    /// Its bytes, if it is a part of a segment on the host.
+    pub(super) fn segment(self) -> Option<Slice<'a, u8>> {
+        self.shared()?.host_bytes()
     }
 }
 
-impl<T: Element> Output<'_, T> {
+impl<'a, T: Element> Output<'a, T> {
+    #[inline]
+    pub(super) fn shared(&self) -> Option<Slice<'a, T>> {
+        if let Self::Shared(shared) = self { Some(*shared) } else { None }
+    }
+
     #[inline]
     pub(super) fn as_input(&self) -> Input<'_, T> {
         match self {
@@ -151,20 +173,37 @@ impl<T: Element> Output<'_, T> {
         Ok(())
     }
 
+    /// The place of `range`, unless that is on a GPU.
+    #[inline]
+    pub(super) fn in_place(&mut self, range: Range<usize>) -> Result<Option<ValuesMut<'_, T>>> {
+        Ok(match self {
+            Self::Plain(values) => Some(ValuesMut::new(&mut values[range])),
+            Self::Shared(shared) => shared.slice(range).host_span_mut()?.map(ValuesMut::of),
+        })
+    }
+
+    pub(super) fn store(&mut self, start: usize, from: Values<'_, T>) -> Result<()> {
+        match self {
+            Self::Plain(values) => ValuesMut::new(&mut values[start..]).span.copy_from(from.span),
+            Self::Shared(shared) => shared.copy_from(start, RawSlice::of(from.span))?,
+        }
+        Ok(())
+    }
+
     /// Lets `change` read and write `range`.
     #[inline]
     pub(super) fn update<R>(
         &mut self,
         range: Range<usize>,
         scratch: &mut Scratch,
-        change: impl FnOnce(&mut [T]) -> R,
+        change: impl FnOnce(ValuesMut<'_, T>) -> R,
     ) -> Result<R> {
-        if let Self::Plain(values) = self {
-            return Ok(change(&mut values[range]));
+        if let Some(place) = self.in_place(range.clone())? {
+            return Ok(change(place));
         }
         let copy = scratch.first(range.len());
         self.as_input().copy_to(range.start, copy)?;
-        let outcome = change(copy);
+        let outcome = change(ValuesMut::new(copy));
         self.copy_from(range.start, copy).map(|()| outcome)
     }
 }

@@ -1,18 +1,16 @@
 //! One rank's part in a group: it checks the arguments, picks the algorithm and remembers a failure.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
-use super::agree::{Message, Verdict};
-use super::buffer::{Input, Output, Scratch};
+use super::agree::{Message, Terms, Verdict};
+use super::buffer::{Input, Output};
 use super::call::{Call, Kind};
+use super::direct::{self, Direct, Sharing, Use};
 use super::neighbours::{Neighbours, Roster, SMALL, Step, malformed};
-use super::ring_algorithm::{self, RingAlgorithm, share};
+use super::ring_algorithm::{self, RingAlgorithm, Workspace, share};
 use super::{Reduce, Reducible};
-use crate::memory::heap;
-use crate::memory::reduce::Reducer;
+use crate::memory::{Span, SpanMut, Values, ValuesMut, heap};
 use crate::node::membership::{Part, job_closed};
 use crate::sys::finally;
-use crate::{Element, Error, Job, Result};
+use crate::{Element, Error, Job, Result, Slice};
 
 /// One rank's state in one group, which lasts from call to call.
 ///
@@ -23,7 +21,7 @@ pub(crate) struct Member {
     order: u16,
     neighbours: Neighbours,
     message: Message,
-    scratch: [Scratch; 2],
+    workspace: Workspace,
     failure: Option<Error>,
 }
 
@@ -33,8 +31,8 @@ fn or(ours: &mut [u8], theirs: &[u8]) {
 
 impl Member {
     pub(super) fn new(roster: Roster, order: u16, part: Part) -> Self {
-        let (message, scratch) = Default::default();
-        Self { roster, order, neighbours: Neighbours::new(part), message, scratch, failure: None }
+        let (message, workspace) = Default::default();
+        Self { roster, order, neighbours: Neighbours::new(part), message, workspace, failure: None }
     }
 
     /// Lets go of the channels, because the job is being left.
@@ -59,14 +57,14 @@ impl Member {
 
     pub fn barrier(&mut self, job: &Job) -> Result<()> {
         self.message.resize::<u8>(0);
-        self.agree(job, Call::bare(Kind::Barrier), or).map(drop)
+        self.agree(job, Call::bare(Kind::Barrier), Sharing::NONE, or).map(drop)
     }
 
     /// Takes part in a call only to make it fail on the other ranks too, and returns `error`.
     #[cold]
     pub fn refuse(&mut self, job: &Job, error: Error) -> Error {
         self.message.resize::<u8>(0);
-        let _ = self.agree(job, Call::bare(Kind::Refused), or);
+        let _ = self.agree(job, Call::bare(Kind::Refused), Sharing::NONE, or);
         error
     }
 
@@ -78,10 +76,12 @@ impl Member {
         let no_root = || Error::InvalidArgument(format!("there is no root {root} in a group of {size}"));
         if root < size { values.check() } else { Err(no_root()) }.map_err(|error| self.refuse(job, error))?;
         self.message.resize::<T>(0);
-        let piece = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), or)?;
+        let mut sharing = self.sharing(job, values.shared(), len, Use::Filled)?;
+        sharing.offer = sharing.offer.filter(|_| self.roster.next() != root);
+        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), sharing, or)?;
         if len > SMALL / size_of::<T>() {
-            self.run_ring_algorithm(job, piece, |algorithm| algorithm.receive_all(&mut values, root))?;
-            self.barrier(job)
+            self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.receive_all(&mut values, root))?;
+            self.end_broadcast(job, terms)
         } else if self.message.payload::<u8>().len() == len * size_of::<T>() {
             values.copy_from(0, self.message.payload())
         } else {
@@ -93,13 +93,18 @@ impl Member {
         let (len, is_small) = (values.len(), values.len() <= SMALL / size_of::<T>());
         let loaded = values.copy_to(0, self.message.resize(if is_small { len } else { 0 }));
         loaded.map_err(|error| self.refuse(job, error))?;
-        let piece = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, self.rank()), or)?;
+        let sharing = self.sharing(job, values.shared(), len, Use::Given)?;
+        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, self.rank()), sharing, or)?;
         if is_small {
             return Ok(());
         }
-        self.run_ring_algorithm(job, piece, |algorithm| algorithm.send_all(values))?;
-        // Or the root would succeed although a rank was lost before the last piece reached it.
-        self.barrier(job)
+        self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.send_all(values))?;
+        self.end_broadcast(job, terms)
+    }
+
+    /// Without a barrier the root would succeed although a rank was lost before the last piece reached it.
+    fn end_broadcast(&mut self, job: &Job, terms: Terms) -> Result<()> {
+        if terms.has_offers { Ok(()) } else { self.barrier(job) }
     }
 
     /// Without an `input`, this member's part is in its place in `output` already.
@@ -137,14 +142,16 @@ impl Member {
             }
         });
         ready.map_err(|error| self.refuse(job, error))?;
-        let piece = self.agree(job, Call::new(Kind::Allgather, T::DTYPE, len, 0), or)?;
+        let sharing = self.sharing(job, output.shared(), total, Use::Filled)?;
+        let terms = self.agree(job, Call::new(Kind::Allgather, T::DTYPE, len, 0), sharing, or)?;
         if is_small {
             return output.copy_from(0, self.message.payload());
         }
-        let placed =
-            input.map_or(Ok(()), |input| ring_algorithm::copy(input, &mut output, mine.start, &mut self.scratch[0]));
+        let placed = input.map_or(Ok(()), |input| {
+            ring_algorithm::copy(input, &mut output, mine.start, &mut self.workspace.scratch[0])
+        });
         self.settle(job, placed)?;
-        self.run_ring_algorithm(job, piece, |algorithm| algorithm.allgather(&mut output))
+        self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.allgather(&mut output))
     }
 
     pub fn reduce_scatter<T: Reducible>(
@@ -168,17 +175,17 @@ impl Member {
             ))),
         });
         ready.map_err(|error| self.refuse(job, error))?;
-        match self.reduce_small(job, Kind::ReduceScatter, input, op, how)? {
+        let sharing = self.sharing(job, input.shared(), len, Use::Reduced)?;
+        match self.reduce_small(job, Kind::ReduceScatter, input, op, sharing)? {
             _ if size == 1 => {
-                let copied = ring_algorithm::copy(input, &mut output, 0, &mut self.scratch[0]);
+                let copied = ring_algorithm::copy(input, &mut output, 0, &mut self.workspace.scratch[0]);
                 self.settle(job, copied)
             }
-            Some(piece) => {
-                self.run_ring_algorithm(job, piece, |algorithm| algorithm.reduce_scatter(input, &mut output, how))
-            }
-            None => {
-                output.update(0..mine.len(), &mut self.scratch[0], |out| how.end(&self.message.payload()[mine], out))
-            }
+            Some(terms) => self
+                .run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.reduce_scatter(input, &mut output, how)),
+            None => output.update(0..mine.len(), &mut self.workspace.scratch[0], |out| {
+                how.end(Values::new(self.message.payload()).part(mine), out)
+            }),
         }
     }
 
@@ -204,13 +211,18 @@ impl Member {
     pub fn allreduce<T: Reducible>(&mut self, job: &Job, mut values: Output<'_, T>, op: Reduce) -> Result<()> {
         let how = op.among(self.size());
         values.check().map_err(|error| self.refuse(job, error))?;
-        match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, how)? {
-            Some(piece) => self.run_ring_algorithm(job, piece, |algorithm| algorithm.allreduce(&mut values, how)),
-            None => values.update(0..values.len(), &mut self.scratch[0], |out| how.end(self.message.payload(), out)),
+        let sharing = self.sharing(job, values.shared(), values.len(), Use::Filled)?;
+        match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, sharing)? {
+            Some(terms) => {
+                self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.allreduce(&mut values, how))
+            }
+            None => values.update(0..values.len(), &mut self.workspace.scratch[0], |out| {
+                how.end(Values::new(self.message.payload()), out)
+            }),
         }
     }
 
-    /// Opens a reduction. A small one is then in the message, and for a large one this returns the size of a piece.
+    /// Opens a reduction. A small one is then in the message, and for a large one this returns the terms.
     #[inline]
     fn reduce_small<T: Reducible>(
         &mut self,
@@ -218,23 +230,44 @@ impl Member {
         kind: Kind,
         input: Input<'_, T>,
         op: Reduce,
-        how: Reducer,
-    ) -> Result<Option<usize>> {
+        sharing: Sharing<'_>,
+    ) -> Result<Option<Terms>> {
+        let how = op.among(self.size());
         let is_small = input.len() <= SMALL / size_of::<T::Wide>();
         let len = if is_small { input.len() } else { 0 };
-        match input.view(0..len, &mut self.scratch[0]) {
-            Ok(values) => how.start(values, self.message.resize(len)),
+        match input.view(0..len, &mut self.workspace.scratch[0]) {
+            Ok(values) => how.start(values, ValuesMut::new(self.message.resize(len))),
             Err(error) => return Err(self.refuse(job, error)),
         }
         let merge = |ours: &mut [u8], theirs: &[u8]| {
-            how.partial::<T::Wide, T::Wide>(cast_slice(theirs), None, cast_slice_mut(ours));
+            let ours = ValuesMut::<T::Wide>::of(SpanMut::new(ours));
+            how.partial::<T::Wide, T::Wide>(Values::of(Span::new(theirs)), ours.as_values(), ours);
         };
-        let piece = self.agree(job, Call::new(kind, T::DTYPE, input.len(), op as usize), merge)?;
-        Ok((!is_small).then_some(piece))
+        let terms = self.agree(job, Call::new(kind, T::DTYPE, input.len(), op as usize), sharing, merge)?;
+        Ok((!is_small).then_some(terms))
     }
 
+    /// For a buffer of `len` elements, which may be a `segment`.
     #[inline]
-    fn agree(&mut self, job: &Job, mut call: Call, merge: impl Fn(&mut [u8], &[u8])) -> Result<usize> {
+    fn sharing<'a, T: Element>(
+        &mut self,
+        job: &Job,
+        segment: Option<Slice<'a, T>>,
+        len: usize,
+        used: Use,
+    ) -> Result<Sharing<'a>> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let Some(segment) = segment.filter(|_| bytes > SMALL && self.size() > 1) else {
+            return Ok(Sharing { bytes, ..Sharing::NONE });
+        };
+        self.make_ready(job)?;
+        let reader = &self.neighbours.with(self.roster.next()).peer;
+        let offer = direct::worth_offering(job, segment, reader, used);
+        Ok(Sharing { offer, output: segment.host_bytes().filter(|_| used == Use::Filled), bytes })
+    }
+
+    #[inline(always)]
+    fn make_ready(&mut self, job: &Job) -> Result<()> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
@@ -242,15 +275,25 @@ impl Member {
             self.close();
             return job.membership().check().and(Err(job_closed()));
         }
-        if self.neighbours.piece == 0 {
-            self.open(job)?;
-        }
+        if self.neighbours.piece == 0 { self.open(job) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn agree(
+        &mut self,
+        job: &Job,
+        mut call: Call,
+        sharing: Sharing<'_>,
+        merge: impl Fn(&mut [u8], &[u8]),
+    ) -> Result<Terms> {
+        self.make_ready(job)?;
         call.order = self.order;
-        let verdict =
-            self.step(job, |member| member.message.exchange(job, &mut member.neighbours, &member.roster, call, merge))?;
+        let verdict = self.step(job, |member| {
+            member.message.exchange(job, &mut member.neighbours, &member.roster, call, sharing.offer.is_some(), merge)
+        })?;
         self.neighbours.count_exchange();
         match verdict {
-            Verdict::Agreed(piece) => Ok(piece),
+            Verdict::Agreed(terms) => Ok(terms),
             Verdict::Disputed(dispute) => Err(dispute.error()),
         }
     }
@@ -258,15 +301,19 @@ impl Member {
     fn run_ring_algorithm(
         &mut self,
         job: &Job,
-        piece: usize,
+        terms: Terms,
+        sharing: Sharing<'_>,
         run: impl FnOnce(&mut RingAlgorithm<'_>) -> Step,
     ) -> Result<()> {
         if self.size() == 1 {
             return Ok(());
         }
-        self.step(job, |member| {
-            run(&mut RingAlgorithm::new(&mut member.neighbours, &member.roster, &mut member.scratch, piece))
-        })
+        self.step(job, |Self { neighbours, roster, workspace, .. }| {
+            let direct = if terms.has_offers { Direct::settle(neighbours, roster, sharing)? } else { Direct::NONE };
+            run(&mut RingAlgorithm::new(neighbours, roster, &direct, workspace, terms.piece))?;
+            direct.finish(neighbours, roster)
+        })?;
+        if terms.has_offers { self.barrier(job) } else { Ok(()) }
     }
 
     /// Runs a part of a call that waits for other members, and [settles](Self::settle) it however it ends.

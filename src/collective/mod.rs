@@ -2,14 +2,16 @@
 //!
 //! Every call starts with the same exchange, whatever its arguments (`agree`), so ranks that disagree find out instead
 //! of waiting for each other. Small buffers travel with that exchange. Large ones are then moved by the
-//! ring algorithm (`ring_algorithm`).
+//! ring algorithm (`ring_algorithm`), which reads a neighbour's segment where it is if it can (`direct`).
 
 mod agree;
 mod buffer;
 mod call;
 mod compressed;
+mod direct;
 pub(crate) mod encoding;
 mod group;
+mod links;
 mod member;
 mod neighbours;
 mod ring_algorithm;

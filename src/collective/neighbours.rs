@@ -5,7 +5,7 @@
 
 use crate::job::waits::await_message;
 use crate::node::membership::{Loss, Part};
-use crate::{Error, ErrorKind, Job, Receiver, Result, Sender, Transport, tags};
+use crate::{Error, ErrorKind, Job, Peer, Queue, Receiver, Result, Sender, Transport, tags};
 
 /// The most bytes that travel with the opening exchange.
 pub(super) const SMALL: usize = 32 << 10;
@@ -68,6 +68,9 @@ pub(super) struct Neighbour {
     member: usize,
     pub tx: Sender<u8>,
     pub rx: Receiver<u8>,
+    pub peer: Peer,
+    /// For direct reads, once one has needed it.
+    pub queue: Option<Queue>,
 }
 
 impl Neighbour {
@@ -83,7 +86,12 @@ impl Neighbour {
         // passed on, two have been read and their credit is not due yet, and one is lost where the ring wraps round.
         let tx = peer.connect_tx(tags::COLLECTIVES, 2 * piece)?;
         let rx = peer.connect_rx(tags::COLLECTIVES, 2 * piece)?;
-        Ok((Self { member, tx, rx }, piece))
+        Ok((Self { member, tx, rx, peer, queue: None }, piece))
+    }
+
+    pub fn queue(&mut self) -> Result<&mut Queue> {
+        let queue = self.queue.take().map_or_else(|| self.peer.queue(), Ok)?;
+        Ok(self.queue.insert(queue))
     }
 
     /// Whether a message has come, which stays in the channel. It fails if the neighbour has gone.
@@ -201,15 +209,15 @@ impl Neighbours {
         &mut self.all[index]
     }
 
-    /// The end that receives from one neighbour and the end that sends to another, or to the same.
-    pub fn through(&mut self, from: usize, to: usize) -> (&mut Receiver<u8>, &mut Sender<u8>) {
+    /// What receives from one neighbour, and the end that sends to another or to the same.
+    pub fn through(&mut self, from: usize, to: usize) -> (&mut Receiver<u8>, Option<&mut Queue>, &mut Sender<u8>) {
         let (from, to) = (self.index(from), self.index(to));
         if from == to {
-            let Neighbour { rx, tx, .. } = &mut self.all[from];
-            return (rx, tx);
+            let Neighbour { rx, queue, tx, .. } = &mut self.all[from];
+            return (rx, queue.as_mut(), tx);
         }
         let [from, to] = self.all.get_disjoint_mut([from, to]).expect("they differ");
-        (&mut from.rx, &mut to.tx)
+        (&mut from.rx, from.queue.as_mut(), &mut to.tx)
     }
 
     /// Works out who is to blame, tells the members, closes every channel and returns the error for the caller.
@@ -250,6 +258,9 @@ impl Neighbours {
     pub fn close(&mut self) {
         for neighbour in self.all.drain(..) {
             neighbour.tx.close_in_background();
+            if let Some(queue) = neighbour.queue {
+                queue.stop();
+            }
         }
     }
 }

@@ -6,13 +6,14 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-
 use super::Reducible;
 use super::buffer::{Input, Output, Scratch};
-use super::neighbours::{Neighbours, Roster, Step, at, malformed};
+use super::direct::{Direct, Reach};
+use super::links::{Inlet, Outlet, Piece};
+use super::neighbours::{Neighbours, Roster, Step};
 use crate::memory::reduce::{Number, Reducer};
-use crate::{Element, ReadGuard, Receiver, Sender};
+use crate::memory::{Handover, Values, ValuesMut};
+use crate::{Element, Transport};
 
 /// Pieces that a member has in flight. The channels' rings are sized for at most four.
 const WINDOW: usize = 4;
@@ -49,39 +50,23 @@ impl Cut {
     }
 }
 
-/// The channel from the member before this one, and that member's number.
-struct Inlet<'a>(&'a mut Receiver<u8>, usize);
-
-impl Inlet<'_> {
-    fn next<T>(&mut self, len: usize) -> Step<ReadGuard<'_, u8>> {
-        let message = self.0.peek().map_err(at(self.1))?;
-        if message.len() == len * size_of::<T>() { Ok(message) } else { Err(malformed(self.1)) }
-    }
-}
-
-/// The channel to the member after this one, and that member's number.
-struct Outlet<'a>(&'a mut Sender<u8>, usize);
-
-impl Outlet<'_> {
-    fn send<T: Pod>(&mut self, values: &[T]) -> Step {
-        self.0.write_remote(cast_slice::<T, u8>(values)).map_err(at(self.1))
-    }
-
-    fn fill<T: Pod>(&mut self, len: usize, fill: impl FnOnce(&mut [T])) -> Step {
-        let mut message = self.0.reserve(len * size_of::<T>()).map_err(at(self.1))?;
-        fill(cast_slice_mut(&mut message));
-        message.commit().map_err(at(self.1))
-    }
+/// What the ring algorithm keeps from call to call.
+#[derive(Default)]
+pub(super) struct Workspace {
+    pub scratch: [Scratch; 2],
+    /// For the stores into a buffer that the next member maps: of this member's own results, and of the others'.
+    reduced: Handover,
+    gathered: Handover,
 }
 
 /// One member's part in one call: a ring allreduce, reduce-scatter, allgather or broadcast.
 ///
-/// It borrows the member's channels and scratch memory for that call. The members must already have agreed on the
-/// call's arguments and on the size of a piece.
+/// It borrows the member's channels and workspace for that call. The members must already have agreed on the call's
+/// arguments, on the size of a piece and on who reads whose buffer.
 pub(super) struct RingAlgorithm<'a> {
     inlet: Inlet<'a>,
     outlet: Outlet<'a>,
-    scratch: &'a mut [Scratch; 2],
+    workspace: &'a mut Workspace,
     size: usize,
     me: usize,
     piece_bytes: usize,
@@ -92,12 +77,17 @@ impl<'a> RingAlgorithm<'a> {
     pub fn new(
         neighbours: &'a mut Neighbours,
         roster: &Roster,
-        scratch: &'a mut [Scratch; 2],
+        direct: &'a Direct,
+        workspace: &'a mut Workspace,
         piece_bytes: usize,
     ) -> Self {
-        let (rx, tx) = neighbours.through(roster.previous(), roster.next());
-        let (inlet, outlet) = (Inlet(rx, roster.previous()), Outlet(tx, roster.next()));
-        Self { inlet, outlet, scratch, size: roster.size(), me: roster.me, piece_bytes }
+        let (previous, next) = (roster.previous(), roster.next());
+        let is_local = neighbours.with(next).peer.transport() == Transport::Shm;
+        let (rx, queue, tx) = neighbours.through(previous, next);
+        let queue = queue.filter(|_| direct.reach() == Reach::Queued);
+        let inlet = Inlet { member: previous, rx, source: direct.source.as_ref(), queue };
+        let outlet = Outlet { member: next, tx, is_local, reach: direct.reader };
+        Self { inlet, outlet, workspace, size: roster.size(), me: roster.me, piece_bytes }
     }
 
     fn cut<T>(&self, len: usize) -> Cut {
@@ -106,20 +96,21 @@ impl<'a> RingAlgorithm<'a> {
 
     /// The root's side of a broadcast.
     pub fn send_all<T: Element>(&mut self, values: Input<'_, T>) -> Step {
-        pieces(0..values.len(), self.cut::<T>(0).piece).try_for_each(|piece| self.send(values, piece))
+        pieces(0..values.len(), self.cut::<T>(0).piece).try_for_each(|piece| self.give(values, piece))
     }
 
     /// The other members' side of a broadcast.
     pub fn receive_all<T: Element>(&mut self, values: &mut Output<'_, T>, root: usize) -> Step {
-        let passes_on = (self.me + 1) % self.size != root;
-        pieces(0..values.len(), self.cut::<T>(0).piece).try_for_each(|piece| self.take(values, piece, passes_on))
+        let (piece, passes_on) = (self.cut::<T>(0).piece, (self.me + 1) % self.size != root);
+        pieces(0..values.len(), WINDOW * piece)
+            .try_for_each(|window| self.take(values, pieces(window, piece), passes_on))
     }
 
     /// This member's share of `values` is filled already.
     pub fn allgather<T: Element>(&mut self, values: &mut Output<'_, T>) -> Step {
         let cut = self.cut::<T>(values.len());
         for window in cut.windows() {
-            cut.pieces(window, 0).try_for_each(|piece| self.send(values.as_input(), piece))?;
+            cut.pieces(window, 0).try_for_each(|piece| self.give(values.as_input(), piece))?;
             self.gather(values, cut, window)?;
         }
         Ok(())
@@ -131,12 +122,10 @@ impl<'a> RingAlgorithm<'a> {
         for window in cut.windows() {
             self.scatter(input, cut, window, how)?;
             for piece in cut.pieces(window, 0) {
-                let [for_input, for_output] = &mut *self.scratch;
+                let [for_input, for_output] = &mut self.workspace.scratch;
                 let mine = input.view(piece.clone(), for_input)?;
-                let (theirs, is_wide) = partial::<T>(&mut self.inlet, piece.len(), cut.size - 1)?;
-                out.update(piece.start - first..piece.end - first, for_output, |out| {
-                    finish(how, &theirs, is_wide, Some(mine), out);
-                })?;
+                let theirs = Partial::next::<T>(&mut self.inlet, piece.clone(), cut.size - 1)?;
+                out.update(piece.start - first..piece.end - first, for_output, |out| theirs.finish(how, mine, out))?;
             }
         }
         Ok(())
@@ -147,29 +136,33 @@ impl<'a> RingAlgorithm<'a> {
         for window in cut.windows() {
             self.scatter(values.as_input(), cut, window, how)?;
             for piece in cut.pieces(window, 0) {
-                let (theirs, is_wide) = partial::<T>(&mut self.inlet, piece.len(), cut.size - 1)?;
-                values.update(piece, &mut self.scratch[0], |mine| {
-                    finish(how, &theirs, is_wide, None, mine);
-                    drop(theirs);
-                    self.outlet.send(mine)
-                })??;
+                self.finish_in_place(values, piece.clone(), how)?;
+                self.give(values.as_input(), piece)?;
             }
             self.gather(values, cut, window)?;
         }
         Ok(())
     }
 
+    fn finish_in_place<T: Reducible>(&mut self, values: &mut Output<'_, T>, piece: Range<usize>, how: Reducer) -> Step {
+        let Workspace { scratch: [scratch, _], reduced, .. } = self.workspace;
+        let theirs = Partial::next::<T>(&mut self.inlet, piece.clone(), self.size - 1)?;
+        // A length of zero makes no choice of stores.
+        let handed_over = if self.outlet.reach == Reach::Mapped { piece.len() * size_of::<T>() } else { 0 };
+        Ok(values.update(piece, scratch, |out| {
+            reduced.fill(handed_over, |stores| theirs.finish(how, out.as_values(), out.with(stores)));
+        })?)
+    }
+
     /// Adds this member's values to every share but its own, whose partial result is then the next to arrive.
     fn scatter<T: Reducible>(&mut self, input: Input<'_, T>, cut: Cut, window: usize, how: Reducer) -> Step {
-        cut.pieces(window, 1).try_for_each(|piece| self.send(input, piece))?;
+        let [for_input, for_output] = &mut self.workspace.scratch;
+        cut.pieces(window, 1).try_for_each(|piece| self.outlet.give_own_values(input, piece, for_input))?;
         for back in 2..cut.size {
             for piece in cut.pieces(window, back) {
-                let mine = input.view(piece, &mut self.scratch[0])?;
-                let (theirs, is_wide) = partial::<T>(&mut self.inlet, mine.len(), back - 1)?;
-                self.outlet.fill(mine.len(), |out| match is_wide {
-                    true => how.partial::<T::Wide, T>(cast_slice(&theirs), Some(mine), out),
-                    false => how.partial::<T, T>(cast_slice(&theirs), Some(mine), out),
-                })?;
+                let mine = input.view(piece.clone(), for_input)?;
+                let theirs = Partial::next::<T>(&mut self.inlet, piece, back - 1)?;
+                self.outlet.give_partial(mine.len(), for_output, |out| theirs.extend(how, mine, out))?;
             }
         }
         Ok(())
@@ -177,34 +170,61 @@ impl<'a> RingAlgorithm<'a> {
 
     /// Receives every share but this member's own.
     fn gather<T: Element>(&mut self, values: &mut Output<'_, T>, cut: Cut, window: usize) -> Step {
-        for back in 1..cut.size {
-            cut.pieces(window, back).try_for_each(|piece| self.take(values, piece, back + 1 < cut.size))?;
+        (1..cut.size).try_for_each(|back| self.take(values, cut.pieces(window, back), back + 1 < cut.size))
+    }
+
+    fn give<T: Element>(&mut self, result: Input<'_, T>, piece: Range<usize>) -> Step {
+        self.outlet.give_result(result, piece, &mut self.workspace.scratch[0])
+    }
+
+    /// Receives up to a window of pieces. Reads by a queue are all posted before the first is waited for.
+    fn take<T: Element>(
+        &mut self,
+        values: &mut Output<'_, T>,
+        pieces: impl Iterator<Item = Range<usize>>,
+        passes_on: bool,
+    ) -> Step {
+        let mut reads = [const { None }; WINDOW];
+        for (piece, read) in pieces.zip(&mut reads) {
+            match self.inlet.take_result(values, piece.clone(), &mut self.workspace.gathered)? {
+                _ if !passes_on => {}
+                Some(ticket) => *read = Some((piece, ticket)),
+                None => self.give(values.as_input(), piece)?,
+            }
+        }
+        for (piece, ticket) in reads.into_iter().flatten() {
+            self.inlet.wait(ticket)?;
+            self.give(values.as_input(), piece)?;
         }
         Ok(())
     }
+}
 
-    fn send<T: Element>(&mut self, input: Input<'_, T>, piece: Range<usize>) -> Step {
-        self.outlet.send(input.view(piece, &mut self.scratch[0])?)
+/// A piece of the result over the members so far. One member's values travel as they are, and any sum is widened.
+struct Partial<'a> {
+    piece: Piece<'a>,
+    is_wide: bool,
+}
+
+impl<'a> Partial<'a> {
+    fn next<T: Number>(inlet: &'a mut Inlet<'_>, piece: Range<usize>, members: usize) -> Step<Self> {
+        let is_wide = members > 1;
+        let piece = if is_wide { inlet.message::<T::Wide>(piece.len())? } else { inlet.own_values::<T>(piece)? };
+        Ok(Self { piece, is_wide })
     }
 
-    fn take<T: Element>(&mut self, values: &mut Output<'_, T>, piece: Range<usize>, passes_on: bool) -> Step {
-        let message = self.inlet.next::<T>(piece.len())?;
-        if passes_on {
-            self.outlet.send(&message)?;
+    fn extend<T: Number>(&self, how: Reducer, mine: Values<'_, T>, out: ValuesMut<'_, T::Wide>) {
+        match self.is_wide {
+            true => how.partial::<T::Wide, T>(self.piece.values(), mine, out),
+            false => how.partial::<T, T>(self.piece.values(), mine, out),
         }
-        Ok(values.copy_from(piece.start, cast_slice(&message))?)
     }
-}
 
-/// The next partial result, over `members` members, and whether it is widened: one member's values travel as they are.
-fn partial<'a, T: Number>(inlet: &'a mut Inlet<'_>, len: usize, members: usize) -> Step<(ReadGuard<'a, u8>, bool)> {
-    if members > 1 { Ok((inlet.next::<T::Wide>(len)?, true)) } else { Ok((inlet.next::<T>(len)?, false)) }
-}
-
-fn finish<T: Number>(how: Reducer, theirs: &[u8], is_wide: bool, mine: Option<&[T]>, out: &mut [T]) {
-    match is_wide {
-        true => how.finish::<T::Wide, T>(cast_slice(theirs), mine, out),
-        false => how.finish::<T, T>(cast_slice(theirs), mine, out),
+    fn finish<T: Number>(&self, how: Reducer, mine: Values<'_, T>, out: ValuesMut<'_, T>) {
+        match self.is_wide {
+            true => how.finish::<T::Wide, T>(self.piece.values(), mine, out),
+            false => how.finish::<T, T>(self.piece.values(), mine, out),
+        }
     }
 }
 
@@ -216,7 +236,7 @@ pub(super) fn copy<T: Element>(
     via: &mut Scratch,
 ) -> Step {
     for piece in pieces(0..input.len(), super::neighbours::SMALL / size_of::<T>()) {
-        output.copy_from(start + piece.start, input.view(piece, via)?)?;
+        output.store(start + piece.start, input.view(piece, via)?)?;
     }
     Ok(())
 }

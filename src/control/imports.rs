@@ -106,6 +106,11 @@ impl Imports {
         Ok(targets)
     }
 
+    /// A segment that has been looked up, unless word of its release has come.
+    pub fn known(&self, id: u64) -> Option<Arc<Target>> {
+        lock(&self.known).by_id.get(&id).cloned()
+    }
+
     fn known_targets(&self, names: &[&str]) -> Vec<Option<Arc<Target>>> {
         let known = lock(&self.known);
         names.iter().map(|&name| known.by_name.get(name).cloned()).collect()

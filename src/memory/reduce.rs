@@ -4,9 +4,12 @@
 //! result is always the same NaN, and -0 is less than +0.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+
+use super::{Values, ValuesMut};
 
 /// Elements to a turn of a kernel's loop.
 const LANES: usize = 16;
@@ -35,12 +38,12 @@ pub trait Number: Pod {
     fn narrow(wide: Self::Wide) -> Self;
 
     #[inline(always)]
-    fn widen_lanes(lanes: &[Self; LANES], _: Option<Vectors>) -> [Self::Wide; LANES] {
+    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [Self::Wide; LANES] {
         from_fn(|lane| lanes[lane].widen())
     }
 
     #[inline(always)]
-    fn narrow_lanes(lanes: [Self::Wide; LANES], _: Option<Vectors>) -> [Self; LANES] {
+    fn narrow_lanes(lanes: [Self::Wide; LANES], _: Vectors) -> [Self; LANES] {
         from_fn(|lane| Self::narrow(lanes[lane]))
     }
 }
@@ -122,12 +125,42 @@ impl Number for bf16 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 
-    /// As `from_f32`, whose branches keep a loop from being vectorised.
+    /// As `from_f32`, with no branch.
     #[inline(always)]
     fn narrow(wide: f32) -> Self {
         let bits = wide.to_bits();
         let rounded = if wide.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
         Self::from_bits((rounded >> 16) as u16)
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [f32; LANES] {
+        use std::arch::x86_64::{__m128i, _mm256_cvtepu16_epi32 as extend, _mm256_slli_epi32 as shift};
+        let [low, high]: [__m128i; 2] = bytemuck::cast(*lanes);
+        // SAFETY: a `Vectors` exists only where the CPU has AVX2.
+        bytemuck::cast(unsafe { [shift::<16>(extend(low)), shift::<16>(extend(high))] })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn narrow_lanes(lanes: [f32; LANES], _: Vectors) -> [Self; LANES] {
+        use std::arch::x86_64::*;
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn round(wide: __m256) -> __m256i {
+            let bits = _mm256_castps_si256(wide);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7fff)));
+            let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(1 << 22));
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(wide, wide));
+            _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, is_nan))
+        }
+        let [low, high]: [__m256; 2] = bytemuck::cast(lanes);
+        // SAFETY: a `Vectors` exists only where the CPU has AVX2. Packing interleaves the halves, which are put back.
+        bytemuck::cast(unsafe {
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(round(low), round(high)))
+        })
     }
 }
 
@@ -146,11 +179,8 @@ impl Number for f16 {
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn widen_lanes(lanes: &[Self; LANES], vectors: Option<Vectors>) -> [f32; LANES] {
+    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [f32; LANES] {
         use std::arch::x86_64::{__m128i, _mm256_cvtph_ps};
-        if vectors.is_none() {
-            return lanes.map(Self::to_f32);
-        }
         let [low, high]: [__m128i; 2] = bytemuck::cast(*lanes);
         // SAFETY: a `Vectors` exists only where the CPU has F16C.
         bytemuck::cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
@@ -158,11 +188,8 @@ impl Number for f16 {
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn narrow_lanes(lanes: [f32; LANES], vectors: Option<Vectors>) -> [Self; LANES] {
+    fn narrow_lanes(lanes: [f32; LANES], _: Vectors) -> [Self; LANES] {
         use std::arch::x86_64::{__m256, _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtps_ph};
-        if vectors.is_none() {
-            return lanes.map(Self::from_f32);
-        }
         let [low, high]: [__m256; 2] = bytemuck::cast(lanes);
         // SAFETY: a `Vectors` exists only where the CPU has F16C.
         bytemuck::cast(unsafe { [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)] })
@@ -221,22 +248,22 @@ impl Reducer {
 
     /// `out = from`, widened.
     #[inline]
-    pub fn start<T: Number>(self, from: &[T], out: &mut [T::Wide]) {
-        self.run(from, None::<&[T]>, out, |from, _| from);
+    pub fn start<T: Number>(self, from: Values<'_, T>, out: ValuesMut<'_, T::Wide>) {
+        self.run(from, from, out, |from, _| from);
     }
 
     /// `out = from`, as a finished result.
     #[inline]
-    pub fn end<T: Number>(self, from: &[T::Wide], out: &mut [T]) {
+    pub fn end<T: Number>(self, from: Values<'_, T::Wide>, out: ValuesMut<'_, T>) {
         match self.divisor {
-            1 => self.run(from, None::<&[T]>, out, |from, _| from),
-            divisor => self.run(from, None::<&[T]>, out, move |from, _| from.over(divisor)),
+            1 => self.run(from, from, out, |from, _| from),
+            divisor => self.run(from, from, out, move |from, _| from.over(divisor)),
         }
     }
 
-    /// `out = theirs ∘ mine`, as a partial result. Without `mine` it is what `out` holds.
+    /// `out = theirs ∘ mine`, as a partial result. `mine` may be `out` itself.
     #[inline]
-    pub fn partial<A, T>(self, theirs: &[A], mine: Option<&[T]>, out: &mut [T::Wide])
+    pub fn partial<A, T>(self, theirs: Values<'_, A>, mine: Values<'_, T>, out: ValuesMut<'_, T::Wide>)
     where
         A: Number<Wide = T::Wide>,
         T: Number,
@@ -244,9 +271,9 @@ impl Reducer {
         with_operator!(self.operator, combine => self.run(theirs, mine, out, combine));
     }
 
-    /// `out = theirs ∘ mine`, as a finished result. Without `mine` it is what `out` holds.
+    /// `out = theirs ∘ mine`, as a finished result. `mine` may be `out` itself.
     #[inline]
-    pub fn finish<A, T>(self, theirs: &[A], mine: Option<&[T]>, out: &mut [T])
+    pub fn finish<A, T>(self, theirs: Values<'_, A>, mine: Values<'_, T>, out: ValuesMut<'_, T>)
     where
         A: Number<Wide = T::Wide>,
         T: Number,
@@ -258,86 +285,121 @@ impl Reducer {
     }
 
     #[inline]
-    fn run<W, A, B, O>(self, first: &[A], second: Option<&[B]>, out: &mut [O], combine: impl Fn(W, W) -> W)
-    where
+    fn run<W, A, B, O>(
+        self,
+        first: Values<'_, A>,
+        second: Values<'_, B>,
+        out: ValuesMut<'_, O>,
+        combine: impl Fn(W, W) -> W,
+    ) where
         W: Accumulator,
         A: Number<Wide = W>,
         B: Number<Wide = W>,
         O: Number<Wide = W>,
     {
-        assert!(first.len() == out.len() && second.is_none_or(|second| second.len() == out.len()));
-        let done = out.len() / LANES * LANES;
-        match self.vectors {
-            _ if done == 0 => {}
+        let len = out.as_values().len();
+        assert!(first.len() == len && second.len() == len);
+        let done = match self.vectors {
+            _ if len < LANES => 0..0,
             // SAFETY: a `Vectors` exists only where the CPU has the features that the function is compiled for.
             #[cfg(target_arch = "x86_64")]
             Some(vectors) => unsafe { lanes_avx2(first, second, out, &combine, vectors) },
-            _ => lanes(first, second, out, &combine, None),
-        }
-        for at in done..out.len() {
-            let second = second.map_or_else(|| out[at].widen(), |second| second[at].widen());
-            out[at] = O::narrow(combine(first[at].widen(), second));
+            _ => lanes_portable(first, second, out, &combine),
+        };
+        for rest in 0..len - done.len() {
+            let at = if rest < done.start { rest } else { rest + done.len() };
+            out.set(at, O::narrow(combine(first.get(at).widen(), second.get(at).widen())));
         }
     }
 }
 
+/// Does the whole groups of lanes, where they are, and gives their range.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,f16c")]
-fn lanes_avx2<W, A, B, O>(first: &[A], second: Option<&[B]>, out: &mut [O], combine: &impl Fn(W, W) -> W, with: Vectors)
+fn lanes_avx2<W, A, B, O>(
+    first: Values<'_, A>,
+    second: Values<'_, B>,
+    out: ValuesMut<'_, O>,
+    combine: &impl Fn(W, W) -> W,
+    with: Vectors,
+) -> Range<usize>
 where
     W: Accumulator,
     A: Number<Wide = W>,
     B: Number<Wide = W>,
     O: Number<Wide = W>,
 {
-    lanes(first, second, out, combine, Some(with));
+    let len = first.len().min(second.len()).min(out.as_values().len());
+    let (start, streams) = out.first_streamed().map_or((0, false), |start| (start.min(len), true));
+    let groups = (len - start) / LANES;
+    for at in (0..groups).map(|group| start + group * LANES) {
+        // SAFETY: all three have these lanes. They fill whole vectors, so each group is as aligned as the first.
+        unsafe {
+            let mut lanes = A::widen_lanes(&first.load_vectors(at), with);
+            let second = B::widen_lanes(&second.load_vectors(at), with);
+            for (lane, second) in lanes.iter_mut().zip(second) {
+                *lane = combine(*lane, second);
+            }
+            out.store_vectors(at, O::narrow_lanes(lanes, with), streams);
+        }
+    }
+    start..start + groups * LANES
 }
 
-/// Does the whole groups of lanes, and leaves the tail.
-#[inline(always)]
-fn lanes<W, A, B, O>(
-    first: &[A],
-    second: Option<&[B]>,
-    out: &mut [O],
+/// As `lanes_avx2`, through blocks on the stack, which the compiler may treat as it likes.
+#[inline(never)]
+fn lanes_portable<W, A, B, O>(
+    first: Values<'_, A>,
+    second: Values<'_, B>,
+    out: ValuesMut<'_, O>,
     combine: &impl Fn(W, W) -> W,
-    with: Option<Vectors>,
-) where
+) -> Range<usize>
+where
     W: Accumulator,
     A: Number<Wide = W>,
     B: Number<Wide = W>,
     O: Number<Wide = W>,
 {
-    let pairs = first.as_chunks().0.iter().zip(out.as_chunks_mut().0);
-    if let Some(second) = second {
-        for ((first, out), second) in pairs.zip(second.as_chunks().0) {
-            let first = A::widen_lanes(first, with);
-            let second = B::widen_lanes(second, with);
-            *out = O::narrow_lanes(from_fn(|lane| combine(first[lane], second[lane])), with);
+    const BLOCK: usize = 16 * LANES;
+    let (mut firsts, mut seconds, mut results) = ([A::zeroed(); BLOCK], [B::zeroed(); BLOCK], [O::zeroed(); BLOCK]);
+    for start in (0..first.len()).step_by(BLOCK) {
+        let range = start..first.len().min(start + BLOCK);
+        let results = &mut results[..range.len()];
+        ValuesMut::new(&mut firsts).span.copy_from(first.part(range.clone()).span);
+        ValuesMut::new(&mut seconds).span.copy_from(second.part(range).span);
+        for ((result, first), second) in results.iter_mut().zip(&firsts).zip(&seconds) {
+            *result = O::narrow(combine(first.widen(), second.widen()));
         }
-    } else {
-        for (first, out) in pairs {
-            let first = A::widen_lanes(first, with);
-            let second = O::widen_lanes(out, with);
-            *out = O::narrow_lanes(from_fn(|lane| combine(first[lane], second[lane])), with);
-        }
+        out.span.after(start * size_of::<O>()).copy_from(Values::new(results).span);
     }
+    0..first.len()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::Stores;
 
-    /// Every pair of `values`, through the vector loop, the portable loop with the operands swapped, and the tail.
+    /// Every pair of `values`, through the vector loop with both kinds of store, the portable loop with the operands
+    /// swapped, and the tail.
     fn agree<T: Number>(values: &[T]) {
         let pairs = values.iter().flat_map(|&left| values.iter().map(move |&right| (left, right)));
         let (left, right): (Vec<T>, Vec<T>) = pairs.unzip();
         for (operator, divisor) in [(Operator::Add, 1), (Operator::Add, 3), (Operator::Min, 1), (Operator::Max, 1)] {
             let reducer = Reducer::new(operator, divisor);
             let (mut vector, mut portable, mut tail) = (right.clone(), left.clone(), right.clone());
-            reducer.finish(&left, None, &mut vector);
-            Reducer { vectors: None, ..reducer }.finish(&right, Some(&left), &mut portable);
-            left.chunks(1).zip(tail.chunks_mut(1)).for_each(|(left, out)| reducer.finish(left, None, out));
-            for other in [portable, tail] {
+            let in_place =
+                |theirs: &[T], out: ValuesMut<'_, T>| reducer.finish(Values::new(theirs), out.as_values(), out);
+            in_place(&left, ValuesMut::new(&mut vector));
+            let out = ValuesMut::new(&mut portable);
+            Reducer { vectors: None, ..reducer }.finish(Values::new(&right), Values::new(&left), out);
+            left.chunks(1).zip(tail.chunks_mut(1)).for_each(|(left, out)| in_place(left, ValuesMut::new(out)));
+            // In two parts, so that they cannot both start on a line.
+            let mut streamed = right.clone();
+            for (left, out) in left.chunks(left.len() / 2 + 1).zip(streamed.chunks_mut(left.len() / 2 + 1)) {
+                Stores::scope(true, |stores| in_place(left, ValuesMut::new(out).with(stores)));
+            }
+            for other in [portable, tail, streamed] {
                 assert_eq!(bytemuck::cast_slice::<T, u8>(&vector), bytemuck::cast_slice::<T, u8>(&other));
             }
         }
@@ -359,7 +421,10 @@ mod tests {
     #[test]
     fn bf16_is_rounded_as_its_own_conversion_does() {
         for bits in (0..=u32::MAX >> 16).flat_map(|high| [0, 0x7fff, 0x8000, 0x8001].map(|low| high << 16 | low)) {
-            assert_eq!(bf16::narrow(f32::from_bits(bits)).to_bits(), bf16::from_f32(f32::from_bits(bits)).to_bits());
+            let (wide, mut lanes) = (f32::from_bits(bits), [bf16::ZERO; LANES]);
+            Reducer::new(Operator::Add, 1).end(Values::new(&[wide; LANES]), ValuesMut::new(&mut lanes));
+            let expected = bf16::from_f32(wide).to_bits();
+            assert_eq!((bf16::narrow(wide).to_bits(), lanes.map(bf16::to_bits)), (expected, [expected; LANES]));
         }
     }
 

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::memory::cuda::{Gpu, caller};
 use crate::memory::on_gpu::copy_now;
 use crate::memory::{Span, SpanMut};
-use crate::registry::{Element, Entry};
+use crate::registry::{Element, Entry, Registry};
 
 /// A range of elements that has not been checked yet.
 #[derive(Debug, Clone, Copy)]
@@ -112,6 +112,34 @@ impl<'a, T: Element> Slice<'a, T> {
         self.entry.extent.address().wrapping_add(self.range.start.wrapping_mul(size_of::<T>()))
     }
 
+    /// The same part as bytes, if it is in bounds and in the host's memory.
+    pub(crate) fn host_bytes(&self) -> Option<Slice<'a, u8>> {
+        let (start, len) =
+            self.range.within::<T>(self.entry.extent.len()).filter(|_| self.entry.extent.gpu().is_none())?;
+        Some(Slice { entry: self.entry, range: Range::of(start, start + len), element: PhantomData })
+    }
+
+    /// Its bytes, unless they are a GPU's.
+    #[inline]
+    pub(crate) fn host_span(&self) -> Result<Option<Span<'a>>> {
+        self.entry.epoch.check()?;
+        Ok(Some(self.span()?).filter(|_| self.entry.extent.gpu().is_none()))
+    }
+
+    #[inline]
+    pub(crate) fn host_span_mut(&self) -> Result<Option<SpanMut<'a>>> {
+        let local = sealed::Destination::writable(*self)?;
+        Ok(Some(local.span).filter(|_| local.gpu().is_none()))
+    }
+
+    /// How peers find it, if it is host memory that is still published in `registry`.
+    pub(super) fn whereabouts(&self, registry: &Registry) -> Option<Whereabouts<'a>> {
+        let Slice { entry, range, .. } = self.host_bytes()?;
+        let is_published = registry.is_home_of(entry) && !entry.is_released();
+        let is_mappable = entry.extent.region.mapping.is_some();
+        is_published.then_some(Whereabouts { name: &entry.name, id: entry.id, offset: range.start, is_mappable })
+    }
+
     /// Copies `source` into this part, from its element `offset` on.
     #[inline(always)]
     pub fn copy_from<'s>(&self, offset: usize, source: impl Source<'s, T>) -> Result<()> {
@@ -142,6 +170,16 @@ impl<'a, T: Element> Slice<'a, T> {
         let (start, len) = self.range.in_bytes::<T>(&self.entry.name, self.entry.extent.len())?;
         Ok(self.entry.extent.span().part(start, len))
     }
+}
+
+/// Where a [`Slice`] lies in its pool.
+#[derive(Clone, Copy)]
+pub(crate) struct Whereabouts<'a> {
+    pub name: &'a str,
+    pub id: u64,
+    /// In bytes.
+    pub offset: usize,
+    pub is_mappable: bool,
 }
 
 /// The two are of one length.
@@ -188,6 +226,13 @@ pub struct RawSlice<'a, T> {
     span: Span<'a>,
     writable: Option<SpanMut<'a>>,
     element: PhantomData<T>,
+}
+
+impl<'a, T> RawSlice<'a, T> {
+    #[inline]
+    pub(crate) fn of(span: Span<'a>) -> Self {
+        Self { span, writable: None, element: PhantomData }
+    }
 }
 
 #[allow(unsafe_code)]

@@ -21,6 +21,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use channel::{Duplex, ReadGuard, Receiver, Sender, WriteGuard};
+pub(crate) use local::Whereabouts;
 pub use local::{Destination, RawSlice, Slice, Source};
 pub use notice::Notice;
 pub use options::Options;

@@ -270,6 +270,14 @@ impl Peer {
         &self.handle.state.session
     }
 
+    /// The segment that has this `id` and `name`, if it is still published. Only its first look-up asks the peer.
+    pub(crate) fn find_by_id(&self, id: u64, name: &str) -> Result<Option<RemoteSegment<Byte>>> {
+        match self.handle.state.imports.known(id) {
+            Some(target) => RemoteSegment::new(target).map(Some),
+            None => Ok(self.find(name)?.filter(|segment| segment.target.id == id)),
+        }
+    }
+
     pub(crate) fn is_on_loopback(&self) -> bool {
         self.session().own_ip().is_none_or(|ip| ip.is_loopback())
     }

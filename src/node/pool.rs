@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
 
+use super::local::Whereabouts;
 use super::{Life, Options, Segment, Slice};
 use crate::config::Device;
 use crate::control::{Context, Core};
@@ -49,6 +50,11 @@ impl Pool {
     }
 
     /// The GPU that `options` ask for, if any.
+    /// How peers find `part`, if it is host memory that is still published here.
+    pub(crate) fn whereabouts<'a, T: Element>(&self, part: Slice<'a, T>) -> Option<Whereabouts<'a>> {
+        part.whereabouts(&self.core().context.registry)
+    }
+
     fn gpu_for(&self, name: &str, options: &Options) -> Result<Option<&'static Gpu>> {
         let Some(Device::Cuda(ordinal)) = options.device else { return Ok(None) };
         self.core().context.check_running()?;

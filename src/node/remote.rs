@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::local::Range;
 use crate::config::{Device, GpuRoute};
 use crate::error::{Error, Result};
+use crate::memory::{Extent, Span};
 use crate::registry::{DType, Element};
 use crate::transport::Target;
 
@@ -78,6 +79,15 @@ impl<T: Element> RemoteSegment<T> {
     /// The same segment as [`Byte`](crate::Byte)s, or from those as the type that it holds.
     pub fn cast<U: Element>(&self) -> Result<RemoteSegment<U>> {
         RemoteSegment::new(self.target.clone())
+    }
+
+    /// Its bytes, if they are mapped here. They stay readable, but mean nothing once it is released or its owner lost.
+    pub(crate) fn mapped(&self) -> Option<Span<'_>> {
+        self.target.mapping.as_ref().map(Extent::span)
+    }
+
+    pub(crate) fn bytes(&self, range: std::ops::Range<usize>) -> RemoteSlice<'_, u8> {
+        RemoteSlice::new(&self.target, Range::of(range.start, range.end))
     }
 
     /// A part of it, as the destination of a write or the source of a read.

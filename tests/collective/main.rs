@@ -4,6 +4,7 @@ mod compression;
 mod failures;
 mod memory;
 mod results;
+mod segments;
 
 use farwrite::{Config, Job, Result, Transport};
 
@@ -30,7 +31,11 @@ macro_rules! over_every_transport {
 fn ranks<R: Send>(size: usize, transport: Transport, rank: impl Fn(&Job) -> Result<R> + Sync) -> Vec<R> {
     let mut config = Config::default();
     config.transport = Some(transport);
-    let outcomes = Job::local_with(size, &config, |job| (rank(&job).unwrap(), job)).unwrap();
+    ranks_with(size, &config, rank)
+}
+
+fn ranks_with<R: Send>(size: usize, config: &Config, rank: impl Fn(&Job) -> Result<R> + Sync) -> Vec<R> {
+    let outcomes = Job::local_with(size, config, |job| (rank(&job).unwrap(), job)).unwrap();
     outcomes.into_iter().map(|(outcome, _)| outcome).collect()
 }
 

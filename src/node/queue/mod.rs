@@ -296,6 +296,17 @@ impl Queue {
     pub fn close_in_background(mut self) {
         self.handle.close_in_background();
     }
+
+    /// Registers the segment of `part`, as its first operation would.
+    pub(crate) fn prepare(&mut self, part: super::Slice<'_, u8>) -> Result<()> {
+        self.handle.check_usable()?;
+        self.handle.prepare(part.entry).map(drop)
+    }
+
+    /// Gives up what is under way. No read lands after this.
+    pub(crate) fn stop(mut self) {
+        self.handle.stop(crate::control::queue_closed(), crate::control::message::Closing::Failed);
+    }
 }
 
 impl HasQueue for Queue {

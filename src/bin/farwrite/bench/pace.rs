@@ -37,6 +37,11 @@ impl Laps {
         }
     }
 
+    /// Starts a lap, and records nothing of the time since the last.
+    pub fn restart(&mut self) {
+        self.last = Some(Instant::now());
+    }
+
     /// The latencies, where a lap was `per_lap` of them.
     pub fn latency_ns(&self, per_lap: u64) -> [u64; 4] {
         [0.0, 0.5, 0.99, 0.999].map(|quantile| self.histogram.value_at_quantile(quantile) / per_lap)
