@@ -62,7 +62,7 @@ def allreduces(farwrite: str, peers: Path) -> Iterator[Case]:
     programs = {
         "shm": {
             "Open MPI": open_mpi(**shm),
-            "Open MPI, two copies": open_mpi(**shm, smsc="^cma"),
+            "Open MPI, no CMA": open_mpi(**shm, smsc="^cma"),
             "Open MPI, segmented": open_mpi(**shm, **segmented),
             "MPICH": partial(mpi, peers / "mpich", {}),
         },
@@ -81,12 +81,8 @@ def allreduces(farwrite: str, peers: Path) -> Iterator[Case]:
 
 
 def from_python() -> Iterator[Case]:
-    # With segments of 64 KiB, a large write fails its check.
     engines: dict[str, dict[str, Nixl | Mooncake]] = {
-        "shm": {
-            "NIXL, two copies": Nixl({"UCX_TLS": "posix,self", "UCX_MM_SEG_SIZE": "32k"}),
-            "NIXL, one copy": Nixl({"UCX_TLS": "sm,self"}),
-        },
+        "shm": {name.replace("UCX", "NIXL"): Nixl(settings) for name, settings in ucx_settings("shm").items()},
         "tcp": {"NIXL": Nixl(ucx_settings("tcp")["UCX"]), "Mooncake": Mooncake()},
     }
     for transport, count, block, target in [

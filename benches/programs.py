@@ -85,7 +85,8 @@ def line_time(farwrite: str) -> float:
 
 def ucx_settings(transport: str) -> dict[str, dict[str, str]]:
     if transport == "shm":
-        return {"UCX": {"UCX_TLS": "sm,self"}}
+        # With segments of 64 KiB, a large write fails its check.
+        return {"UCX": {"UCX_TLS": "sm,self"}, "UCX, no CMA": {"UCX_TLS": "posix,self", "UCX_MM_SEG_SIZE": "32k"}}
     # With its own choices, UCX moves a large message over TCP at a quarter of the speed.
     tuned = {"UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "1m", "UCX_TCP_RX_SEG_SIZE": "1m"}
     return {"UCX": tuned, "UCX, eager": tuned | {"UCX_RNDV_THRESH": "inf"}}

@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 from programs import Timing, Work, bench, figure, label, ucx, ucx_settings
 
 SIZES = [1 << power for power in range(3, 29)]
-ROUNDS = 2
 SECONDS = 0.06
 COLOURS = {"write": "#0072b2", "read": "#009e73", "channel": "#d55e00"}
 
@@ -36,8 +35,8 @@ def best(timings: list[Timing]) -> Timing:
 
 
 def measure(farwrite: str, peers: Path, work: Work) -> tuple[Timing, Timing]:
-    settings = ucx_settings(work.transport)["UCX"]
-    rounds = [(bench(farwrite, work), ucx(peers, settings, work)) for _ in range(ROUNDS)]
+    """The best of a run for each of UCX's settings, and of as many of ours."""
+    rounds = [(bench(farwrite, work), ucx(peers, settings, work)) for settings in ucx_settings(work.transport).values()]
     mine, theirs = (best(list(side)) for side in zip(*rounds))
     latency = f"{figure('latency', work.size, mine.alone)}, {theirs.alone / mine.alone:.2f}"
     bandwidth = f"{figure('bandwidth', work.size, mine.streamed)}, {theirs.streamed / mine.streamed:.2f}"

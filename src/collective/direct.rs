@@ -45,7 +45,10 @@ pub(super) struct Sharing<'a> {
 }
 
 impl Sharing<'_> {
-    pub const NONE: Self = Self { offer: None, output: None, bytes: 0 };
+    #[inline]
+    pub fn has_offer(&self) -> bool {
+        self.offer.is_some()
+    }
 }
 
 /// What a call does with a buffer.

@@ -57,14 +57,14 @@ impl Member {
 
     pub fn barrier(&mut self, job: &Job) -> Result<()> {
         self.message.resize::<u8>(0);
-        self.agree(job, Call::bare(Kind::Barrier), Sharing::NONE, or).map(drop)
+        self.agree(job, Call::bare(Kind::Barrier), false, or).map(drop)
     }
 
     /// Takes part in a call only to make it fail on the other ranks too, and returns `error`.
     #[cold]
     pub fn refuse(&mut self, job: &Job, error: Error) -> Error {
         self.message.resize::<u8>(0);
-        let _ = self.agree(job, Call::bare(Kind::Refused), Sharing::NONE, or);
+        let _ = self.agree(job, Call::bare(Kind::Refused), false, or);
         error
     }
 
@@ -78,7 +78,7 @@ impl Member {
         self.message.resize::<T>(0);
         let mut sharing = self.sharing(job, values.shared(), len, Use::Filled)?;
         sharing.offer = sharing.offer.filter(|_| self.roster.next() != root);
-        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), sharing, or)?;
+        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, root), sharing.has_offer(), or)?;
         if len > SMALL / size_of::<T>() {
             self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.receive_all(&mut values, root))?;
             self.end_broadcast(job, terms)
@@ -94,7 +94,7 @@ impl Member {
         let loaded = values.copy_to(0, self.message.resize(if is_small { len } else { 0 }));
         loaded.map_err(|error| self.refuse(job, error))?;
         let sharing = self.sharing(job, values.shared(), len, Use::Given)?;
-        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, self.rank()), sharing, or)?;
+        let terms = self.agree(job, Call::new(Kind::Broadcast, T::DTYPE, len, self.rank()), sharing.has_offer(), or)?;
         if is_small {
             return Ok(());
         }
@@ -143,7 +143,7 @@ impl Member {
         });
         ready.map_err(|error| self.refuse(job, error))?;
         let sharing = self.sharing(job, output.shared(), total, Use::Filled)?;
-        let terms = self.agree(job, Call::new(Kind::Allgather, T::DTYPE, len, 0), sharing, or)?;
+        let terms = self.agree(job, Call::new(Kind::Allgather, T::DTYPE, len, 0), sharing.has_offer(), or)?;
         if is_small {
             return output.copy_from(0, self.message.payload());
         }
@@ -176,7 +176,7 @@ impl Member {
         });
         ready.map_err(|error| self.refuse(job, error))?;
         let sharing = self.sharing(job, input.shared(), len, Use::Reduced)?;
-        match self.reduce_small(job, Kind::ReduceScatter, input, op, sharing)? {
+        match self.reduce_small(job, Kind::ReduceScatter, input, op, sharing.has_offer())? {
             _ if size == 1 => {
                 let copied = ring_algorithm::copy(input, &mut output, 0, &mut self.workspace.scratch[0]);
                 self.settle(job, copied)
@@ -212,7 +212,7 @@ impl Member {
         let how = op.among(self.size());
         values.check().map_err(|error| self.refuse(job, error))?;
         let sharing = self.sharing(job, values.shared(), values.len(), Use::Filled)?;
-        match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, sharing)? {
+        match self.reduce_small(job, Kind::Allreduce, values.as_input(), op, sharing.has_offer())? {
             Some(terms) => {
                 self.run_ring_algorithm(job, terms, sharing, |algorithm| algorithm.allreduce(&mut values, how))
             }
@@ -230,7 +230,7 @@ impl Member {
         kind: Kind,
         input: Input<'_, T>,
         op: Reduce,
-        sharing: Sharing<'_>,
+        has_offer: bool,
     ) -> Result<Option<Terms>> {
         let how = op.among(self.size());
         let is_small = input.len() <= SMALL / size_of::<T::Wide>();
@@ -243,12 +243,12 @@ impl Member {
             let ours = ValuesMut::<T::Wide>::of(SpanMut::new(ours));
             how.partial::<T::Wide, T::Wide>(Values::of(Span::new(theirs)), ours.as_values(), ours);
         };
-        let terms = self.agree(job, Call::new(kind, T::DTYPE, input.len(), op as usize), sharing, merge)?;
+        let terms = self.agree(job, Call::new(kind, T::DTYPE, input.len(), op as usize), has_offer, merge)?;
         Ok((!is_small).then_some(terms))
     }
 
     /// For a buffer of `len` elements, which may be a `segment`.
-    #[inline]
+    #[inline(always)]
     fn sharing<'a, T: Element>(
         &mut self,
         job: &Job,
@@ -258,7 +258,7 @@ impl Member {
     ) -> Result<Sharing<'a>> {
         let bytes = len.saturating_mul(size_of::<T>());
         let Some(segment) = segment.filter(|_| bytes > SMALL && self.size() > 1) else {
-            return Ok(Sharing { bytes, ..Sharing::NONE });
+            return Ok(Sharing { offer: None, output: None, bytes });
         };
         self.make_ready(job)?;
         let reader = &self.neighbours.with(self.roster.next()).peer;
@@ -279,17 +279,11 @@ impl Member {
     }
 
     #[inline]
-    fn agree(
-        &mut self,
-        job: &Job,
-        mut call: Call,
-        sharing: Sharing<'_>,
-        merge: impl Fn(&mut [u8], &[u8]),
-    ) -> Result<Terms> {
+    fn agree(&mut self, job: &Job, mut call: Call, has_offer: bool, merge: impl Fn(&mut [u8], &[u8])) -> Result<Terms> {
         self.make_ready(job)?;
         call.order = self.order;
         let verdict = self.step(job, |member| {
-            member.message.exchange(job, &mut member.neighbours, &member.roster, call, sharing.offer.is_some(), merge)
+            member.message.exchange(job, &mut member.neighbours, &member.roster, call, has_offer, merge)
         })?;
         self.neighbours.count_exchange();
         match verdict {

@@ -119,6 +119,19 @@ impl Mapping {
         Ok(())
     }
 
+    /// As [`commit`](Self::commit), for a holder with no file. Before Linux 5.14 pages come at their first touch.
+    pub fn populate(&self, start: usize, len: usize) -> std::io::Result<()> {
+        assert!(start <= self.len && len <= self.len - start);
+        let first = start - start % rustix::param::page_size();
+        // SAFETY: the range lies in this mapping, and the advice does not change its contents.
+        match unsafe {
+            rustix::mm::madvise(self.ptr.add(first).cast(), start + len - first, Advice::LinuxPopulateWrite)
+        } {
+            Err(Errno::NOMEM | Errno::FAULT) => Err(Errno::NOMEM.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// Most systems turn transparent huge pages off for shared memory, but collapse a range when asked to.
     fn prefer_huge_pages(&self, start: usize, len: usize) {
         for at in (start.div_ceil(HUGE_PAGE)..(start + len).min(self.len) / HUGE_PAGE).map(|page| page * HUGE_PAGE) {

@@ -284,7 +284,7 @@ impl Reducer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn run<W, A, B, O>(
         self,
         first: Values<'_, A>,

@@ -49,12 +49,12 @@ impl Pool {
         })
     }
 
-    /// The GPU that `options` ask for, if any.
     /// How peers find `part`, if it is host memory that is still published here.
     pub(crate) fn whereabouts<'a, T: Element>(&self, part: Slice<'a, T>) -> Option<Whereabouts<'a>> {
         part.whereabouts(&self.core().context.registry)
     }
 
+    /// The GPU that `options` ask for, if any.
     fn gpu_for(&self, name: &str, options: &Options) -> Result<Option<&'static Gpu>> {
         let Some(Device::Cuda(ordinal)) = options.device else { return Ok(None) };
         self.core().context.check_running()?;

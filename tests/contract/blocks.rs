@@ -6,6 +6,7 @@ use crate::harness::{Dice, Outcome, Rank, failure, pattern};
 
 crate::contracts![
     blocks_go_where_their_indices_say_and_nowhere_else,
+    a_transfer_too_large_for_the_cache_arrives_whole,
     a_list_longer_than_the_queue_needs_no_further_call(|config: &mut Config| config.queue_depth = Some(4)),
     @processes a_million_blocks_go_in_one_call,
     a_block_is_a_step_of_the_first_axis_unless_it_is_given,
@@ -62,6 +63,31 @@ fn blocks_go_where_their_indices_say_and_nowhere_else(r: &mut Rank) -> Outcome {
         r.sync();
         assert_eq!(ours.count(0)?, 2 * cases.len() as u64, "each list notifies once");
     }
+    Ok(())
+}
+
+/// From 12 MiB a CPU's copies stream, in whole lines. Nothing here is aligned to one.
+fn a_transfer_too_large_for_the_cache_arrives_whole(r: &mut Rank) -> Outcome {
+    const BLOCK: usize = 50_003;
+    let count = if r.peer.transport() == farwrite::Transport::Verbs { 8 } else { 252 };
+    let (_ours, theirs) = r.both_adopted::<u8>("w", count * BLOCK + 7)?;
+    if r.rank == 0 {
+        let (mut queue, far_part) = (r.peer.queue()?, theirs.slice(7..));
+        let (near, far): (Vec<_>, Vec<_>) = ((0..count).collect(), (0..count).rev().collect());
+        let (data, mut expected) = (pattern(count * BLOCK, 1), vec![0; count * BLOCK]);
+        let (source, back) = (r.adopt("source", data.clone())?, r.adopt("back", expected.clone())?);
+        apply(&data, &near, &mut expected, &far, BLOCK);
+        queue.write_blocks(&source, &near, far_part, &far, Some(BLOCK), None)?;
+        queue.read(far_part, &back)?;
+        queue.flush()?;
+        assert!(back.to_vec()? == expected);
+        queue.write(&back, far_part)?;
+        queue.flush()?;
+        queue.read_blocks(far_part, &far, &back, &near, Some(BLOCK))?;
+        queue.flush()?;
+        assert!(back.to_vec()? == data);
+    }
+    r.sync();
     Ok(())
 }
 

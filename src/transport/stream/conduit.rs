@@ -10,8 +10,6 @@ use crate::sys::Socket;
 
 /// Up to this size a payload is copied when it is posted. Larger ones go from where they are.
 pub(super) const SMALL: usize = 16 << 10;
-/// One turn moves about this much each way, so that a fast stream cannot starve the others.
-pub(super) const TURN: usize = 4 << 20;
 
 pub(super) enum Conduit {
     Tcp(Tcp),
@@ -55,12 +53,7 @@ impl Conduit {
         len: usize,
     ) -> io::Result<(usize, usize)> {
         match self {
-            Self::Tcp(tcp) => {
-                let spans = parts.pieces(len).map(|(offset, len)| memory.part(offset, len));
-                let (offered, count) = tcp.socket.send_vectored(std::iter::once(first).chain(spans))?;
-                parts.advance(count.saturating_sub(first.len()));
-                Ok((offered, count))
-            }
+            Self::Tcp(tcp) => tcp.send_scattered(first, memory, parts, len),
             Self::Pipe(pipe) => {
                 let mut count = send_span(pipe, first)?;
                 if count == first.len() {
@@ -83,7 +76,7 @@ impl Conduit {
     /// when its command is read. The end of the stream is an error.
     pub fn receive(&mut self, into: SpanMut<'_>, streams: bool) -> io::Result<usize> {
         match self {
-            Self::Tcp(tcp) => tcp.receive(into),
+            Self::Tcp(tcp) => tcp.receive(into, streams),
             Self::Pipe(pipe) => take_record(pipe, streams, |record, stores| {
                 let count = record.len().min(into.len());
                 stores.copy(record.part(0, count), into);
@@ -95,11 +88,7 @@ impl Conduit {
     /// As [`receive`](Self::receive), into the `parts` of `memory`, which it passes.
     pub fn receive_scattered(&mut self, memory: SpanMut<'_>, parts: &mut Cursor, streams: bool) -> io::Result<usize> {
         match self {
-            Self::Tcp(tcp) => {
-                let count = tcp.receive_vectored(parts.pieces(TURN).map(|(offset, len)| memory.part(offset, len)))?;
-                parts.advance(count);
-                Ok(count)
-            }
+            Self::Tcp(tcp) => tcp.receive_scattered(memory, parts, streams),
             Self::Pipe(pipe) => take_record(pipe, streams, |record, stores| parts.scatter(record, memory, stores)),
         }
     }

@@ -10,6 +10,7 @@ use crate::transport::{Run, Runs};
 const RUNS_AHEAD: usize = 4;
 
 /// A place in the near ends of some runs of a list.
+#[derive(Clone)]
 pub(super) struct Cursor {
     runs: Arc<Runs>,
     left: Range<usize>,
@@ -24,6 +25,11 @@ impl Cursor {
 
     pub fn is_at_end(&self) -> bool {
         self.left.is_empty()
+    }
+
+    /// The mean length of a run in the whole list.
+    pub fn mean_run(&self) -> usize {
+        self.runs.bytes() / self.runs.len().max(1)
     }
 
     /// The offset and length of each piece that is left, up to `most` bytes in all.

@@ -174,7 +174,15 @@ impl State {
     fn serve(&mut self, is_signalled: bool) -> io::Result<bool> {
         self.wire.start_turn(is_signalled);
         (self.has_answered, self.has_notified) = (false, false);
-        let moved = self.take_commands()?;
+        let moved = match self.take_commands() {
+            // A poster that has cut its stream short still waits for the answers to its earlier reads.
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && !self.wire.is_idle() => {
+                let moved = self.wire.send()?;
+                self.wire.watch(self.wire.is_idle());
+                moved
+            }
+            outcome => outcome?,
+        };
         let awaits_more = self.arriving.is_some() || !self.wire.is_idle() || self.has_answered && !self.has_notified;
         self.wire.end_turn(match moved {
             false => Outlook::Quiet,

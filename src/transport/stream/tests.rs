@@ -1,17 +1,19 @@
-//! What a responder makes of lists and notices that no poster of ours would send.
+//! What a responder makes of lists and notices that no poster of ours would send, and of the end of its stream.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::conduit::Conduit;
 use super::frame::{Command, MAX_RUNS, REPLY, encode_run};
+use super::pipe::Pipe;
 use super::responder::Responder;
 use super::tcp::Tcp;
-use crate::memory::SpanMut;
+use crate::memory::{Span, SpanMut};
 use crate::reactor::Reactor;
 use crate::registry::Registry;
 use crate::registry::fuzz::{Guarded, pair, trickle};
-use crate::transport::{MAX_NOTICE, NoticeSink, Purpose};
+use crate::sys::Socket;
+use crate::transport::{EndpointSettings, MAX_NOTICE, NoticeSink, Purpose};
 
 /// The ids of two segments of 64 bytes.
 const WRITABLE: u64 = 1;
@@ -45,7 +47,7 @@ fn outcome_of(command: Command, table: &[(usize, usize)]) -> Outcome {
         Conduit::Tcp(Tcp::new(socket)),
         &reactor,
         registry,
-        crate::transport::EndpointSettings { purpose, interval: Duration::MAX, tally: None },
+        EndpointSettings { purpose, interval: Duration::MAX, tally: None },
     )
     .unwrap();
     let mut bytes = command.encode().to_vec();
@@ -93,4 +95,42 @@ fn a_bad_list_or_notice_ends_the_stream_before_a_byte_lands() {
     for (command, table) in cases {
         assert_eq!(outcome_of(command, table), Outcome::default(), "{command:?} with {table:?}");
     }
+}
+
+/// The replies to `count` reads of 64 bytes, which are all sent, and the stream ended, before the responder's first turn.
+fn replies_before_the_end(count: usize, conduits: fn(Socket, Socket) -> (Conduit, Conduit)) -> usize {
+    let registry = Arc::new(Registry::new().unwrap());
+    let _segments = Guarded::all(&registry);
+    let reactor = Reactor::new(Duration::ZERO, registry.counters.clone()).unwrap();
+    let (near, far) = pair();
+    // So that the replies back up.
+    near.set_send_buffer_size(1).unwrap();
+    let (conduit, mut poster) = conduits(near, far);
+    let settings = EndpointSettings { purpose: Purpose::Channel, interval: Duration::MAX, tally: None };
+    let _responder = Responder::new(conduit, &reactor, registry, settings).unwrap();
+    let commands = Command::Read { segment: WRITABLE, offset: 0, len: 64 }.encode().repeat(count);
+    assert_eq!(poster.send(Span::new(&commands), Span::EMPTY).unwrap(), commands.len());
+    poster.finish_sending().unwrap();
+
+    let mut received = 0;
+    loop {
+        (0..4).for_each(|_| _ = reactor.drive());
+        match &mut poster {
+            Conduit::Tcp(tcp) => tcp.start_turn(),
+            Conduit::Pipe(pipe) => pipe.hear(),
+        }
+        match poster.receive(SpanMut::new(&mut [0; 8 << 10]), false) {
+            Ok(count) => received += count,
+            Err(_) => return received / (REPLY + 64),
+        }
+    }
+}
+
+#[test]
+fn the_end_of_a_stream_loses_no_reply_to_what_came_before_it() {
+    let pipes = |near, far| (Conduit::Pipe(Pipe::create(near).unwrap()), Conduit::Pipe(Pipe::join(far).unwrap()));
+    let sockets = |near, far| (Conduit::Tcp(Tcp::new(near)), Conduit::Tcp(Tcp::new(far)));
+    assert_eq!(replies_before_the_end(1, pipes), 1);
+    assert_eq!(replies_before_the_end(15_000, pipes), 15_000);
+    assert_eq!(replies_before_the_end(1000, sockets), 1000);
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Weak};
 
-use super::conduit::{Conduit, SMALL, TURN};
+use super::conduit::{Conduit, SMALL};
 use super::cursor::Cursor;
 use super::watch::{Outlook, Watch};
 use crate::error::Result;
@@ -14,6 +14,8 @@ use crate::reactor::{Reactor, Stream};
 const INPUT: usize = 64 << 10;
 const MAX_BUFFERED: usize = 256 << 10;
 const MAX_PIECES: usize = 256;
+/// One turn moves about this much each way, so that a fast stream cannot starve the others.
+const TURN: usize = 4 << 20;
 
 /// A large payload that follows the output buffer's bytes up to `after`.
 struct Piece {
@@ -247,17 +249,22 @@ impl Wire {
         (self.input_start, self.input_end) = (0, self.input_end - self.input_start);
         let end = if self.expects_large { self.input_end + 256 } else { INPUT };
         while self.input_end < least && self.allowance > 0 {
-            let count = self.conduit.receive(SpanMut::new(&mut self.input[self.input_end..end]), false)?;
-            self.input_end += self.note(count);
+            let outcome = self.conduit.receive(SpanMut::new(&mut self.input[self.input_end..end]), false);
+            self.input_end += self.note(outcome)?;
         }
         Ok(())
     }
 
-    /// Counts what one call has received. The turn ends with one that found nothing.
-    fn note(&mut self, count: usize) -> usize {
+    /// Counts what one call has received. The turn ends with one that found nothing. The end of the stream waits for a
+    /// turn of its own, so that what came before it is seen to have been done.
+    fn note(&mut self, outcome: io::Result<usize>) -> io::Result<usize> {
+        let count = match outcome {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof && self.allowance < TURN => 0,
+            outcome => outcome?,
+        };
         self.allowance = if count == 0 { 0 } else { self.allowance.saturating_sub(count) };
         self.received += count as u64;
-        count
+        Ok(count)
     }
 
     /// Says how long the coming payload is.
@@ -274,8 +281,8 @@ impl Wire {
         into.copy_from(Span::new(&self.input[self.input_start..][..done]));
         self.input_start += done;
         while done < into.len() && self.allowance > 0 {
-            let count = self.conduit.receive(into.part(done, (into.len() - done).min(TURN)), self.streams)?;
-            done += self.note(count);
+            let outcome = self.conduit.receive(into.part(done, (into.len() - done).min(TURN)), self.streams);
+            done += self.note(outcome)?;
         }
         Ok(done)
     }
@@ -285,8 +292,8 @@ impl Wire {
         let mut done = parts.scatter(Span::new(&self.input[self.input_start..self.input_end]), into, Stores::ORDINARY);
         self.input_start += done;
         while !parts.is_at_end() && self.allowance > 0 {
-            let count = self.conduit.receive_scattered(into, parts, self.streams)?;
-            done += self.note(count);
+            let outcome = self.conduit.receive_scattered(into, parts, self.streams);
+            done += self.note(outcome)?;
         }
         Ok(done)
     }

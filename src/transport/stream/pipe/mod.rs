@@ -62,6 +62,8 @@ pub(super) struct Pipe {
     near: usize,
     far: usize,
     written: u64,
+    /// How much of its half has pages.
+    populated: usize,
     /// How far the other end had read, and written, at the last look.
     far_read: u64,
     far_written: u64,
@@ -77,6 +79,8 @@ impl Pipe {
     /// Makes the rings, and passes them through `socket`. They take memory as they are used.
     pub fn create(socket: Socket) -> Result<Self> {
         let mapping = Mapping::sparse(2 * HALF)?;
+        mapping.commit(0, WORDS)?;
+        mapping.commit(HALF, WORDS)?;
         send_file(&socket, &mapping.share()?).map_err(|cause| Error::os("share a pipe", "sendmsg", cause))?;
         Self::new(socket, mapping, 0)
     }
@@ -97,6 +101,7 @@ impl Pipe {
             near,
             far: HALF - near,
             written: 0,
+            populated: 0,
             far_read: 0,
             far_written: 0,
             read: 0,
@@ -120,7 +125,11 @@ impl Pipe {
         if !self.has_room(len)? {
             return Ok(false);
         }
-        let start = self.near + WORDS + (self.written % RING) as usize;
+        let start = WORDS + (self.written % RING) as usize;
+        if start + size_of_record(len) > self.populated {
+            self.populate(start + size_of_record(len))?;
+        }
+        let start = self.near + start;
         let bytes = writable(&self.memory).part(start + header_of(len), len);
         word_at(&self.memory, start).store(len as u64, Relaxed);
         self.handover.fill(len, |stores| fill(bytes, stores));
@@ -128,6 +137,16 @@ impl Pipe {
         self.word(self.near, Word::Written).store(self.written, Release);
         self.wake_for(WANTS_INPUT);
         Ok(true)
+    }
+
+    /// Where the system has no page to give, a store would raise SIGBUS, and this gives an error.
+    #[cold]
+    fn populate(&mut self, needed: usize) -> io::Result<()> {
+        let end = needed.max(2 * self.populated).min(HALF);
+        let mapping = self.memory.region.mapping.as_ref().expect("it was made of one");
+        mapping.populate(self.near + self.populated, end - self.populated)?;
+        self.populated = end;
+        Ok(())
     }
 
     fn has_room(&mut self, len: usize) -> io::Result<bool> {
