@@ -29,11 +29,16 @@ class Placements:
 
 
 def sample(case: Case, rounds: int, placements: Placements | None) -> dict[str, dict[str, list[float]]]:
-    """Each contender's times, by placement. A time counts if the placement was the same before and after it."""
+    """Each contender's times, by placement. A time counts if the placement was the same before and after it.
+
+    If the CPUs have moved so often that no placement has enough, it takes more rounds.
+    """
     contenders: dict[str, Contender] = {OURS: case.ours, **case.peers}
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: {name: [] for name in contenders})
     before = placements.now() if placements else "any"
-    for _ in range(rounds):
+    for done in range(3 * rounds):
+        if done >= rounds and any(all(len(of[name]) >= LEAST_SAMPLES for name in contenders) for of in times.values()):
+            break
         for name, measure in contenders.items():
             seconds = measure()
             after = placements.now() if placements else "any"
@@ -63,8 +68,7 @@ def report(case: Case, args: argparse.Namespace) -> None:
     # The guest's CPUs are emulated, and what a line takes there says nothing of the host's.
     placements = None if args.on_rxe else Placements(args.farwrite, args.apart_from / 1e9)
     by_placement = sample(case, args.rounds, placements)
-    enough = min(LEAST_SAMPLES, args.rounds)
-    whole = {place: times for place, times in by_placement.items() if min(map(len, times.values())) >= enough}
+    whole = {place: times for place, times in by_placement.items() if min(map(len, times.values())) >= LEAST_SAMPLES}
     if not whole:
         print(f"| {case.transport} | {case.name} | The CPUs moved too often. Give it more rounds. |", flush=True)
     for placement, times in whole.items():
