@@ -34,7 +34,7 @@ def sample(case: Case, rounds: int, placements: Placements | None) -> dict[str, 
     If the CPUs have moved so often that no placement has enough, it takes more rounds.
     """
     contenders: dict[str, Contender] = {OURS: case.ours, **case.peers}
-    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: {name: [] for name in contenders})
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     before = placements.now() if placements else "any"
     for done in range(3 * rounds):
         if done >= rounds and any(all(len(of[name]) >= LEAST_SAMPLES for name in contenders) for of in times.values()):
@@ -49,7 +49,7 @@ def sample(case: Case, rounds: int, placements: Placements | None) -> dict[str, 
         best = {name: min((min(of[name]) for of in times.values() if of[name]), default=0) for name in case.peers}
         bar = 4 * min((seconds for seconds in best.values() if seconds), default=float("inf"))
         contenders = {name: measure for name, measure in contenders.items() if best.get(name, 0) <= bar}
-    return {place: {name: of.get(name, []) for name in contenders} for place, of in sorted(times.items())}
+    return {place: {name: of[name] for name in contenders} for place, of in sorted(times.items())}
 
 
 def row(case: Case, placement: str, times: dict[str, list[float]]) -> str:

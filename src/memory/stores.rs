@@ -44,6 +44,17 @@ impl Stores<'_> {
         self.kernel != Kernel::Portable
     }
 
+    /// Hints that the `len` bytes from `start` of `to` are about to be stored. Only whole lines stream.
+    #[inline]
+    pub fn prefetch(self, to: SpanMut<'_>, start: usize, len: usize) {
+        if self.are_streaming() {
+            to.as_span().prefetch(start, 0);
+            to.as_span().prefetch(start + len, 0);
+        } else {
+            to.as_span().prefetch(start, len);
+        }
+    }
+
     /// Copies `from`, which may overlap `to`, to the start of `to`.
     #[inline]
     pub fn copy(self, from: Span<'_>, to: SpanMut<'_>) {

@@ -70,12 +70,14 @@ fn blocks_go_where_their_indices_say_and_nowhere_else(r: &mut Rank) -> Outcome {
 fn a_transfer_too_large_for_the_cache_arrives_whole(r: &mut Rank) -> Outcome {
     const BLOCK: usize = 50_003;
     let count = if r.peer.transport() == farwrite::Transport::Verbs { 8 } else { 252 };
-    let (_ours, theirs) = r.both_adopted::<u8>("w", count * BLOCK + 7)?;
-    if r.rank == 0 {
+    let len = count * BLOCK + 7;
+    let segments = [r.both::<u8>("mapped", len)?, r.both_adopted("adopted", len)?];
+    for (_, theirs) in segments.iter().filter(|_| r.rank == 0) {
         let (mut queue, far_part) = (r.peer.queue()?, theirs.slice(7..));
         let (near, far): (Vec<_>, Vec<_>) = ((0..count).collect(), (0..count).rev().collect());
         let (data, mut expected) = (pattern(count * BLOCK, 1), vec![0; count * BLOCK]);
-        let (source, back) = (r.adopt("source", data.clone())?, r.adopt("back", expected.clone())?);
+        let (source, back) = (r.alloc::<u8>("source", len - 7)?, r.alloc::<u8>("back", len - 7)?);
+        source.copy_from(0, &data)?;
         apply(&data, &near, &mut expected, &far, BLOCK);
         queue.write_blocks(&source, &near, far_part, &far, Some(BLOCK), None)?;
         queue.read(far_part, &back)?;

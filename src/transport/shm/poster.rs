@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::memory::Span;
+use crate::memory::{Span, SpanMut, Stores};
 use crate::registry::{Entry, Table};
 use crate::transport::{
-    Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Run, Step,
-    Target,
+    Action, Atomics, Capabilities, CompletionPoint, Fault, Operation, Ordering, Path, Posted, Progress, Run, Runs,
+    Step, Target,
 };
 
 const RUNS_AHEAD: usize = 2;
@@ -23,35 +23,36 @@ impl Poster {
         Self { counters, posted: 0 }
     }
 
-    fn copy_runs(&mut self, action: Action<'_>, target: &Target, offset: usize, runs: &[Run]) -> Option<Posted> {
+    fn copy_list(&mut self, action: Action<'_>, target: &Target, offset: usize, runs: &Runs) -> Option<Posted> {
         let mapping = target.mapping.as_ref()?;
-        // Scattered blocks miss the cache, so both ends of one are fetched while earlier ones are copied.
-        let prefetch_after = |index: usize| {
-            if let Some(run) = runs.get(index + RUNS_AHEAD) {
-                action.local().prefetch(run.near, run.len);
-                mapping.span().prefetch(offset + run.far, run.len);
-            }
-        };
         let mut notify = None;
         match action {
             Action::Write { from, notify: counter } => {
-                let into = mapping.span_mut()?;
-                for (index, run) in runs.iter().enumerate() {
-                    prefetch_after(index);
-                    into.get(offset + run.far, run.len)?.copy_from(from.part(run.near, run.len));
-                }
+                copy_runs(from, mapping.span_mut()?, runs, |run| (run.near, offset + run.far))?;
                 notify = counter;
             }
-            Action::Read { into } => {
-                for (index, run) in runs.iter().enumerate() {
-                    prefetch_after(index);
-                    into.part(run.near, run.len).copy_from(mapping.span().get(offset + run.far, run.len)?);
-                }
-            }
+            Action::Read { into } => copy_runs(mapping.span(), into, runs, |run| (offset + run.far, run.near))?,
             Action::Atomic(_) => {}
         }
         self.try_post(Action::Write { from: Span::EMPTY, notify }, None, target, 0)
     }
+}
+
+/// `places` gives a run's offsets in `from` and in `into`. It stops at a run that lies outside either.
+fn copy_runs(from: Span<'_>, into: SpanMut<'_>, runs: &Runs, places: impl Fn(&Run) -> (usize, usize)) -> Option<()> {
+    Stores::scope(Stores::should_stream(runs.bytes()), |stores| {
+        for (index, run) in runs.iter().enumerate() {
+            // Scattered blocks miss the cache, so both ends of one are fetched while earlier ones are copied.
+            if let Some(ahead) = runs.get(index + RUNS_AHEAD) {
+                let (source, destination) = places(ahead);
+                from.prefetch(source, ahead.len);
+                stores.prefetch(into, destination, ahead.len);
+            }
+            let (source, destination) = places(run);
+            stores.copy(from.get(source, run.len)?, into.get(destination, run.len)?);
+        }
+        Some(())
+    })
 }
 
 impl Path for Poster {
@@ -93,7 +94,7 @@ impl Path for Poster {
         progress.accepted = true;
         let Operation { action, target, offset, .. } = *operation;
         let posted = match operation.runs {
-            Some(runs) => self.copy_runs(action, target, offset, runs),
+            Some(runs) => self.copy_list(action, target, offset, runs),
             None => self.try_post(action, None, target, offset),
         };
         match posted {

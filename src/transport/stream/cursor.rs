@@ -59,15 +59,7 @@ impl Cursor {
 
     /// Copies the start of `packed` to the next pieces of `memory`, and passes them. It gives their bytes.
     pub fn scatter(&mut self, packed: Span<'_>, memory: SpanMut<'_>, stores: Stores<'_>) -> usize {
-        let fetch = |run: &Run| {
-            if stores.are_streaming() {
-                // Only whole lines stream.
-                memory.as_span().prefetch(run.near, 0);
-                memory.as_span().prefetch(run.near + run.len, 0);
-            } else {
-                memory.as_span().prefetch(run.near, run.len);
-            }
-        };
+        let fetch = |run: &Run| stores.prefetch(memory, run.near, run.len);
         self.walk(packed.len(), fetch, |offset, at, len| {
             if at + RUNS_AHEAD * len < packed.len() {
                 packed.prefetch(at + RUNS_AHEAD * len, len);
