@@ -227,8 +227,12 @@ impl State {
     ) -> io::Result<()> {
         let command = Command::Write { segment: target.id, offset: offset as u64, len: from.len() as u64, notify };
         self.needs_flush = true;
-        self.wire.push_through(&command.encode(), from)?;
-        if self.wire.is_idle() { Ok(()) } else { self.send_soon() }
+        if self.wire.would_take(from.len()) {
+            self.wire.push_through(&command.encode(), from)?;
+            return self.send_what_is_held();
+        }
+        self.wire.push(&command.encode(), from);
+        self.send_soon()
     }
 
     /// Queues a command that has a reply, and gives that reply's point.

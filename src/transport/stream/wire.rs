@@ -141,15 +141,17 @@ impl Wire {
         self.output.extend(headers.flatten());
     }
 
-    /// As [`push`](Self::push), but a payload that a pipe takes now is spared the copy into the output buffer.
+    /// Whether a payload of `len` bytes would be better [pushed through](Self::push_through).
     #[inline]
+    pub fn would_take(&self, len: usize) -> bool {
+        len > self.conduit.longest_buffered() && self.is_idle()
+    }
+
+    /// As [`push`](Self::push) on an idle wire, but what the conduit takes now is spared the output buffer.
     pub fn push_through(&mut self, header: &[u8], payload: Span<'_>) -> io::Result<()> {
-        let mut count = 0;
-        if payload.len() > self.conduit.longest_buffered() && self.is_idle() {
-            count = self.conduit.send(Span::new(header), payload)?;
-            self.queued += count as u64;
-            self.sent += count as u64;
-        }
+        let count = self.conduit.send(Span::new(header), payload)?;
+        self.queued += count as u64;
+        self.sent += count as u64;
         self.push(&header[count.min(header.len())..], payload.after(count.saturating_sub(header.len())));
         Ok(())
     }
