@@ -117,17 +117,9 @@ pub fn fuzz_control(bytes: &[u8]) {
 
 /// Frames one message, so that the fuzzer need not find a length that matches.
 fn deliver(core: &Arc<Core>, peer: &Arc<PeerState>, far: &Socket, body: &[u8], with_descriptor: bool) {
-    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-
     let frame = [&(body.len() as u32 | u32::from(with_descriptor) << 31).to_le_bytes(), body].concat();
     let passed = with_descriptor.then(|| pair().0);
-    let rights = passed.as_ref().map(|socket| [socket.as_fd()]);
-    let mut space = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    if let Some(rights) = rights.as_ref() {
-        ancillary.push(SendAncillaryMessage::ScmRights(rights));
-    }
-    let _ = sendmsg(far, &[std::io::IoSlice::new(&frame)], &mut ancillary, SendFlags::NOSIGNAL);
+    let _ = far.send_passing(&frame, passed.as_ref().map(AsFd::as_fd));
     receive::receive(core, peer);
     // No call of ours is open, so the handler drops what a look-up would go on to use.
     if let Some(Message::Reply { reply: Ok(Reply::Found(found)), .. }) = message::decode(body) {

@@ -1,10 +1,13 @@
 //! Non-blocking sockets that a forked child does not inherit.
 
-use std::io;
-use std::mem::ManuallyDrop;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, RecvMsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use socket2::{Domain, Type};
 
 use super::fork::{self, Epoch};
@@ -40,6 +43,30 @@ impl Socket {
 
     pub fn is_unix(&self) -> bool {
         self.local_addr().is_ok_and(|address| address.is_unix())
+    }
+
+    /// Sends what fits of `bytes`, and `descriptor` with the first of them.
+    pub fn send_passing(&self, bytes: &[u8], descriptor: Option<BorrowedFd<'_>>) -> Result<usize, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        let rights = descriptor.map(|descriptor| [descriptor]);
+        if let Some(rights) = &rights {
+            ancillary.push(SendAncillaryMessage::ScmRights(rights));
+        }
+        rustix::net::sendmsg(self, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::NOSIGNAL)
+    }
+
+    /// Reads once, and takes a descriptor that came too. The kernel drops one for which this process has no room.
+    pub fn receive_passed(&self, into: &mut [u8]) -> Result<(RecvMsg, Option<OwnedFd>), Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            rustix::net::recvmsg(self, &mut [IoSliceMut::new(into)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+        let descriptor = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok((received, descriptor))
     }
 
     fn listed(inner: socket2::Socket) -> Self {

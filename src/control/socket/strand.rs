@@ -1,16 +1,14 @@
 //! One control connection: framed messages, with descriptors where it is a Unix socket.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::ReturnFlags;
 
 use super::MAX_UNSENT;
 use crate::control::message::{self, HEADER, MAX_FRAME, Message};
@@ -92,18 +90,7 @@ impl Strand {
     /// Sends what the socket takes. If it has failed, reading from it says how.
     pub fn flush(&mut self) {
         while let Some((frame, descriptor)) = self.unsent.front_mut() {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut ancillary = SendAncillaryBuffer::new(&mut space);
-            let rights = descriptor.as_ref().map(|descriptor| [descriptor.as_fd()]);
-            if let Some(rights) = rights.as_ref() {
-                ancillary.push(SendAncillaryMessage::ScmRights(rights));
-            }
-            match rustix::net::sendmsg(
-                &self.socket,
-                &[IoSlice::new(&frame[self.sent..])],
-                &mut ancillary,
-                SendFlags::NOSIGNAL,
-            ) {
+            match self.socket.send_passing(&frame[self.sent..], descriptor.as_ref().map(AsFd::as_fd)) {
                 Ok(count) => {
                     self.unsent_bytes -= count + descriptor.take().map_or(0, |_| DESCRIPTOR_COST);
                     self.sent += count;
@@ -147,19 +134,12 @@ impl Strand {
     /// Reads once, adds each whole message to `messages`, and says how many bytes came.
     pub fn receive(&mut self, messages: &mut Vec<Received>) -> io::Result<usize> {
         let mut buffer = [0; 16 << 10];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let socket = self.far_end.as_ref().unwrap_or(&self.socket);
-        let parts = &mut [IoSliceMut::new(&mut buffer)];
-        let received = match rustix::net::recvmsg(socket, parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC) {
+        let (received, descriptor) = match socket.receive_passed(&mut buffer) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(0),
-            Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok((received, _)) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             outcome => outcome?,
         };
-        let descriptor = ancillary.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
         if descriptor.is_some() || received.flags.contains(ReturnFlags::CTRUNC) {
             self.descriptors.push_back(descriptor);
         }

@@ -5,15 +5,12 @@
 //!
 //! Neither end trusts the memory. Each keeps its own positions, and checks every word that it reads.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::error::{Error, Result};
 use crate::memory::{Extent, Handover, Mapping, Span, SpanMut, Stores};
@@ -81,13 +78,16 @@ impl Pipe {
         let mapping = Mapping::sparse(2 * HALF)?;
         mapping.commit(0, WORDS)?;
         mapping.commit(HALF, WORDS)?;
-        send_file(&socket, &mapping.share()?).map_err(|cause| Error::os("share a pipe", "sendmsg", cause))?;
+        socket
+            .send_passing(&[0], Some(mapping.share()?.as_fd()))
+            .map_err(|cause| Error::os("share a pipe", "sendmsg", cause))?;
         Self::new(socket, mapping, 0)
     }
 
     /// The other end of a pipe that has been [made](Self::create) already.
     pub fn join(socket: Socket) -> Result<Self> {
-        let file = receive_file(&socket).map_err(|cause| Error::os("receive a pipe", "recvmsg", cause))?;
+        let file = socket.receive_passed(&mut [0]).and_then(|(_, file)| file.ok_or(Errno::MFILE));
+        let file = file.map_err(|cause| Error::os("receive a pipe", "recvmsg", cause))?;
         Self::new(socket, Mapping::of_peer(&file, true)?, HALF)
     }
 
@@ -258,26 +258,6 @@ fn word_at(memory: &Extent, offset: usize) -> &AtomicU64 {
 #[cold]
 fn corrupt() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "a position or a length in the pipe is out of range")
-}
-
-fn send_file(socket: &Socket, file: &OwnedFd) -> Result<(), Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = SendAncillaryBuffer::new(&mut space);
-    let rights = [file.as_fd()];
-    ancillary.push(SendAncillaryMessage::ScmRights(&rights));
-    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::NOSIGNAL).map(drop)
-}
-
-fn receive_file(socket: &Socket) -> Result<OwnedFd, Errno> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
-    let file = ancillary.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
-    // The kernel drops a descriptor for which this process has no room.
-    file.ok_or(Errno::MFILE)
 }
 
 #[cfg(test)]
