@@ -75,7 +75,7 @@ typedef int32_t (*fw_interrupt_check)(void *context);
 // Fills the `count` elements of a message in place, and returns whether to send it.
 typedef bool (*fw_fill)(void *context, void *data, size_t count);
 
-// How the ranks' values are combined: `FW_SUM`, `FW_AVG`, `FW_MIN` or `FW_MAX`.
+// How the ranks' values are combined: from `FW_SUM` to `FW_BXOR`.
 typedef uint32_t fw_reduce;
 
 // Which entries a compressed channel sends: an `FW_THRESHOLD_` constant. NaN and infinity are always sent.
@@ -109,7 +109,7 @@ typedef struct fw_tensor {
   const size_t *shape;
   // The step in elements along each dimension, or NULL if the elements lie row by row.
   const ptrdiff_t *strides;
-  // Where this block starts in each dimension of the peer's segment, or NULL if it is the whole of it.
+  // Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of that.
   const size_t *start;
   size_t ndim;
   fw_dtype dtype;
@@ -161,6 +161,9 @@ typedef struct fw_operation {
 
 // Stands for all that a queue had posted when it was given.
 typedef uint64_t fw_ticket;
+
+// Which version to fetch: `FW_NEWEST`, `FW_NEWER_THAN` or `FW_EXACTLY`.
+typedef uint32_t fw_wanted;
 
 // Untyped bytes. `FW_UINT8` memory fits a segment or channel of this type too.
 #define FW_BYTES 0
@@ -265,6 +268,18 @@ typedef uint64_t fw_ticket;
 // The greatest value, or NaN if any is NaN.
 #define FW_MAX 3
 
+// The product. Integers wrap round.
+#define FW_PRODUCT 4
+
+// The bits that every rank has set. This and the next two are for integers and `FW_BOOL`.
+#define FW_BAND 5
+
+// The bits that any rank has set.
+#define FW_BOR 6
+
+// The bits that an odd number of ranks have set.
+#define FW_BXOR 7
+
 // All of them.
 #define FW_THRESHOLD_NONE 0
 
@@ -281,6 +296,15 @@ typedef uint64_t fw_ticket;
 #define FW_ROUTE_GPUDIRECT 2
 
 #define FW_ROUTE_STAGED 3
+
+// The highest that every publisher has.
+#define FW_NEWEST 0
+
+// The same, once that is higher than the one given.
+#define FW_NEWER_THAN 1
+
+// The one given. If a publisher has gone past it and does not keep it, that is `FW_UNAVAILABLE`.
+#define FW_EXACTLY 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -404,13 +428,41 @@ fw_status fw_group_share(fw_handle group, size_t len, size_t *start, size_t *cou
 // Waits until every rank of the group has called it. With a job's handle it is `fw_job_barrier`.
 fw_status fw_group_barrier(fw_handle group, double timeout);
 
+// `fw_group_barrier` of a group in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_barrier_async(fw_handle group, double timeout, fw_handle *pending);
+
 // Gives every rank the `values` of `root`, which is a place in the group. The root's are only read.
 fw_status fw_group_broadcast(fw_handle group, const struct fw_buffer *values, size_t root, double timeout);
 
+// `fw_group_broadcast` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_broadcast_async(fw_handle group,
+                                   const struct fw_buffer *values,
+                                   size_t root,
+                                   double timeout,
+                                   fw_handle *pending);
+
 // Replaces each of `values` by its reduction over all ranks, with the same bits on each.
 //
-// The type is a float of 16, 32 or 64 bits, `FW_INT32` or `FW_INT64`. The 16-bit floats accumulate in 32 bits.
+// The type is an integer, `FW_BOOL`, or a float of 16, 32 or 64 bits. The 16-bit floats accumulate in 32 bits.
 fw_status fw_group_allreduce(fw_handle group, const struct fw_buffer *values, fw_reduce op, double timeout);
+
+// `fw_group_allreduce` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_allreduce_async(fw_handle group,
+                                   const struct fw_buffer *values,
+                                   fw_reduce op,
+                                   double timeout,
+                                   fw_handle *pending);
+
+// Replaces each of the `values` of `root` by its reduction over all ranks. The others' are only read.
+fw_status fw_group_reduce(fw_handle group, const struct fw_buffer *values, fw_reduce op, size_t root, double timeout);
+
+// `fw_group_reduce` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_reduce_async(fw_handle group,
+                                const struct fw_buffer *values,
+                                fw_reduce op,
+                                size_t root,
+                                double timeout,
+                                fw_handle *pending);
 
 // Fills `output` with every rank's `input`, in the group's order. The two may overlap.
 fw_status fw_group_allgather(fw_handle group,
@@ -418,12 +470,91 @@ fw_status fw_group_allgather(fw_handle group,
                              const struct fw_buffer *output,
                              double timeout);
 
+// `fw_group_allgather` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_allgather_async(fw_handle group,
+                                   const struct fw_buffer *input,
+                                   const struct fw_buffer *output,
+                                   double timeout,
+                                   fw_handle *pending);
+
+// As `fw_group_allgather`, where rank `i` gives `counts[i]` elements. All ranks give the same counts.
+fw_status fw_group_allgather_uneven(fw_handle group,
+                                    const struct fw_buffer *input,
+                                    const struct fw_buffer *output,
+                                    const size_t *counts,
+                                    double timeout);
+
+// `fw_group_allgather_uneven` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_allgather_uneven_async(fw_handle group,
+                                          const struct fw_buffer *input,
+                                          const struct fw_buffer *output,
+                                          const size_t *counts,
+                                          double timeout,
+                                          fw_handle *pending);
+
 // Reduces `input` over all ranks, and fills `output`, which may overlap it, with this rank's share of the result.
 fw_status fw_group_reduce_scatter(fw_handle group,
                                   const struct fw_buffer *input,
                                   const struct fw_buffer *output,
                                   fw_reduce op,
                                   double timeout);
+
+// `fw_group_reduce_scatter` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_reduce_scatter_async(fw_handle group,
+                                        const struct fw_buffer *input,
+                                        const struct fw_buffer *output,
+                                        fw_reduce op,
+                                        double timeout,
+                                        fw_handle *pending);
+
+// Fills the `output` of `root` with every rank's `input`, in the group's order. The others' output may be NULL.
+fw_status fw_group_gather(fw_handle group,
+                          const struct fw_buffer *input,
+                          const struct fw_buffer *output,
+                          size_t root,
+                          double timeout);
+
+// `fw_group_gather` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_gather_async(fw_handle group,
+                                const struct fw_buffer *input,
+                                const struct fw_buffer *output,
+                                size_t root,
+                                double timeout,
+                                fw_handle *pending);
+
+// Fills each rank's `output` with its part of the `input` of `root`. The others' input may be NULL.
+fw_status fw_group_scatter(fw_handle group,
+                           const struct fw_buffer *input,
+                           const struct fw_buffer *output,
+                           size_t root,
+                           double timeout);
+
+// `fw_group_scatter` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_scatter_async(fw_handle group,
+                                 const struct fw_buffer *input,
+                                 const struct fw_buffer *output,
+                                 size_t root,
+                                 double timeout,
+                                 fw_handle *pending);
+
+// Sends part `i` of `input` to rank `i`, and fills part `i` of `output` with what that rank sends here.
+//
+// Each list of counts has the number of elements for every rank, or is NULL for equal parts. The buffers may overlap.
+fw_status fw_group_all_to_all(fw_handle group,
+                              const struct fw_buffer *input,
+                              const struct fw_buffer *output,
+                              const size_t *send_counts,
+                              const size_t *recv_counts,
+                              double timeout);
+
+// `fw_group_all_to_all` in the background, as a handle for `fw_group_wait`.
+fw_status fw_group_all_to_all_async(fw_handle group,
+                                    const struct fw_buffer *input,
+                                    const struct fw_buffer *output,
+                                    const size_t *send_counts,
+                                    const size_t *recv_counts,
+                                    double timeout,
+                                    fw_handle *pending);
 
 // Opens the sending end of a compressed channel, for vectors of up to `capacity` floats.
 //
@@ -466,6 +597,14 @@ fw_status fw_compressed_read_remote(fw_handle receiver,
                                     bool add,
                                     double timeout,
                                     size_t *length);
+
+// Waits for a collective in the background, and gives its status. `ended` says whether that is the call's own, and not
+// that of a wait that can be tried again. It may be NULL.
+//
+// Such a call runs on a thread of the group's, after the earlier calls and before the later ones. It matches the
+// blocking form at other ranks, and its time-out counts from its start. Its memory, and the handles of its segments,
+// must stay valid until it has ended or `pending` is freed. Freeing it sooner cancels it, which fails the group.
+fw_status fw_group_wait(fw_handle pending, double timeout, bool *ended);
 
 // Creates a RecordIO file. `compressor` is "none", "snappy" or "gzip", and 1 MiB is a good `chunk_size`.
 fw_status fw_record_writer_create(fw_string path, fw_string compressor, size_t chunk_size, fw_handle *writer);
@@ -836,7 +975,8 @@ fw_status fw_peer_close_async(fw_handle peer, double timeout, fw_handle event_lo
 // This is no fence: a shm peer that is stopped may still write when it resumes.
 fw_status fw_peer_abort(fw_handle peer);
 
-// Gives a future that is done once `fw_table_wait` or `fw_client_wait` would give the outcome of `pending` at once.
+// Gives a future that is done once `fw_table_wait`, `fw_client_wait` or `fw_group_wait` would give the outcome of
+// `pending` at once.
 fw_status fw_pending_ready_async(fw_handle pending, double timeout, fw_handle event_loop, fw_handle *future);
 
 // Publishes zeroed memory under `name`. The same name and layout again gives the segment that is there.
@@ -1235,6 +1375,50 @@ fw_status fw_table_load(fw_handle table, fw_string path, double timeout);
 // At a rank that is no worker, `FW_DEFAULT_TIMEOUT` waits for as long as that takes. After `fw_free` alone, the shard
 // goes on serving for as long as the job is open.
 fw_status fw_table_close(fw_handle table, double timeout);
+
+// Offers the weights called `name` on `node`. Freeing the handle withdraws them.
+//
+// It keeps the last `keep` versions, from 1 to 16, each as a copy. The copy of a GPU's tensor is on that GPU, unless
+// `on_host` is true.
+fw_status fw_publisher_new(fw_handle node, fw_string name, size_t keep, bool on_host, fw_handle *publisher);
+
+// Copies `count` tensors as this rank's part of `version`, which must be higher than its last.
+//
+// A tensor that has a `start` is a shard, and its entry of `shapes` points to the `ndim` extents of the whole. If none
+// has, `shapes` may be NULL.
+fw_status fw_publisher_publish(fw_handle publisher,
+                               uint64_t version,
+                               const fw_string *names,
+                               const struct fw_tensor *tensors,
+                               const size_t *const *shapes,
+                               size_t count,
+                               double timeout);
+
+// Subscribes to the weights called `name`, given the addresses of the `count` publishers' nodes. It does not wait.
+fw_status fw_subscriber_new(fw_handle node,
+                            fw_string name,
+                            const fw_string *addresses,
+                            size_t count,
+                            fw_handle *subscriber);
+
+// Waits for the version that `wanted` and `version` describe, and fills `count` tensors with their parts of it.
+//
+// The tensors are as for `fw_publisher_publish`. `fetched` gets the version's number, and may be NULL.
+fw_status fw_subscriber_fetch(fw_handle subscriber,
+                              fw_wanted wanted,
+                              uint64_t version,
+                              const fw_string *names,
+                              const struct fw_tensor *tensors,
+                              const size_t *const *shapes,
+                              size_t count,
+                              double timeout,
+                              uint64_t *fetched);
+
+// Gives the highest version that every publisher has now, if one `exists`. It does not wait for a version.
+fw_status fw_subscriber_newest(fw_handle subscriber, double timeout, bool *exists, uint64_t *version);
+
+// Gives the version of the last fetch. None `exists` after a fetch that failed when it had changed a byte.
+fw_status fw_subscriber_version(fw_handle subscriber, bool *exists, uint64_t *version);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -8,13 +8,12 @@ from ctypes import c_size_t
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import seconds, sizes, whole
-from ._arrays import Copy, Memory, TensorCopy, empty, is_row_major, memory_of
+from ._calls import Call
 from ._compressed import CompressedReceiver, CompressedSender
-from ._dtypes import BY_NAME, is_torch
 from ._errors import Error, Exhausted, InvalidArgument
-from ._gpu import lend
-from ._header import FW_AVG, FW_MAX, FW_MIN, FW_SUM
+from ._in_flight import Collective
 from ._native import Closing, Handle, declare, output
+from ._pending import Pending
 
 if TYPE_CHECKING:
     from ._peer import Peer
@@ -23,49 +22,11 @@ __all__ = ["CompressedReceiver", "CompressedSender", "Group"]
 
 _group = declare("fw_job_group")
 _share = declare("fw_group_share")
-_barrier = declare("fw_group_barrier")
-_broadcast = declare("fw_group_broadcast")
-_allreduce = declare("fw_group_allreduce")
-_allgather = declare("fw_group_allgather")
-_reduce_scatter = declare("fw_group_reduce_scatter")
-
-_REDUCTIONS = {"sum": FW_SUM, "avg": FW_AVG, "min": FW_MIN, "max": FW_MAX}
-
-
-def _reduction(op: str) -> int:
-    code = _REDUCTIONS.get(op.strip().lower()) if isinstance(op, str) else None
-    if code is None:
-        raise InvalidArgument(f"op must be one of {', '.join(_REDUCTIONS)}, not {op!r}")
-    return code
-
-
-def _rows_of(value: Any, what: str, *, writable: bool = False) -> tuple[Memory, Copy | TensorCopy | None]:
-    """The elements of `value` row by row. One whose axes are only permuted, as by channels_last, is copied."""
-    memory = memory_of(value, what, writable=writable, strided=True, on_gpu=True)
-    copy: Copy | TensorCopy | None = None
-    if memory.strides is not None:
-        strides, shape = zip(*sorted(zip(memory.strides, memory.shape), reverse=True))
-        if not is_row_major(shape, strides):
-            raise InvalidArgument(f"{what} is strided, and must be contiguous in some order of its axes")
-        if memory.device is not None and not is_torch(value):
-            raise InvalidArgument(f"{what} is on a GPU, and must be contiguous in C order")
-        copy = Copy(memory) if memory.device is None else TensorCopy(value)
-        memory = copy._memory
-    if memory.device is not None and not memory.segment:
-        memory = lend(memory, what)
-    if memory.dtype.name == "bytes" and not memory.segment:
-        memory.dtype = BY_NAME["uint8"]
-    return memory, copy
-
-
-def _place_for(
-    out: Any, shape: tuple[int, ...], like: Any, source: Memory
-) -> tuple[Any, Memory, Copy | TensorCopy | None]:
-    if out is None and source.device is not None and is_torch(like):
-        out = like.new_empty(shape)
-    elif out is None:
-        out = empty(shape, source.dtype, tensor=is_torch(like))
-    return out, *_rows_of(out, "out", writable=True)
+_NAMES = (
+    "barrier broadcast allreduce reduce allgather allgather_uneven reduce_scatter gather scatter all_to_all".split()
+)
+BLOCKING = {name: declare(f"fw_group_{name}") for name in _NAMES}
+_IN_FLIGHT = {name: declare(f"fw_group_{name}_async") for name in _NAMES}
 
 
 class _Among(Handle):
@@ -79,64 +40,130 @@ class _Among(Handle):
     def _refuse(self, limit: float) -> None:
         """Takes part in a call only to make it fail on the other ranks too, so that they do not wait for this one."""
         with contextlib.suppress(Error):
-            _allreduce(self._handle, None, 0, limit)
+            BLOCKING["allreduce"](self._handle, None, 0, limit)
+
+    def _run(self, name: str, timeout: float | None, *given: Any) -> Any:
+        limit, call = seconds(timeout), Call(self.rank, self.size)
+        try:
+            arguments = getattr(call, name)(*given)
+        except (InvalidArgument, Exhausted):
+            self._refuse(limit)
+            raise
+        BLOCKING[name](self._handle, *arguments, limit)
+        return call.finish()
+
+    def _start(self, name: str, timeout: float | None, *given: Any) -> Pending[Any]:
+        limit, call = seconds(timeout), Call(self.rank, self.size)
+        try:
+            arguments = getattr(call, name)(*given)
+        except (InvalidArgument, Exhausted):
+            with contextlib.suppress(Error):
+                Collective(Call(self.rank, self.size), _IN_FLIGHT["allreduce"], self._handle, None, 0, limit)
+            raise
+        return Collective(call, _IN_FLIGHT[name], self._handle, *arguments, limit)
 
     def broadcast(self, array: Any, root: int = 0, timeout: float | None = None) -> None:
         """Gives every rank the `array` of `root`, in place."""
-        limit = seconds(timeout)
-        try:
-            root = whole(root, "root")
-            values, copy = _rows_of(array, "the array", writable=root != self.rank)
-        except (InvalidArgument, Exhausted):
-            self._refuse(limit)
-            raise
-        _broadcast(self._handle, values.buffer(), root, limit)
-        if copy and root != self.rank:
-            copy.put_back()
+        self._run("broadcast", timeout, array, root)
+
+    def broadcast_async(self, array: Any, root: int = 0, timeout: float | None = None) -> Pending[None]:
+        """`broadcast` in the background."""
+        return self._start("broadcast", timeout, array, root)
 
     def allreduce(self, array: Any, op: str = "sum", timeout: float | None = None) -> None:
-        """Replaces each element by its "sum", "avg", "min" or "max" over all ranks, with the same bits on each.
+        """Replaces each element by its reduction over all ranks, with the same bits on each.
 
-        The dtype is float16, bfloat16, float32, float64, int32 or int64. The 16-bit types accumulate in float32.
+        `op` is "sum", "avg", "min", "max" or "product", or for integers and bool "band", "bor" or "bxor". The dtype is
+        an integer, bool, or a float of 16 to 64 bits. The 16-bit floats accumulate in float32.
         """
-        limit = seconds(timeout)
-        try:
-            (values, copy), code = _rows_of(array, "the array", writable=True), _reduction(op)
-        except (InvalidArgument, Exhausted):
-            self._refuse(limit)
-            raise
-        _allreduce(self._handle, values.buffer(), code, limit)
-        if copy:
-            copy.put_back()
+        self._run("allreduce", timeout, array, op)
+
+    def allreduce_async(self, array: Any, op: str = "sum", timeout: float | None = None) -> Pending[None]:
+        """`allreduce` in the background.
+
+        Like each of these calls, it returns at once and runs on a thread of the group's, after the earlier calls and
+        before the later ones. Nothing may use its arrays until `wait` has given the result.
+        """
+        return self._start("allreduce", timeout, array, op)
+
+    def reduce(self, values: Any, op: str = "sum", root: int = 0, timeout: float | None = None) -> None:
+        """As `allreduce`, but only the `values` of `root` change."""
+        self._run("reduce", timeout, values, op, root)
+
+    def reduce_async(self, values: Any, op: str = "sum", root: int = 0, timeout: float | None = None) -> Pending[None]:
+        """`reduce` in the background."""
+        return self._start("reduce", timeout, values, op, root)
 
     def allgather(self, array: Any, out: Any = None, timeout: float | None = None) -> Any:
         """Returns every rank's `array`, stacked along a new first axis, in `out` if that is given."""
-        limit = seconds(timeout)
-        try:
-            source, _ = _rows_of(array, "the array")
-            out, target, copy = _place_for(out, (self.size, *source.shape), array, source)
-        except (InvalidArgument, Exhausted):
-            self._refuse(limit)
-            raise
-        _allgather(self._handle, source.buffer(), target.buffer(), limit)
-        if copy:
-            copy.put_back()
-        return out
+        return self._run("allgather", timeout, array, out)
+
+    def allgather_async(self, array: Any, out: Any = None, timeout: float | None = None) -> Pending[Any]:
+        """`allgather` in the background."""
+        return self._start("allgather", timeout, array, out)
+
+    def allgather_uneven(
+        self, values: Any, counts: Iterable[int], out: Any = None, timeout: float | None = None
+    ) -> Any:
+        """Returns every rank's elements in one flat array, or in `out`. Rank `i` gives `counts[i]` of them."""
+        return self._run("allgather_uneven", timeout, values, counts, out)
+
+    def allgather_uneven_async(
+        self, values: Any, counts: Iterable[int], out: Any = None, timeout: float | None = None
+    ) -> Pending[Any]:
+        """`allgather_uneven` in the background."""
+        return self._start("allgather_uneven", timeout, values, counts, out)
 
     def reduce_scatter(self, array: Any, out: Any = None, op: str = "sum", timeout: float | None = None) -> Any:
         """Reduces `array` over all ranks and returns this rank's `share` of its elements, in `out` if that is given."""
-        limit = seconds(timeout)
-        try:
-            (source, _), code = _rows_of(array, "the array"), _reduction(op)
-            share = self.share(source.count)
-            out, target, copy = _place_for(out, (share.stop - share.start,), array, source)
-        except (InvalidArgument, Exhausted):
-            self._refuse(limit)
-            raise
-        _reduce_scatter(self._handle, source.buffer(), target.buffer(), code, limit)
-        if copy:
-            copy.put_back()
-        return out
+        return self._run("reduce_scatter", timeout, array, out, op)
+
+    def reduce_scatter_async(
+        self, array: Any, out: Any = None, op: str = "sum", timeout: float | None = None
+    ) -> Pending[Any]:
+        """`reduce_scatter` in the background."""
+        return self._start("reduce_scatter", timeout, array, out, op)
+
+    def gather(self, values: Any, root: int = 0, out: Any = None, timeout: float | None = None) -> Any:
+        """As `allgather` at `root`. The other ranks get None."""
+        return self._run("gather", timeout, values, root, out)
+
+    def gather_async(self, values: Any, root: int = 0, out: Any = None, timeout: float | None = None) -> Pending[Any]:
+        """`gather` in the background."""
+        return self._start("gather", timeout, values, root, out)
+
+    def scatter(self, values: Any, out: Any, root: int = 0, timeout: float | None = None) -> Any:
+        """Fills each rank's `out` with its part of the `values` of `root`, and returns it. The others' may be None."""
+        return self._run("scatter", timeout, values, out, root)
+
+    def scatter_async(self, values: Any, out: Any, root: int = 0, timeout: float | None = None) -> Pending[Any]:
+        """`scatter` in the background."""
+        return self._start("scatter", timeout, values, out, root)
+
+    def all_to_all(
+        self,
+        values: Any,
+        out: Any,
+        send_counts: Iterable[int] | None = None,
+        recv_counts: Iterable[int] | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Sends part `i` of `values` to rank `i`, fills part `i` of `out` from that rank, and returns `out`.
+
+        The counts give the number of elements in each part, and None means equal parts.
+        """
+        return self._run("all_to_all", timeout, values, out, send_counts, recv_counts)
+
+    def all_to_all_async(
+        self,
+        values: Any,
+        out: Any,
+        send_counts: Iterable[int] | None = None,
+        recv_counts: Iterable[int] | None = None,
+        timeout: float | None = None,
+    ) -> Pending[Any]:
+        """`all_to_all` in the background."""
+        return self._start("all_to_all", timeout, values, out, send_counts, recv_counts)
 
     def share(self, length: int) -> slice:
         """This rank's part of `length` elements. The first `length % size` ranks have one more than the others."""
@@ -161,7 +188,11 @@ class Group(_Among, Closing):
 
     def barrier(self, timeout: float | None = None) -> None:
         """Waits until every rank of the group has called it. It does not flush queues."""
-        _barrier(self._handle, seconds(timeout))
+        BLOCKING["barrier"](self._handle, seconds(timeout))
+
+    def barrier_async(self, timeout: float | None = None) -> Pending[None]:
+        """`barrier` in the background."""
+        return self._start("barrier", timeout)
 
     def __repr__(self) -> str:
         return f"<farwrite.Group rank {self.rank} of {self.size}>"

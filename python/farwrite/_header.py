@@ -71,6 +71,10 @@ FW_SUM = 0
 FW_AVG = 1
 FW_MIN = 2
 FW_MAX = 3
+FW_PRODUCT = 4
+FW_BAND = 5
+FW_BOR = 6
+FW_BXOR = 7
 FW_THRESHOLD_NONE = 0
 FW_THRESHOLD_CONSTANT = 1
 FW_THRESHOLD_TOP_K = 2
@@ -78,6 +82,9 @@ FW_ROUTE_NONE = 0
 FW_ROUTE_IPC = 1
 FW_ROUTE_GPUDIRECT = 2
 FW_ROUTE_STAGED = 3
+FW_NEWEST = 0
+FW_NEWER_THAN = 1
+FW_EXACTLY = 2
 fw_buffer = struct.Struct("0PPQNNII0P")
 """Packs data, segment, offset, count, dtype, place."""
 
@@ -152,10 +159,31 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "fw_job_group": (c_int32, [c_uint64, POINTER(c_size_t), c_size_t, c_uint64, c_double, POINTER(c_uint64)]),
     "fw_group_share": (c_int32, [c_uint64, c_size_t, POINTER(c_size_t), POINTER(c_size_t)]),
     "fw_group_barrier": (c_int32, [c_uint64, c_double]),
+    "fw_group_barrier_async": (c_int32, [c_uint64, c_double, POINTER(c_uint64)]),
     "fw_group_broadcast": (c_int32, [c_uint64, c_char_p, c_size_t, c_double]),
+    "fw_group_broadcast_async": (c_int32, [c_uint64, c_char_p, c_size_t, c_double, POINTER(c_uint64)]),
     "fw_group_allreduce": (c_int32, [c_uint64, c_char_p, c_uint32, c_double]),
+    "fw_group_allreduce_async": (c_int32, [c_uint64, c_char_p, c_uint32, c_double, POINTER(c_uint64)]),
+    "fw_group_reduce": (c_int32, [c_uint64, c_char_p, c_uint32, c_size_t, c_double]),
+    "fw_group_reduce_async": (c_int32, [c_uint64, c_char_p, c_uint32, c_size_t, c_double, POINTER(c_uint64)]),
     "fw_group_allgather": (c_int32, [c_uint64, c_char_p, c_char_p, c_double]),
+    "fw_group_allgather_async": (c_int32, [c_uint64, c_char_p, c_char_p, c_double, POINTER(c_uint64)]),
+    "fw_group_allgather_uneven": (c_int32, [c_uint64, c_char_p, c_char_p, POINTER(c_size_t), c_double]),
+    "fw_group_allgather_uneven_async": (
+        c_int32,
+        [c_uint64, c_char_p, c_char_p, POINTER(c_size_t), c_double, POINTER(c_uint64)],
+    ),
     "fw_group_reduce_scatter": (c_int32, [c_uint64, c_char_p, c_char_p, c_uint32, c_double]),
+    "fw_group_reduce_scatter_async": (c_int32, [c_uint64, c_char_p, c_char_p, c_uint32, c_double, POINTER(c_uint64)]),
+    "fw_group_gather": (c_int32, [c_uint64, c_char_p, c_char_p, c_size_t, c_double]),
+    "fw_group_gather_async": (c_int32, [c_uint64, c_char_p, c_char_p, c_size_t, c_double, POINTER(c_uint64)]),
+    "fw_group_scatter": (c_int32, [c_uint64, c_char_p, c_char_p, c_size_t, c_double]),
+    "fw_group_scatter_async": (c_int32, [c_uint64, c_char_p, c_char_p, c_size_t, c_double, POINTER(c_uint64)]),
+    "fw_group_all_to_all": (c_int32, [c_uint64, c_char_p, c_char_p, POINTER(c_size_t), POINTER(c_size_t), c_double]),
+    "fw_group_all_to_all_async": (
+        c_int32,
+        [c_uint64, c_char_p, c_char_p, POINTER(c_size_t), POINTER(c_size_t), c_double, POINTER(c_uint64)],
+    ),
     "fw_peer_connect_compressed_tx": (
         c_int32,
         [c_uint64, c_uint64, c_size_t, c_uint32, c_float, c_double, POINTER(c_uint64)],
@@ -168,6 +196,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "fw_compressed_set_threshold": (c_int32, [c_uint64, c_uint32, c_float]),
     "fw_compressed_close": (c_int32, [c_uint64, c_double]),
     "fw_compressed_read_remote": (c_int32, [c_uint64, c_void_p, c_size_t, c_bool, c_double, POINTER(c_size_t)]),
+    "fw_group_wait": (c_int32, [c_uint64, c_double, POINTER(c_bool)]),
     "fw_record_writer_create": (c_int32, [c_char_p, c_char_p, c_size_t, POINTER(c_uint64)]),
     "fw_record_writer_write": (c_int32, [c_uint64, c_void_p, c_size_t]),
     "fw_record_writer_flush": (c_int32, [c_uint64]),
@@ -430,15 +459,39 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "fw_table_store": (c_int32, [c_uint64, c_char_p, c_double]),
     "fw_table_load": (c_int32, [c_uint64, c_char_p, c_double]),
     "fw_table_close": (c_int32, [c_uint64, c_double]),
+    "fw_publisher_new": (c_int32, [c_uint64, c_char_p, c_size_t, c_bool, POINTER(c_uint64)]),
+    "fw_publisher_publish": (
+        c_int32,
+        [c_uint64, c_uint64, POINTER(c_char_p), c_char_p, POINTER(POINTER(c_size_t)), c_size_t, c_double],
+    ),
+    "fw_subscriber_new": (c_int32, [c_uint64, c_char_p, POINTER(c_char_p), c_size_t, POINTER(c_uint64)]),
+    "fw_subscriber_fetch": (
+        c_int32,
+        [
+            c_uint64,
+            c_uint32,
+            c_uint64,
+            POINTER(c_char_p),
+            c_char_p,
+            POINTER(POINTER(c_size_t)),
+            c_size_t,
+            c_double,
+            POINTER(c_uint64),
+        ],
+    ),
+    "fw_subscriber_newest": (c_int32, [c_uint64, c_double, POINTER(c_bool), POINTER(c_uint64)]),
+    "fw_subscriber_version": (c_int32, [c_uint64, POINTER(c_bool), POINTER(c_uint64)]),
     "fw_python_attach": (c_int32, [c_size_t, c_uint32]),
     "fw_python_raise": (None, []),
     "fw_python_lend_gpu_memory": (c_int32, [c_void_p, POINTER(fw_layout), c_void_p, c_void_p, POINTER(c_uint64)]),
     "fw_python_recall_gpu_memory": (c_int32, [c_uint64]),
     "fw_python_set_cuda_streams": (c_int32, [c_uint32, c_void_p, c_void_p]),
+    "fw_python_peer_left_in_order": (c_int32, [c_uint64, POINTER(c_bool)]),
     "fw_python_exit": (None, []),
     "fw_python_let_go": (None, [c_void_p]),
     "fw_python_wait_for_event": (None, []),
     "fw_python_next_event": (c_int32, [POINTER(c_uint64), POINTER(c_uint64)]),
+    "fw_python_all_to_all_parts": (c_int32, [c_uint64, c_char_p, c_char_p, c_size_t, c_double]),
     "fw_python_table_finish": (c_int32, [c_uint64, c_double]),
     "fw_python_table_shard": (c_int32, [c_uint64, POINTER(c_uint64)]),
     "fw_python_shard_wait": (c_int32, [c_uint64, c_double]),

@@ -38,13 +38,21 @@ class Batch:
     def __init__(self, tensors: Mapping[Any, Any], *, writable: bool) -> None:
         if not isinstance(tensors, Mapping):
             raise InvalidArgument(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
+        # A mapping may make its values as they are asked for.
+        self._lay_out(list(tensors), list(tensors.values()), writable)
+
+    @classmethod
+    def of(cls, keys: list[Any], values: list[Any], *, writable: bool) -> Batch:
+        """For keys that may repeat."""
+        batch = cls.__new__(cls)
+        batch._lay_out(keys, values, writable)
+        return batch
+
+    def _lay_out(self, names: list[Any], values: list[Any], writable: bool) -> None:
         self._addresses = addresses = _Addresses()
         self._writable = writable
         self._alive: list[Memory] = []
         self._copies: list[TensorCopy] = []
-        names: list[Any] = list(tensors)
-        # A mapping may make its values as they are asked for.
-        values = list(tensors.values())
         self._arrays: list[object] = []
         records, addressof = [], ctypes.addressof
         for index, value in enumerate(values):

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import ctypes
 import math
 import os
 import sys
 import traceback
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +18,12 @@ from . import _arguments, _events, _threads
 from ._arguments import seconds, sizes, strings, text, whole
 from ._arrays import contiguous, empty, memory_of
 from ._dtypes import DTYPES
-from ._errors import Closed, Error, InvalidArgument, OutOfMemory, Timeout
-from ._futures import run
+from ._errors import Closed, InvalidArgument, Timeout
 from ._header import FW_ANY_WORKER
-from ._native import Closing, Handle, declare, output, take_bytes, take_strings
+from ._native import Closing, declare, output, take_bytes, take_strings
+from ._pending import Pending
 
-__all__ = ["Client", "Pending", "Worker"]
+__all__ = ["Client", "Worker"]
 
 _new = declare("fw_tensors_new")
 _insert = declare("fw_tensors_insert")
@@ -39,68 +38,11 @@ _connect = declare("fw_client_connect")
 _call = declare("fw_client_call_async")
 _end_pass = declare("fw_client_end_pass_async")
 _wait = declare("fw_client_wait")
-_ready_async = declare("fw_pending_ready_async")
 _stop = declare("fw_client_stop")
 _stop_all = declare("fw_client_stop_all")
 _live_workers = declare("fw_client_live_workers")
 
-_T = TypeVar("_T")
 Tensors = Mapping[str, Any]
-
-
-def _again(error: Error) -> Error:
-    """An equal exception with no traceback."""
-    again = copy.copy(error)
-    again.__cause__ = error.__cause__
-    return again
-
-
-class Pending(Handle, Generic[_T]):
-    """A call in flight. It goes on with no help from the caller, and also if this is collected.
-
-    A task can await it.
-    """
-
-    def __init__(self, handle: int, take: Callable[[int, float], _T]) -> None:
-        self._handle, self._take = handle, take
-        self._outcome: tuple[_T] | Error | None = None
-
-    def _settle(self, timeout: float | None) -> tuple[_T] | Error:
-        limit = seconds(timeout)
-        if self._outcome is None:
-            try:
-                self._outcome = (self._take(self._handle, limit),)
-            except (Timeout, OutOfMemory):
-                raise
-            except Error as error:
-                self._outcome = self._outcome or error.with_traceback(None)
-            else:
-                self._free()
-        return self._outcome
-
-    def wait(self, timeout: float | None = None) -> _T:
-        """Returns the call's result or raises its error. A wait that timed out can be tried again."""
-        outcome = self._settle(timeout)
-        if isinstance(outcome, Error):
-            raise _again(outcome)
-        return outcome[0]
-
-    async def wait_async(self, timeout: float | None = None) -> _T:
-        """`wait`, for a task. If it is cancelled, the result stays."""
-        if self._outcome is None:
-            # Another task may take the outcome and free the handle, or the node may close. `wait` then ends at once.
-            with contextlib.suppress(Closed):
-                await run(_ready_async, self._handle, seconds(timeout))
-        return self.wait()
-
-    def __await__(self) -> Generator[Any, None, _T]:
-        return self.wait_async().__await__()
-
-    def is_done(self) -> bool:
-        """Whether `wait` would end at once."""
-        with contextlib.suppress(Timeout):
-            self._settle(0)
-        return self._outcome is not None
 
 
 class Owned(Closing):

@@ -21,8 +21,9 @@ from ._errors import Closed, InvalidArgument, OutOfMemory
 from ._gpu import download, is_on_gpu, operand
 from ._header import fw_buffer
 from ._native import Closing, at_once, declare, output
+from ._pending import Pending
 from ._records import Path, path_of
-from ._service import Owned, Pending
+from ._service import Owned
 
 __all__ = ["ArrayTable", "KvTable"]
 

@@ -1,4 +1,8 @@
-"""A communication hook that has DistributedDataParallel average its gradients with farwrite.
+"""farwrite in PyTorch. Importing this registers the back end:
+
+torch.distributed.init_process_group("farwrite")
+
+Beside another back end, a communication hook has DistributedDataParallel average its gradients with farwrite:
 
 job = farwrite.Job.from_env()
 model.register_comm_hook(job, farwrite.torch.allreduce_hook)
@@ -21,12 +25,14 @@ import torch.distributed
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _threads
+from . import _backend, _threads
 from ._collective import Group
 from ._errors import InvalidArgument, PeerLost
 from ._job import Job
 
 __all__ = ["Overlapped", "allreduce_hook"]
+
+_backend.register()
 
 
 def _run_tasks(tasks: "_threads.Mailbox[Callable[[], None] | None]") -> None:

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::memory::{Values, ValuesMut};
-use crate::{Element, RawSlice, Result, Segment, Slice};
+use crate::memory::{Values, ValuesMut, heap};
+use crate::{Element, Error, RawSlice, Result, Segment, Slice};
 
 /// What a collective can read: a slice, array or vector by reference, a [`Segment`] or a [`Slice`].
 pub trait Buffer<'a, T: Element>: sealed::Buffer<'a, T> {}
@@ -60,6 +60,29 @@ buffers! { BufferMut output Output;
     [] &'a Segment<T> => |segment: &'a Segment<T>| Output::Shared(segment.slice(..));
 }
 
+/// Cuts the `len` elements of `what` into a part for each of `size` members: as `counts` say, or else equally.
+pub(super) fn parts_of(what: &str, len: usize, size: usize, counts: Option<&[usize]>) -> Result<Vec<Range<usize>>> {
+    let refuse = |reason: String| Err(Error::InvalidArgument(format!("{what} has {len} elements, {reason}")));
+    let Some(counts) = counts else {
+        if !len.is_multiple_of(size) {
+            return refuse(format!("which do not make {size} equal parts; give its counts"));
+        }
+        return Ok((0..size).map(|member| member * (len / size)..(member + 1) * (len / size)).collect());
+    };
+    let total: u128 = counts.iter().map(|&count| count as u128).sum();
+    if counts.len() != size {
+        return refuse(format!("and {} counts for {size} ranks", counts.len()));
+    } else if total != len as u128 {
+        return refuse(format!("but its counts add up to {total}"));
+    }
+    let mut end = 0;
+    let next = |count: &usize| {
+        end += count;
+        end - count..end
+    };
+    Ok(counts.iter().map(next).collect())
+}
+
 /// Reusable memory that is aligned for any element.
 #[derive(Default)]
 pub(super) struct Scratch(Vec<u64>);
@@ -112,6 +135,11 @@ impl<'a, T: Element> Input<'a, T> {
         Ok(())
     }
 
+    pub(crate) fn to_vec(self) -> Result<Vec<T>> {
+        let mut copy = heap::zeroed(self.len())?;
+        self.copy_to(0, &mut copy).map(|()| copy)
+    }
+
     /// The values in `range`, which pass through `scratch` if they are on a GPU.
     #[inline]
     pub(super) fn view(self, range: Range<usize>, scratch: &'a mut Scratch) -> Result<Values<'a, T>> {
@@ -129,8 +157,23 @@ impl<'a, T: Element> Input<'a, T> {
     }
 
     #[inline]
-    pub(super) fn shared(self) -> Option<Slice<'a, T>> {
+    pub(crate) fn shared(self) -> Option<Slice<'a, T>> {
         if let Self::Shared(shared) = self { Some(shared) } else { None }
+    }
+
+    /// It must have passed its [`check`](Self::check).
+    pub(super) fn bytes(self) -> Input<'a, u8> {
+        match self {
+            Self::Plain(values) => Input::Plain(bytemuck::cast_slice(values)),
+            Self::Shared(shared) => Input::Shared(shared.bytes().expect("it is in bounds")),
+        }
+    }
+
+    pub(super) fn part(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Plain(values) => Self::Plain(&values[range]),
+            Self::Shared(shared) => Self::Shared(shared.slice(range)),
+        }
     }
 
     /// Its bytes, if it is a part of a segment on the host.
@@ -156,6 +199,25 @@ impl<'a, T: Element> Output<'a, T> {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.as_input().len()
+    }
+
+    /// It must have passed its [`check`](Self::check).
+    pub(super) fn bytes(self) -> Output<'a, u8> {
+        match self {
+            Self::Plain(values) => Output::Plain(bytemuck::cast_slice_mut(values)),
+            Self::Shared(shared) => Output::Shared(shared.bytes().expect("it is in bounds")),
+        }
+    }
+
+    /// The `parts` follow each other from its start.
+    pub(super) fn split(self, parts: Vec<Range<usize>>) -> Vec<Self> {
+        match self {
+            Self::Plain(mut rest) => {
+                let next = |part: Range<usize>| Self::Plain(rest.split_off_mut(..part.len()).expect("the parts fit"));
+                parts.into_iter().map(next).collect()
+            }
+            Self::Shared(shared) => parts.into_iter().map(|part| Self::Shared(shared.slice(part))).collect(),
+        }
     }
 
     /// Fails if it cannot be written.

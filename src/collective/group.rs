@@ -2,14 +2,12 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Mutex, TryLockError};
-use std::time::Duration;
 
-use sha2::{Digest, Sha256};
-
+use super::call::digest;
 use super::member::Member;
 use super::neighbours::Roster;
 use super::ring_algorithm::share;
+use super::turns::Turns;
 use super::{Buffer, BufferMut, Reduce, Reducible};
 use crate::job::{COLLECTIVES, Layer, Slot};
 use crate::{Element, Error, Job, Result};
@@ -32,24 +30,26 @@ use crate::{Element, Error, Job, Result};
 /// # Ok::<(), farwrite::Error>(())
 /// ```
 pub struct Group {
-    pub(crate) member: Member,
+    pub(crate) turns: Turns,
     pub(crate) job: Job,
+    ranks: Box<[usize]>,
+    me: usize,
 }
 
 impl Group {
     /// This rank's place in the group, from 0.
     pub fn rank(&self) -> usize {
-        self.member.rank()
+        self.me
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.member.size()
+        self.ranks.len()
     }
 
     /// The job's ranks, in the group's order.
     pub fn ranks(&self) -> &[usize] {
-        &self.member.roster.ranks
+        &self.ranks
     }
 
     /// The part of `len` elements that [`reduce_scatter`](Self::reduce_scatter) gives this rank. The parts are in
@@ -60,18 +60,18 @@ impl Group {
 
     /// Waits until every rank has called it. It does not flush queues.
     pub fn barrier(&mut self) -> Result<()> {
-        self.member.barrier(&self.job)
+        self.as_member(|member, job| member.barrier(job))
     }
 
     /// Gives every rank the `values` of `root`, which is a place in the group.
     pub fn broadcast<'a, T: Element>(&mut self, values: impl BufferMut<'a, T>, root: usize) -> Result<()> {
-        self.member.broadcast(&self.job, values.output(), root)
+        self.as_member(|member, job| member.broadcast(job, values.output(), root))
     }
 
     /// Replaces each of `values` by its reduction over all ranks.
     #[inline]
     pub fn allreduce<'a, T: Reducible>(&mut self, values: impl BufferMut<'a, T>, op: Reduce) -> Result<()> {
-        self.member.allreduce(&self.job, values.output(), op)
+        self.as_member(|member, job| member.allreduce(job, values.output(), op))
     }
 
     /// Fills `output` with every rank's `input`, in the group's order. Parts of a segment may overlap.
@@ -80,7 +80,7 @@ impl Group {
         input: impl Buffer<'a, T>,
         output: impl BufferMut<'a, T>,
     ) -> Result<()> {
-        self.member.allgather(&self.job, Some(input.input()), output.output())
+        self.as_member(|member, job| member.allgather(job, Some(input.input()), output.output()))
     }
 
     /// Reduces `input` over all ranks, and fills `output` with this rank's [`share`](Self::share) of the result.
@@ -91,7 +91,70 @@ impl Group {
         output: impl BufferMut<'a, T>,
         op: Reduce,
     ) -> Result<()> {
-        self.member.reduce_scatter(&self.job, input.input(), output.output(), op)
+        self.as_member(|member, job| member.reduce_scatter(job, input.input(), output.output(), op))
+    }
+
+    /// As [`allgather`](Self::allgather), where rank `i` gives `counts[i]` elements. All ranks give the same counts.
+    pub fn allgather_uneven<'a, T: Element>(
+        &mut self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        counts: &[usize],
+    ) -> Result<()> {
+        self.as_member(|member, job| member.allgather_uneven(job, input.input(), output.output(), counts))
+    }
+
+    /// Replaces each of the `values` of `root` by its reduction over all ranks. The others' stay as they are.
+    pub fn reduce<'a, T: Reducible>(&mut self, values: impl BufferMut<'a, T>, op: Reduce, root: usize) -> Result<()> {
+        self.as_member(|member, job| member.reduce(job, values.output(), op, root))
+    }
+
+    /// Fills the `output` of `root` with every rank's `input`, in the group's order. The others' is not used.
+    pub fn gather<'a, T: Element>(
+        &mut self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        root: usize,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.gather(job, input.input(), output.output(), root))
+    }
+
+    /// Fills each rank's `output` with its part of the `input` of `root`. The others' input is not used.
+    pub fn scatter<'a, T: Element>(
+        &mut self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        root: usize,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.scatter(job, input.input(), output.output(), root))
+    }
+
+    /// Sends part `i` of `input` to rank `i`, and fills part `i` of `output` with what that rank sends here.
+    ///
+    /// The counts give the number of elements in each part, and `None` means equal parts.
+    ///
+    /// ```
+    /// let received = farwrite::Job::local(2, |job| {
+    ///     let (input, counts) = [(vec![1, 2, 3], [1, 2]), (vec![4, 5, 6], [2, 1])][job.rank()].clone();
+    ///     let mut output = [0; 3];
+    ///     job.all_to_all(&input, &mut output, Some(&counts), Some(&counts)).map(|()| output)
+    /// })?;
+    /// assert_eq!(received, [Ok([1, 4, 5]), Ok([2, 3, 6])]);
+    /// # Ok::<(), farwrite::Error>(())
+    /// ```
+    pub fn all_to_all<'a, T: Element>(
+        &mut self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        send_counts: Option<&[usize]>,
+        recv_counts: Option<&[usize]>,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.all_to_all(job, input.input(), output.output(), send_counts, recv_counts))
+    }
+
+    #[inline]
+    pub(crate) fn as_member(&self, call: impl FnOnce(&mut Member, &Job) -> Result<()>) -> Result<()> {
+        self.turns.run(&self.job, call)
     }
 }
 
@@ -101,21 +164,11 @@ impl fmt::Debug for Group {
     }
 }
 
-/// What a job keeps for its collectives: this rank as a member of the group of all.
-struct Whole(Mutex<Member>);
-
-impl Layer for Whole {
+/// A job keeps this rank's turns as a member of the group of all.
+impl Layer for Turns {
     fn leave(&self) {
-        // A call in another thread keeps its channels, and ends by itself.
-        if let Ok(mut member) = self.0.try_lock() {
-            member.close();
-        }
+        self.close();
     }
-}
-
-fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
-    let hash = words.into_iter().fold(Sha256::new(), |hash, word| hash.chain_update(word.to_le_bytes())).finalize();
-    u64::from_le_bytes(std::array::from_fn(|index| hash[index]))
 }
 
 /// The collectives of the whole job. Threads that call them at once take turns in no fixed order, so give each
@@ -144,24 +197,26 @@ impl Job {
         let mut member = Member::new(Roster::new(ranks.to_vec(), me), order, part);
         // With its channels open, dropping the group shows. A rank that has left is an error only once it is needed.
         match member.open(self) {
-            Ok(()) | Err(Error::PeerLost { .. }) => Ok(Group { member, job: self.clone() }),
+            Ok(()) | Err(Error::PeerLost { .. }) => {
+                Ok(Group { turns: Turns::new(member), job: self.clone(), ranks: ranks.into(), me })
+            }
             Err(error) => Err(error),
         }
     }
 
     /// [`Group::broadcast`] among all ranks.
     pub fn broadcast<'a, T: Element>(&self, values: impl BufferMut<'a, T>, root: usize) -> Result<()> {
-        self.as_member(|member| member.broadcast(self, values.output(), root))
+        self.as_member(|member, job| member.broadcast(job, values.output(), root))
     }
 
     /// [`Group::allreduce`] among all ranks.
     pub fn allreduce<'a, T: Reducible>(&self, values: impl BufferMut<'a, T>, op: Reduce) -> Result<()> {
-        self.as_member(|member| member.allreduce(self, values.output(), op))
+        self.as_member(|member, job| member.allreduce(job, values.output(), op))
     }
 
     /// [`Group::allgather`] among all ranks.
     pub fn allgather<'a, T: Element>(&self, input: impl Buffer<'a, T>, output: impl BufferMut<'a, T>) -> Result<()> {
-        self.as_member(|member| member.allgather(self, Some(input.input()), output.output()))
+        self.as_member(|member, job| member.allgather(job, Some(input.input()), output.output()))
     }
 
     /// [`Group::reduce_scatter`] among all ranks.
@@ -171,7 +226,53 @@ impl Job {
         output: impl BufferMut<'a, T>,
         op: Reduce,
     ) -> Result<()> {
-        self.as_member(|member| member.reduce_scatter(self, input.input(), output.output(), op))
+        self.as_member(|member, job| member.reduce_scatter(job, input.input(), output.output(), op))
+    }
+
+    /// [`Group::allgather_uneven`] among all ranks.
+    pub fn allgather_uneven<'a, T: Element>(
+        &self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        counts: &[usize],
+    ) -> Result<()> {
+        self.as_member(|member, job| member.allgather_uneven(job, input.input(), output.output(), counts))
+    }
+
+    /// [`Group::reduce`] among all ranks.
+    pub fn reduce<'a, T: Reducible>(&self, values: impl BufferMut<'a, T>, op: Reduce, root: usize) -> Result<()> {
+        self.as_member(|member, job| member.reduce(job, values.output(), op, root))
+    }
+
+    /// [`Group::gather`] among all ranks.
+    pub fn gather<'a, T: Element>(
+        &self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        root: usize,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.gather(job, input.input(), output.output(), root))
+    }
+
+    /// [`Group::scatter`] among all ranks.
+    pub fn scatter<'a, T: Element>(
+        &self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        root: usize,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.scatter(job, input.input(), output.output(), root))
+    }
+
+    /// [`Group::all_to_all`] among all ranks.
+    pub fn all_to_all<'a, T: Element>(
+        &self,
+        input: impl Buffer<'a, T>,
+        output: impl BufferMut<'a, T>,
+        send_counts: Option<&[usize]>,
+        recv_counts: Option<&[usize]>,
+    ) -> Result<()> {
+        self.as_member(|member, job| member.all_to_all(job, input.input(), output.output(), send_counts, recv_counts))
     }
 
     /// [`Group::share`] among all ranks.
@@ -179,27 +280,18 @@ impl Job {
         share(len, self.size(), self.rank())
     }
 
-    fn whole(&self) -> &Mutex<Member> {
-        let member = || {
+    pub(crate) fn turns(&self) -> &Turns {
+        let turns = || {
             let roster = Roster::new((0..self.size()).collect(), self.rank());
-            Whole(Mutex::new(Member::new(roster, 0, self.membership().part(COLLECTIVES, None))))
+            Turns::new(Member::new(roster, 0, self.membership().part(COLLECTIVES, None)))
         };
-        &self.layer(Slot::Collectives, member).0
+        self.layer(Slot::Collectives, turns)
     }
 
-    /// Runs a call of the whole job's group, after any that another thread is in.
-    pub(crate) fn as_member(&self, call: impl FnOnce(&mut Member) -> Result<()>) -> Result<()> {
+    /// Runs a call of the whole job's group.
+    #[inline]
+    pub(crate) fn as_member(&self, call: impl FnOnce(&mut Member, &Job) -> Result<()>) -> Result<()> {
         self.membership().check()?;
-        let mut deadline = None;
-        loop {
-            match self.whole().try_lock() {
-                Ok(mut member) => return call(&mut member),
-                Err(TryLockError::WouldBlock) if self.is_open() => {
-                    let deadline = deadline.get_or_insert_with(|| self.node().deadline());
-                    deadline.pause(Duration::from_millis(1), || "another thread's collective to end".into())?;
-                }
-                Err(_) => return Err(Error::Closed("the job is closed, or a thread panicked in a collective".into())),
-            }
-        }
+        self.turns().run(self, call)
     }
 }

@@ -188,14 +188,17 @@ impl Neighbours {
         }
         let deadline = job.node().deadline();
         while !await_message(&mut self.with(from).rx, &deadline).map_err(at(from))? {
-            if let Some(loss) = self.part.obstacle() {
-                return Err(Box::new(Broken::Heard(loss)));
-            }
+            self.check_members()?;
             for &member in owing {
                 self.with(member).has_message().map_err(at(member))?;
             }
         }
         Ok(())
+    }
+
+    /// Fails if word has come of a member that keeps the next opening exchange from ending.
+    pub fn check_members(&self) -> Step {
+        self.part.obstacle().map_or(Ok(()), |loss| Err(Box::new(Broken::Heard(loss))))
     }
 
     #[inline]

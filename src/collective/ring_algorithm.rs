@@ -11,7 +11,8 @@ use super::buffer::{Input, Output, Scratch};
 use super::direct::{Direct, Reach};
 use super::links::{Inlet, Outlet, Piece};
 use super::neighbours::{Neighbours, Roster, Step};
-use crate::memory::reduce::{Number, Reducer};
+use crate::memory::number::Number;
+use crate::memory::reduce::Reducer;
 use crate::memory::{Handover, Values, ValuesMut};
 use crate::{Element, Transport};
 
@@ -24,27 +25,31 @@ pub(super) fn share(len: usize, size: usize, member: usize) -> Range<usize> {
     start(member)..start(member + 1)
 }
 
-fn pieces(range: Range<usize>, piece: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn pieces(range: Range<usize>, piece: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     range.clone().step_by(piece).map(move |start| start..range.end.min(start + piece))
 }
 
 /// How a buffer is cut, as one member sees it.
 #[derive(Clone, Copy)]
-struct Cut {
+struct Cut<'a> {
     len: usize,
+    /// Each member's share, unless they are even.
+    shares: Option<&'a [Range<usize>]>,
     size: usize,
     me: usize,
     piece: usize,
 }
 
-impl Cut {
+impl Cut<'_> {
     fn windows(self) -> Range<usize> {
-        0..self.len.div_ceil(self.size).div_ceil(WINDOW * self.piece)
+        let longest = self.shares.and_then(|shares| shares.iter().map(Range::len).max());
+        0..longest.unwrap_or(self.len.div_ceil(self.size)).div_ceil(WINDOW * self.piece)
     }
 
     /// The pieces in `window` of the share of the member `back` places before this one.
     fn pieces(self, window: usize, back: usize) -> impl Iterator<Item = Range<usize>> {
-        let share = share(self.len, self.size, (self.me + self.size - back) % self.size);
+        let member = (self.me + self.size - back) % self.size;
+        let share = self.shares.map_or_else(|| share(self.len, self.size, member), |shares| shares[member].clone());
         let start = share.start + window * WINDOW * self.piece;
         pieces(start..share.end.min(start + WINDOW * self.piece), self.piece)
     }
@@ -59,7 +64,7 @@ pub(super) struct Workspace {
     gathered: Handover,
 }
 
-/// One member's part in one call: a ring allreduce, reduce-scatter, allgather or broadcast.
+/// One member's part in one call: a ring allreduce, reduce, reduce-scatter, allgather or broadcast.
 ///
 /// It borrows the member's channels and workspace for that call. The members must already have agreed on the call's
 /// arguments, on the size of a piece and on who reads whose buffer.
@@ -90,8 +95,8 @@ impl<'a> RingAlgorithm<'a> {
         Self { inlet, outlet, workspace, size: roster.size(), me: roster.me, piece_bytes }
     }
 
-    fn cut<T>(&self, len: usize) -> Cut {
-        Cut { len, size: self.size, me: self.me, piece: (self.piece_bytes / size_of::<T>()).max(1) }
+    fn cut<T>(&self, len: usize) -> Cut<'static> {
+        Cut { len, shares: None, size: self.size, me: self.me, piece: (self.piece_bytes / size_of::<T>()).max(1) }
     }
 
     /// The root's side of a broadcast.
@@ -107,8 +112,8 @@ impl<'a> RingAlgorithm<'a> {
     }
 
     /// This member's share of `values` is filled already.
-    pub fn allgather<T: Element>(&mut self, values: &mut Output<'_, T>) -> Step {
-        let cut = self.cut::<T>(values.len());
+    pub fn allgather<T: Element>(&mut self, values: &mut Output<'_, T>, shares: Option<&[Range<usize>]>) -> Step {
+        let cut = Cut { shares, ..self.cut::<T>(values.len()) };
         for window in cut.windows() {
             cut.pieces(window, 0).try_for_each(|piece| self.give(values.as_input(), piece))?;
             self.gather(values, cut, window)?;
@@ -144,6 +149,28 @@ impl<'a> RingAlgorithm<'a> {
         Ok(())
     }
 
+    /// A reduction to `root` passes along the ring, from the member after it. This is each other member's side.
+    pub fn reduce_towards<T: Reducible>(&mut self, input: Input<'_, T>, root: usize, how: Reducer) -> Step {
+        let before = (self.me + self.size - root - 1) % self.size;
+        for piece in pieces(0..input.len(), self.cut::<T::Wide>(0).piece) {
+            let [for_input, for_output] = &mut self.workspace.scratch;
+            if before == 0 {
+                self.outlet.give_own_values(input, piece, for_input)?;
+                continue;
+            }
+            let mine = input.view(piece.clone(), for_input)?;
+            let theirs = Partial::next::<T>(&mut self.inlet, piece, before)?;
+            self.outlet.give_partial(mine.len(), for_output, |out| theirs.extend(how, mine, out))?;
+        }
+        Ok(())
+    }
+
+    /// The root's side of that.
+    pub fn reduce_here<T: Reducible>(&mut self, values: &mut Output<'_, T>, how: Reducer) -> Step {
+        pieces(0..values.len(), self.cut::<T::Wide>(0).piece)
+            .try_for_each(|piece| self.finish_in_place(values, piece, how))
+    }
+
     fn finish_in_place<T: Reducible>(&mut self, values: &mut Output<'_, T>, piece: Range<usize>, how: Reducer) -> Step {
         let Workspace { scratch: [scratch, _], reduced, .. } = self.workspace;
         let theirs = Partial::next::<T>(&mut self.inlet, piece.clone(), self.size - 1)?;
@@ -155,7 +182,7 @@ impl<'a> RingAlgorithm<'a> {
     }
 
     /// Adds this member's values to every share but its own, whose partial result is then the next to arrive.
-    fn scatter<T: Reducible>(&mut self, input: Input<'_, T>, cut: Cut, window: usize, how: Reducer) -> Step {
+    fn scatter<T: Reducible>(&mut self, input: Input<'_, T>, cut: Cut<'_>, window: usize, how: Reducer) -> Step {
         let [for_input, for_output] = &mut self.workspace.scratch;
         cut.pieces(window, 1).try_for_each(|piece| self.outlet.give_own_values(input, piece, for_input))?;
         for back in 2..cut.size {
@@ -169,7 +196,7 @@ impl<'a> RingAlgorithm<'a> {
     }
 
     /// Receives every share but this member's own.
-    fn gather<T: Element>(&mut self, values: &mut Output<'_, T>, cut: Cut, window: usize) -> Step {
+    fn gather<T: Element>(&mut self, values: &mut Output<'_, T>, cut: Cut<'_>, window: usize) -> Step {
         (1..cut.size).try_for_each(|back| self.take(values, cut.pieces(window, back), back + 1 < cut.size))
     }
 

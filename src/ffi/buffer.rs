@@ -92,6 +92,7 @@ pub(super) fn byte_range(name: &str, dtype: DType, len: usize, offset: usize, co
 /// Contiguous local memory: `count` elements of `dtype`, at `data` or, if `segment` is not 0, in it from `offset` on.
 ///
 /// Plain memory may be reused when the call returns. A segment is used where it is, with no copy over verbs.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct fw_buffer {
     pub(super) data: *mut c_void,
@@ -105,6 +106,8 @@ pub struct fw_buffer {
 
 // SAFETY: it only describes memory, for which the C caller vouches on whichever thread polls its future.
 unsafe impl Sync for fw_buffer {}
+// SAFETY: as above, or on the thread that runs its collective.
+unsafe impl Send for fw_buffer {}
 
 #[inline]
 pub(super) fn check_place(place: u32) -> Result<()> {

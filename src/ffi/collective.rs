@@ -1,18 +1,23 @@
 //! Groups and their collectives.
 
 pub(super) mod compressed;
+mod in_flight;
+/// cbindgen:ignore
+mod parts;
+mod request;
+mod run;
 
-use super::arguments::{array, check_array, give, required};
-use super::buffer::{Held, byte_range, check_place, dtype, fw_buffer};
+use super::arguments::{array, give, required};
+use super::buffer::fw_buffer;
 use super::call::{FW_DEFAULT_TIMEOUT, blocking, fw_status};
-use super::handle::{Exclusive, Object, create, fw_handle, get};
-use crate::collective::{Input, Member, Output};
-use crate::{
-    Bool, Byte, C32, C64, C128, DType, Element, Error, F4E2M1x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E8M0, Group,
-    Job, Reduce, Result, bf16, f16,
-};
+use super::handle::{Exclusive, create, fw_handle, get};
+use crate::{Error, Group, Job, Reduce, Result};
+pub(super) use in_flight::PendingCall;
+use in_flight::start;
+use request::Verb;
+use run::{run, size_of_group};
 
-/// How the ranks' values are combined: `FW_SUM`, `FW_AVG`, `FW_MIN` or `FW_MAX`.
+/// How the ranks' values are combined: from `FW_SUM` to `FW_BXOR`.
 pub type fw_reduce = u32;
 /// The sum. Integers wrap round.
 pub const FW_SUM: fw_reduce = 0;
@@ -22,117 +27,51 @@ pub const FW_AVG: fw_reduce = 1;
 pub const FW_MIN: fw_reduce = 2;
 /// The greatest value, or NaN if any is NaN.
 pub const FW_MAX: fw_reduce = 3;
+/// The product. Integers wrap round.
+pub const FW_PRODUCT: fw_reduce = 4;
+/// The bits that every rank has set. This and the next two are for integers and `FW_BOOL`.
+pub const FW_BAND: fw_reduce = 5;
+/// The bits that any rank has set.
+pub const FW_BOR: fw_reduce = 6;
+/// The bits that an odd number of ranks have set.
+pub const FW_BXOR: fw_reduce = 7;
 
-impl Object for Exclusive<Group> {
-    const KIND: &'static str = "group";
-}
-
-/// Evaluates `$body` with `$T` as the type of `$dtype`, which must be one that can be reduced.
-macro_rules! reducible {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        reducible!($dtype, $T => $body; F16 f16, BF16 bf16, F32 f32, F64 f64, I32 i32, I64 i64; other => {
-            Err(Error::InvalidArgument(format!(
-                "{other} cannot be reduced; the types that can are float16, bfloat16, float32, float64, int32 and int64"
-            )))
-        })
-    };
-    ($dtype:expr, $T:ident => $body:expr; $($variant:ident $type:ty),*; $other:pat => $otherwise:expr) => {
-        match $dtype {
-            $(DType::$variant => {
-                type $T = $type;
-                $body
-            })*
-            $other => $otherwise,
-        }
-    };
-}
-
-/// As `reducible!`, for every type.
-macro_rules! any_type {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        reducible!($dtype, $T => $body;
-            Bytes Byte, Bool Bool, U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, F8E4M3 F8E4M3, F8E5M2 F8E5M2,
-            F8E4M3Fnuz F8E4M3Fnuz, F8E5M2Fnuz F8E5M2Fnuz, F8E8M0 F8E8M0, F4E2M1x2 F4E2M1x2, C32 C32, C64 C64, C128 C128;
-            other => reducible!(other, $T => $body))
-    };
-}
-
-/// A checked [`fw_buffer`] of a type known at compile time.
-enum Typed<T> {
-    Plain(*mut T, usize),
-    Shared(Held, std::ops::Range<usize>),
-}
-
-impl<T: Element> Typed<T> {
-    fn new(buffer: Option<&fw_buffer>, what: &str) -> Result<Self> {
-        let buffer = required(buffer, what)?;
-        if dtype(buffer.dtype)? != T::DTYPE {
-            return Err(dtype(buffer.dtype)?.mismatch(T::DTYPE, what));
-        }
-        check_place(buffer.place)?;
-        if buffer.segment == 0 {
-            buffer.local(what, T::DTYPE)?;
-            check_array(buffer.data.cast::<T>(), buffer.count, what)?;
-            let data = if buffer.count == 0 { std::ptr::dangling_mut() } else { buffer.data.cast() };
-            return Ok(Self::Plain(data, buffer.count));
-        }
-        let segment = Held::get(buffer.segment, T::DTYPE)?;
-        let entry = segment.entry();
-        byte_range(&entry.name, T::DTYPE, entry.meta.bytes / size_of::<T>(), buffer.offset, buffer.count)?;
-        Ok(Self::Shared(segment, buffer.offset..buffer.offset + buffer.count))
-    }
-
-    fn addresses(&self) -> std::ops::Range<usize> {
-        let (start, len) = match self {
-            Self::Plain(data, len) => (data.addr(), *len),
-            Self::Shared(segment, range) => (segment.slice::<T>(range.clone()).address(), range.len()),
-        };
-        start..start + len * size_of::<T>()
-    }
-
-    fn overlaps(&self, other: &Self) -> bool {
-        let (own, other) = (self.addresses(), other.addresses());
-        own.start.max(other.start) < own.end.min(other.end)
-    }
-
-    fn input(&self) -> Input<'_, T> {
-        match self {
-            // SAFETY: the pointer was checked, and the C caller keeps everything else off the memory during the call.
-            Self::Plain(data, len) => Input::Plain(unsafe { std::slice::from_raw_parts(*data, *len) }),
-            Self::Shared(segment, range) => Input::Shared(segment.slice(range.clone())),
-        }
-    }
-
-    fn output(&mut self) -> Output<'_, T> {
-        match self {
-            // SAFETY: as for `input`, and a call that has an input too never has both in use if they overlap.
-            Self::Plain(data, len) => Output::Plain(unsafe { std::slice::from_raw_parts_mut(*data, *len) }),
-            Self::Shared(segment, range) => Output::Shared(segment.slice(range.clone())),
-        }
-    }
-}
-
-/// Runs a collective of a group or a job. `body` fails at the outer level for a bad argument, before it has started.
-fn collective(group: fw_handle, timeout: f64, body: impl FnOnce(&mut Member, &Job) -> Result<Result<()>>) -> fw_status {
-    let run = |member: &mut Member, job: &Job| body(member, job).unwrap_or_else(|error| Err(member.refuse(job, error)));
-    blocking(timeout, || match get::<Job>(group) {
-        Ok(job) => job.as_member(|member| run(member, &job)),
-        Err(_) => get::<Exclusive<Group>>(group)?.with(|group| run(&mut group.member, &group.job)),
+fn reduction(op: fw_reduce) -> Result<Reduce> {
+    Ok(match op {
+        FW_SUM => Reduce::Sum,
+        FW_AVG => Reduce::Avg,
+        FW_MIN => Reduce::Min,
+        FW_MAX => Reduce::Max,
+        FW_PRODUCT => Reduce::Product,
+        FW_BAND => Reduce::BitAnd,
+        FW_BOR => Reduce::BitOr,
+        FW_BXOR => Reduce::BitXor,
+        _ => return Err(Error::InvalidArgument(format!("{op} is not the number of a reduction"))),
     })
 }
 
-fn type_of(buffer: Option<&fw_buffer>) -> Result<DType> {
-    dtype(required(buffer, "the buffer")?.dtype)
+/// # Safety
+/// Unless it is null, `counts` must point to a number for each rank of `group`.
+unsafe fn counts_for(group: fw_handle, counts: *const usize) -> Result<Option<Vec<usize>>> {
+    if counts.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: the caller vouches for the array.
+    Ok(Some(unsafe { array(counts, size_of_group(group)?, "the counts") }?.to_vec()))
 }
 
-fn reduction(op: fw_reduce) -> Result<Reduce> {
-    match op {
-        FW_SUM => Ok(Reduce::Sum),
-        FW_AVG => Ok(Reduce::Avg),
-        FW_MIN => Ok(Reduce::Min),
-        FW_MAX => Ok(Reduce::Max),
-        _ => Err(Error::InvalidArgument(format!("{op} is not the number of a reduction"))),
-    }
+/// # Safety
+/// As for [`counts_for`].
+unsafe fn allgather_uneven(group: fw_handle, counts: *const usize) -> Result<Verb> {
+    // SAFETY: the caller vouches for the array.
+    Ok(Verb::AllgatherUneven { counts: required(unsafe { counts_for(group, counts) }?, "counts")? })
+}
+
+/// # Safety
+/// As for [`counts_for`], for both arrays.
+unsafe fn all_to_all(group: fw_handle, sent: *const usize, expected: *const usize) -> Result<Verb> {
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { Ok(Verb::AllToAll { sent: counts_for(group, sent)?, expected: counts_for(group, expected)? }) }
 }
 
 /// Makes a group of `count` ranks, which include this one. Each of them calls this with the same list and `tag`.
@@ -182,6 +121,12 @@ pub extern "C" fn fw_group_barrier(group: fw_handle, timeout: f64) -> fw_status 
     })
 }
 
+/// `fw_group_barrier` of a group in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_barrier_async(group: fw_handle, timeout: f64, pending: Option<&mut fw_handle>) -> fw_status {
+    start(group, timeout, get::<Exclusive<Group>>(group).map(|_| Verb::Barrier), [None, None], pending)
+}
+
 /// Gives every rank the `values` of `root`, which is a place in the group. The root's are only read.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_broadcast(
@@ -190,20 +135,24 @@ pub extern "C" fn fw_group_broadcast(
     root: usize,
     timeout: f64,
 ) -> fw_status {
-    collective(group, timeout, |member, job| {
-        any_type!(type_of(values)?, T => {
-            let mut values = Typed::<T>::new(values, "the buffer")?;
-            Ok(match root == member.rank() {
-                true => member.broadcast_from_here(job, values.input()),
-                false => member.broadcast(job, values.output(), root),
-            })
-        })
-    })
+    run(group, timeout, Ok(Verb::Broadcast { root }), [None, values])
+}
+
+/// `fw_group_broadcast` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_broadcast_async(
+    group: fw_handle,
+    values: Option<&fw_buffer>,
+    root: usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, Ok(Verb::Broadcast { root }), [None, values], pending)
 }
 
 /// Replaces each of `values` by its reduction over all ranks, with the same bits on each.
 ///
-/// The type is a float of 16, 32 or 64 bits, `FW_INT32` or `FW_INT64`. The 16-bit floats accumulate in 32 bits.
+/// The type is an integer, `FW_BOOL`, or a float of 16, 32 or 64 bits. The 16-bit floats accumulate in 32 bits.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_allreduce(
     group: fw_handle,
@@ -211,11 +160,44 @@ pub extern "C" fn fw_group_allreduce(
     op: fw_reduce,
     timeout: f64,
 ) -> fw_status {
-    collective(group, timeout, |member, job| {
-        reducible!(type_of(values)?, T => {
-            Ok(member.allreduce(job, Typed::<T>::new(values, "the buffer")?.output(), reduction(op)?))
-        })
-    })
+    run(group, timeout, reduction(op).map(Verb::Allreduce), [None, values])
+}
+
+/// `fw_group_allreduce` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_allreduce_async(
+    group: fw_handle,
+    values: Option<&fw_buffer>,
+    op: fw_reduce,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, reduction(op).map(Verb::Allreduce), [None, values], pending)
+}
+
+/// Replaces each of the `values` of `root` by its reduction over all ranks. The others' are only read.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_reduce(
+    group: fw_handle,
+    values: Option<&fw_buffer>,
+    op: fw_reduce,
+    root: usize,
+    timeout: f64,
+) -> fw_status {
+    run(group, timeout, reduction(op).map(|op| Verb::Reduce { op, root }), [None, values])
+}
+
+/// `fw_group_reduce` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_reduce_async(
+    group: fw_handle,
+    values: Option<&fw_buffer>,
+    op: fw_reduce,
+    root: usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, reduction(op).map(|op| Verb::Reduce { op, root }), [None, values], pending)
 }
 
 /// Fills `output` with every rank's `input`, in the group's order. The two may overlap.
@@ -226,21 +208,48 @@ pub extern "C" fn fw_group_allgather(
     output: Option<&fw_buffer>,
     timeout: f64,
 ) -> fw_status {
-    collective(group, timeout, |member, job| {
-        any_type!(type_of(input)?, T => {
-            let (input, mut output) = (Typed::<T>::new(input, "the input")?, Typed::<T>::new(output, "the output")?);
-            let (from, to) = (input.addresses(), output.addresses());
-            let is_in_place = from.len().checked_mul(member.size()) == Some(to.len())
-                && from.start == to.start + member.rank() * from.len();
-            Ok(match input.overlaps(&output) {
-                true if is_in_place => member.allgather(job, None, output.output()),
-                true => member
-                    .copy_of(job, input.input())
-                    .and_then(|copy| member.allgather(job, Some(Input::Plain(&copy)), output.output())),
-                false => member.allgather(job, Some(input.input()), output.output()),
-            })
-        })
-    })
+    run(group, timeout, Ok(Verb::Allgather), [input, output])
+}
+
+/// `fw_group_allgather` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_allgather_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, Ok(Verb::Allgather), [input, output], pending)
+}
+
+/// As `fw_group_allgather`, where rank `i` gives `counts[i]` elements. All ranks give the same counts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_group_allgather_uneven(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    counts: *const usize,
+    timeout: f64,
+) -> fw_status {
+    // SAFETY: the caller vouches for the counts.
+    let verb = unsafe { allgather_uneven(group, counts) };
+    run(group, timeout, verb, [input, output])
+}
+
+/// `fw_group_allgather_uneven` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_group_allgather_uneven_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    counts: *const usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    // SAFETY: the caller vouches for the counts.
+    let verb = unsafe { allgather_uneven(group, counts) };
+    start(group, timeout, verb, [input, output], pending)
 }
 
 /// Reduces `input` over all ranks, and fills `output`, which may overlap it, with this rank's share of the result.
@@ -252,16 +261,101 @@ pub extern "C" fn fw_group_reduce_scatter(
     op: fw_reduce,
     timeout: f64,
 ) -> fw_status {
-    collective(group, timeout, |member, job| {
-        reducible!(type_of(input)?, T => {
-            let (input, mut output) = (Typed::<T>::new(input, "the input")?, Typed::<T>::new(output, "the output")?);
-            let op = reduction(op)?;
-            if !input.overlaps(&output) {
-                return Ok(member.reduce_scatter(job, input.input(), output.output(), op));
-            }
-            output.output().check()?;
-            let share = member.reduce_scatter_aside(job, input.input(), output.addresses().len() / size_of::<T>(), op);
-            Ok(share.and_then(|share| output.output().copy_from(0, &share)))
-        })
-    })
+    run(group, timeout, reduction(op).map(Verb::ReduceScatter), [input, output])
+}
+
+/// `fw_group_reduce_scatter` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_reduce_scatter_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    op: fw_reduce,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, reduction(op).map(Verb::ReduceScatter), [input, output], pending)
+}
+
+/// Fills the `output` of `root` with every rank's `input`, in the group's order. The others' output may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_gather(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    root: usize,
+    timeout: f64,
+) -> fw_status {
+    run(group, timeout, Ok(Verb::Gather { root }), [input, output])
+}
+
+/// `fw_group_gather` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_gather_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    root: usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, Ok(Verb::Gather { root }), [input, output], pending)
+}
+
+/// Fills each rank's `output` with its part of the `input` of `root`. The others' input may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_scatter(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    root: usize,
+    timeout: f64,
+) -> fw_status {
+    run(group, timeout, Ok(Verb::Scatter { root }), [input, output])
+}
+
+/// `fw_group_scatter` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_group_scatter_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    root: usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    start(group, timeout, Ok(Verb::Scatter { root }), [input, output], pending)
+}
+
+/// Sends part `i` of `input` to rank `i`, and fills part `i` of `output` with what that rank sends here.
+///
+/// Each list of counts has the number of elements for every rank, or is NULL for equal parts. The buffers may overlap.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_group_all_to_all(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    send_counts: *const usize,
+    recv_counts: *const usize,
+    timeout: f64,
+) -> fw_status {
+    // SAFETY: the caller vouches for the counts.
+    let verb = unsafe { all_to_all(group, send_counts, recv_counts) };
+    run(group, timeout, verb, [input, output])
+}
+
+/// `fw_group_all_to_all` in the background, as a handle for `fw_group_wait`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fw_group_all_to_all_async(
+    group: fw_handle,
+    input: Option<&fw_buffer>,
+    output: Option<&fw_buffer>,
+    send_counts: *const usize,
+    recv_counts: *const usize,
+    timeout: f64,
+    pending: Option<&mut fw_handle>,
+) -> fw_status {
+    // SAFETY: the caller vouches for the counts.
+    let verb = unsafe { all_to_all(group, send_counts, recv_counts) };
+    start(group, timeout, verb, [input, output], pending)
 }

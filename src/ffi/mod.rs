@@ -45,3 +45,4 @@ mod shared;
 /// cbindgen:ignore
 mod signals;
 mod table;
+mod weights;

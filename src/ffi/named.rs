@@ -20,7 +20,7 @@ pub struct fw_tensor {
     shape: *const usize,
     /// The step in elements along each dimension, or NULL if the elements lie row by row.
     strides: *const isize,
-    /// Where this block starts in each dimension of the peer's segment, or NULL if it is the whole of it.
+    /// Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of that.
     start: *const usize,
     ndim: usize,
     dtype: fw_dtype,
@@ -48,11 +48,15 @@ impl fw_tensor {
         (!values.is_null()).then(|| unsafe { array(values, self.ndim, what) }).transpose()
     }
 
+    pub(super) fn start(&self) -> Result<Option<&[usize]>> {
+        self.optional(self.start, "a start")
+    }
+
     fn tensor<'a>(&'a self, name: &str, segment: Option<&'a Held>, pulls: bool) -> Result<Tensor<'a>> {
         // SAFETY: the C caller vouches for `ndim` values.
         let (shape, dtype) = (unsafe { array(self.shape, self.ndim, "a shape") }?, dtype(self.dtype)?);
         check_place(self.place)?;
-        let (strides, start) = (self.optional(self.strides, "strides")?, self.optional(self.start, "a start")?);
+        let (strides, start) = (self.optional(self.strides, "strides")?, self.start()?);
         let invalid = |reason: &str| Error::InvalidArgument(format!("the tensor for {name:?} {reason}"));
         if pulls && shape.iter().zip(strides.unwrap_or_default()).any(|(&extent, &stride)| extent > 1 && stride == 0) {
             return Err(invalid("has a stride of 0, so its elements cannot hold different values"));
@@ -79,16 +83,16 @@ impl fw_tensor {
 }
 
 /// The arguments of a push or a pull, with the segments that they name.
-struct Batch<'a> {
+pub(super) struct Batch<'a> {
     names: Vec<&'a str>,
-    tensors: &'a [fw_tensor],
+    pub tensors: &'a [fw_tensor],
     segments: Vec<Option<Held>>,
 }
 
 impl Batch<'_> {
     /// # Safety
     /// As for [`array`], for both arrays.
-    unsafe fn new(names: *const fw_string, tensors: *const fw_tensor, count: usize) -> Result<Self> {
+    pub unsafe fn new(names: *const fw_string, tensors: *const fw_tensor, count: usize) -> Result<Self> {
         // SAFETY: the caller vouches for the arrays.
         let (names, tensors) = unsafe { (strings(names, count, "a name")?, array(tensors, count, "the tensors")?) };
         let segment = |tensor: &fw_tensor| {
@@ -97,7 +101,7 @@ impl Batch<'_> {
         Ok(Self { names, tensors, segments: tensors.iter().map(segment).collect::<Result<_>>()? })
     }
 
-    fn named(&self, pulls: bool) -> Result<Vec<(&str, Tensor<'_>)>> {
+    pub fn named(&self, pulls: bool) -> Result<Vec<(&str, Tensor<'_>)>> {
         let mut named = Vec::with_capacity(self.names.len());
         for ((&name, tensor), segment) in self.names.iter().zip(self.tensors).zip(&self.segments) {
             named.push((name, tensor.tensor(name, segment.as_ref(), pulls)?));

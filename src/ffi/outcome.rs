@@ -23,6 +23,10 @@ impl<T, K> Outcome<T, K> {
         };
         self.kept.insert(kept).as_ref().map_err(Clone::clone)
     }
+
+    pub fn has_ended(&self) -> bool {
+        self.kept.is_some()
+    }
 }
 
 /// What the handle of a call in flight names. A future can await the call while a thread is waiting for its outcome.

@@ -1,11 +1,12 @@
-//! Awaiting a table's or a client's call.
+//! Awaiting a table's or a client's call, or a collective.
 
 use super::call::fw_status;
 use super::future::start;
 use super::handle::{fw_handle, get};
-use super::{service, table};
+use super::{collective, service, table};
 
-/// Gives a future that is done once `fw_table_wait` or `fw_client_wait` would give the outcome of `pending` at once.
+/// Gives a future that is done once `fw_table_wait`, `fw_client_wait` or `fw_group_wait` would give the outcome of
+/// `pending` at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_pending_ready_async(
     pending: fw_handle,
@@ -13,8 +14,9 @@ pub extern "C" fn fw_pending_ready_async(
     event_loop: fw_handle,
     future: Option<&mut fw_handle>,
 ) -> fw_status {
-    start(pending, (timeout, event_loop, future), || match get::<table::PendingCall>(pending) {
-        Ok(call) => Ok(call.done()),
-        Err(_) => Ok(get::<service::PendingCall>(pending)?.done()),
+    start(pending, (timeout, event_loop, future), || {
+        let of_table = get::<table::PendingCall>(pending).map(|call| call.done());
+        let of_group = |_| get::<collective::PendingCall>(pending).map(|call| call.in_flight.done());
+        of_table.or_else(of_group).or_else(|_| get::<service::PendingCall>(pending).map(|call| call.done()))
     })
 }

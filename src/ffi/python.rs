@@ -18,7 +18,7 @@ use crate::memory::cuda::{self, Gpu};
 use crate::memory::{Access, Extent, on_gpu};
 use crate::registry::Registry;
 use crate::sys::lock;
-use crate::{Byte, CudaStream, Device};
+use crate::{Byte, CudaStream, Device, Peer};
 
 /// Makes the waits of `main_thread` run Python's signal handlers, and queues log events up to `log_level`.
 #[unsafe(no_mangle)]
@@ -82,6 +82,15 @@ pub unsafe extern "C" fn fw_python_set_cuda_streams(
         // SAFETY: the caller vouches for the streams.
         let [first, second] = [first, second].map(|stream| unsafe { CudaStream::from_raw(ordinal, stream) });
         cuda::caller::set_stream(first.and(second))
+    })
+}
+
+/// Whether a peer that has gone closed its node, and did not die or fall silent.
+#[unsafe(no_mangle)]
+pub extern "C" fn fw_python_peer_left_in_order(peer: fw_handle, left: Option<&mut bool>) -> fw_status {
+    call(|| {
+        *required(left, "left")? = get::<Peer>(peer)?.left_in_order();
+        Ok(())
     })
 }
 

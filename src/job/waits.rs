@@ -6,7 +6,7 @@ use crate::sys::thread::spawn_scoped;
 use crate::{Deadline, Element, Error, ReadGuard, Receiver, Result, within};
 
 /// How often a rank that waits for one looks at the others, since the one may be late for long after another has died.
-pub(super) const GLANCE: Duration = Duration::from_millis(100);
+pub(crate) const GLANCE: Duration = Duration::from_millis(100);
 
 /// Waits for a message and leaves it in the channel, or returns false when it is time to look at the others.
 pub(crate) fn await_message<T: Element>(receiver: &mut Receiver<T>, deadline: &Deadline) -> Result<bool> {

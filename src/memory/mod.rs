@@ -10,6 +10,7 @@ pub(crate) mod cuda;
 mod handover;
 pub(crate) mod heap;
 mod mapping;
+pub(crate) mod number;
 pub(crate) mod on_gpu;
 mod opaque;
 mod pages;

@@ -3,16 +3,10 @@
 //! Every operation is commutative to the bit, and gives the same bits with and without vector instructions: a NaN
 //! result is always the same NaN, and -0 is less than +0.
 
-use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::Pod;
-use half::{bf16, f16};
-
+use super::number::{Accumulator, LANES, Number, Vectors};
 use super::{Values, ValuesMut};
-
-/// Elements to a turn of a kernel's loop.
-const LANES: usize = 16;
 
 /// How two values become one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,195 +14,11 @@ pub(crate) enum Operator {
     Add,
     Min,
     Max,
-}
-
-/// A type that partial results are kept in.
-pub trait Accumulator: Number<Wide = Self> {
-    fn plus(self, other: Self) -> Self;
-    fn least(self, other: Self) -> Self;
-    fn greatest(self, other: Self) -> Self;
-    fn over(self, divisor: u32) -> Self;
-}
-
-/// A type that can be reduced.
-pub trait Number: Pod {
-    type Wide: Accumulator;
-
-    fn widen(self) -> Self::Wide;
-    fn narrow(wide: Self::Wide) -> Self;
-
-    #[inline(always)]
-    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [Self::Wide; LANES] {
-        from_fn(|lane| lanes[lane].widen())
-    }
-
-    #[inline(always)]
-    fn narrow_lanes(lanes: [Self::Wide; LANES], _: Vectors) -> [Self; LANES] {
-        from_fn(|lane| Self::narrow(lanes[lane]))
-    }
-}
-
-macro_rules! accumulators {
-    ($($type:ty),* => $methods:tt) => {$(
-        impl Number for $type {
-            type Wide = Self;
-
-            #[inline(always)]
-            fn widen(self) -> Self {
-                self
-            }
-
-            #[inline(always)]
-            fn narrow(wide: Self) -> Self {
-                wide
-            }
-        }
-
-        impl Accumulator for $type $methods
-    )*};
-}
-
-accumulators!(i32, i64 => {
-    #[inline(always)]
-    fn plus(self, other: Self) -> Self {
-        self.wrapping_add(other)
-    }
-
-    #[inline(always)]
-    fn least(self, other: Self) -> Self {
-        self.min(other)
-    }
-
-    #[inline(always)]
-    fn greatest(self, other: Self) -> Self {
-        self.max(other)
-    }
-
-    #[inline(always)]
-    fn over(self, divisor: u32) -> Self {
-        self / divisor as Self
-    }
-});
-
-accumulators!(f32, f64 => {
-    #[inline(always)]
-    fn plus(self, other: Self) -> Self {
-        let sum = self + other;
-        if sum.is_nan() { Self::NAN } else { sum }
-    }
-
-    #[inline(always)]
-    fn least(self, other: Self) -> Self {
-        let one = if self < other { self } else { other };
-        let another = if other < self { other } else { self };
-        if self.is_nan() | other.is_nan() { Self::NAN } else { Self::from_bits(one.to_bits() | another.to_bits()) }
-    }
-
-    #[inline(always)]
-    fn greatest(self, other: Self) -> Self {
-        let one = if self > other { self } else { other };
-        let another = if other > self { other } else { self };
-        if self.is_nan() | other.is_nan() { Self::NAN } else { Self::from_bits(one.to_bits() & another.to_bits()) }
-    }
-
-    #[inline(always)]
-    fn over(self, divisor: u32) -> Self {
-        if self.is_nan() { Self::NAN } else { self / divisor as Self }
-    }
-});
-
-impl Number for bf16 {
-    type Wide = f32;
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-
-    /// As `from_f32`, with no branch.
-    #[inline(always)]
-    fn narrow(wide: f32) -> Self {
-        let bits = wide.to_bits();
-        let rounded = if wide.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
-        Self::from_bits((rounded >> 16) as u16)
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [f32; LANES] {
-        use std::arch::x86_64::{__m128i, _mm256_cvtepu16_epi32 as extend, _mm256_slli_epi32 as shift};
-        let [low, high]: [__m128i; 2] = bytemuck::cast(*lanes);
-        // SAFETY: a `Vectors` exists only where the CPU has AVX2.
-        bytemuck::cast(unsafe { [shift::<16>(extend(low)), shift::<16>(extend(high))] })
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn narrow_lanes(lanes: [f32; LANES], _: Vectors) -> [Self; LANES] {
-        use std::arch::x86_64::*;
-        #[inline]
-        #[target_feature(enable = "avx2")]
-        fn round(wide: __m256) -> __m256i {
-            let bits = _mm256_castps_si256(wide);
-            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-            let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(is_odd, _mm256_set1_epi32(0x7fff)));
-            let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(1 << 22));
-            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(wide, wide));
-            _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, is_nan))
-        }
-        let [low, high]: [__m256; 2] = bytemuck::cast(lanes);
-        // SAFETY: a `Vectors` exists only where the CPU has AVX2. Packing interleaves the halves, which are put back.
-        bytemuck::cast(unsafe {
-            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(round(low), round(high)))
-        })
-    }
-}
-
-impl Number for f16 {
-    type Wide = f32;
-
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
-
-    #[inline(always)]
-    fn narrow(wide: f32) -> Self {
-        Self::from_f32(wide)
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn widen_lanes(lanes: &[Self; LANES], _: Vectors) -> [f32; LANES] {
-        use std::arch::x86_64::{__m128i, _mm256_cvtph_ps};
-        let [low, high]: [__m128i; 2] = bytemuck::cast(*lanes);
-        // SAFETY: a `Vectors` exists only where the CPU has F16C.
-        bytemuck::cast(unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] })
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn narrow_lanes(lanes: [f32; LANES], _: Vectors) -> [Self; LANES] {
-        use std::arch::x86_64::{__m256, _MM_FROUND_TO_NEAREST_INT as NEAREST, _mm256_cvtps_ph};
-        let [low, high]: [__m256; 2] = bytemuck::cast(lanes);
-        // SAFETY: a `Vectors` exists only where the CPU has F16C.
-        bytemuck::cast(unsafe { [_mm256_cvtps_ph::<NEAREST>(low), _mm256_cvtps_ph::<NEAREST>(high)] })
-    }
-}
-
-/// Proof that this CPU has AVX2 and F16C. Without it the loops use the vector instructions of the compiler's target.
-#[derive(Debug, Clone, Copy)]
-pub struct Vectors(());
-
-impl Vectors {
-    #[inline]
-    fn detect() -> Option<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            return Some(Self(()));
-        }
-        None
-    }
+    Multiply,
+    /// The bitwise ones are for integers only.
+    And,
+    Or,
+    Xor,
 }
 
 /// One reduction's arithmetic.
@@ -222,20 +32,22 @@ pub(crate) struct Reducer {
 
 /// Runs `$body` with `$combine` bound to the operator's function, so that no loop has the choice inside it.
 macro_rules! with_operator {
-    ($operator:expr, $combine:ident => $body:expr) => {
+    ($operator:expr, $wide:ty, $combine:ident => $body:expr) => {
+        with_operator!($operator, $wide, $combine => $body;
+            Add plus, Min least, Max greatest, Multiply times; And and, Or or, Xor xor)
+    };
+    ($operator:expr, $wide:ty, $combine:ident => $body:expr;
+        $($any:ident $method:ident),*; $($bitwise:ident $on_bits:ident),*) => {
         match $operator {
-            Operator::Add => {
-                let $combine = Accumulator::plus;
+            $(Operator::$any => {
+                let $combine = Accumulator::$method;
                 $body
-            }
-            Operator::Min => {
-                let $combine = Accumulator::least;
+            })*
+            $(Operator::$bitwise if <$wide>::IS_INTEGER => {
+                let $combine = Accumulator::$on_bits;
                 $body
-            }
-            Operator::Max => {
-                let $combine = Accumulator::greatest;
-                $body
-            }
+            })*
+            _ => unreachable!("a bitwise reduction of floats is refused before it starts"),
         }
     };
 }
@@ -268,7 +80,7 @@ impl Reducer {
         A: Number<Wide = T::Wide>,
         T: Number,
     {
-        with_operator!(self.operator, combine => self.run(theirs, mine, out, combine));
+        with_operator!(self.operator, T::Wide, combine => self.run(theirs, mine, out, combine));
     }
 
     /// `out = theirs ∘ mine`, as a finished result. `mine` may be `out` itself.
@@ -279,7 +91,7 @@ impl Reducer {
         T: Number,
     {
         match self.divisor {
-            1 => with_operator!(self.operator, combine => self.run(theirs, mine, out, combine)),
+            1 => with_operator!(self.operator, T::Wide, combine => self.run(theirs, mine, out, combine)),
             divisor => self.run(theirs, mine, out, move |theirs, mine| theirs.plus(mine).over(divisor)),
         }
     }
@@ -377,6 +189,8 @@ where
 
 #[cfg(test)]
 mod tests {
+    use half::{bf16, f16};
+
     use super::*;
     use crate::memory::Stores;
 
@@ -385,7 +199,9 @@ mod tests {
     fn agree<T: Number>(values: &[T]) {
         let pairs = values.iter().flat_map(|&left| values.iter().map(move |&right| (left, right)));
         let (left, right): (Vec<T>, Vec<T>) = pairs.unzip();
-        for (operator, divisor) in [(Operator::Add, 1), (Operator::Add, 3), (Operator::Min, 1), (Operator::Max, 1)] {
+        let bitwise = [Operator::And, Operator::Or, Operator::Xor].into_iter().filter(|_| T::Wide::IS_INTEGER);
+        let operators = bitwise.chain([Operator::Add, Operator::Min, Operator::Max, Operator::Multiply]);
+        for (operator, divisor) in operators.map(|operator| (operator, 1)).chain([(Operator::Add, 3)]) {
             let reducer = Reducer::new(operator, divisor);
             let (mut vector, mut portable, mut tail) = (right.clone(), left.clone(), right.clone());
             let in_place =
@@ -416,6 +232,9 @@ mod tests {
         agree(&values.iter().map(|&value| bf16::from_f32(value)).collect::<Vec<_>>());
         agree(&[0, 1, -7, 9, i32::MAX, i32::MIN]);
         agree(&[0, 1, -7, 9, i64::MAX, i64::MIN]);
+        agree(&[0, 1, 7, 9, u64::MAX, 1 << 63]);
+        agree(&[0, 1, 7, 9, u16::MAX, 1 << 15]);
+        agree(&(0..20).map(|step| i8::MIN.wrapping_add_unsigned(step * 13)).collect::<Vec<_>>());
     }
 
     #[test]

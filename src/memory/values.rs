@@ -9,10 +9,10 @@ use bytemuck::Pod;
 use super::opaque;
 use super::{Span, SpanMut, Stores};
 
-/// The bytes that one instruction moves. 16-bit elements are widened eight at a time.
+/// The bytes that one instruction moves. Sixteen 8-bit elements are widened at a time, or eight of 16 bits.
 #[cfg(target_arch = "x86_64")]
 const fn vector<T>() -> usize {
-    if size_of::<T>() == 2 { 16 } else { 32 }
+    if size_of::<T>() <= 2 { 16 } else { 32 }
 }
 
 /// Elements that someone else may be changing. They need no alignment.

@@ -112,11 +112,19 @@ impl<'a, T: Element> Slice<'a, T> {
         self.entry.extent.address().wrapping_add(self.range.start.wrapping_mul(size_of::<T>()))
     }
 
-    /// The same part as bytes, if it is in bounds and in the host's memory.
-    pub(crate) fn host_bytes(&self) -> Option<Slice<'a, u8>> {
-        let (start, len) =
-            self.range.within::<T>(self.entry.extent.len()).filter(|_| self.entry.extent.gpu().is_none())?;
+    /// The same part as bytes, if it is in bounds.
+    pub(crate) fn bytes(&self) -> Option<Slice<'a, u8>> {
+        let (start, len) = self.range.within::<T>(self.entry.extent.len())?;
         Some(Slice { entry: self.entry, range: Range::of(start, start + len), element: PhantomData })
+    }
+
+    /// As [`bytes`](Self::bytes), if it is in the host's memory.
+    pub(crate) fn host_bytes(&self) -> Option<Slice<'a, u8>> {
+        self.bytes().filter(|_| self.gpu().is_none())
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&'static Gpu> {
+        self.entry.extent.gpu()
     }
 
     /// Its bytes, unless they are a GPU's.
@@ -184,7 +192,7 @@ pub(crate) struct Whereabouts<'a> {
 
 /// The two are of one length.
 #[inline(always)]
-fn copy(into: Local<'_, SpanMut<'_>>, from: Local<'_, Span<'_>>) -> Result<()> {
+pub(super) fn copy(into: Local<'_, SpanMut<'_>>, from: Local<'_, Span<'_>>) -> Result<()> {
     if into.gpu().is_some() || from.gpu().is_some() {
         return copy_with_gpu(into, from);
     }

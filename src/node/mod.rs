@@ -16,6 +16,8 @@ mod remote;
 mod segment;
 pub(crate) mod steps;
 mod tensor;
+#[cfg(feature = "train")]
+mod view;
 
 use std::fmt;
 use std::sync::Arc;
@@ -32,6 +34,8 @@ pub use queue::{BlockIndex, Queue, Ticket};
 pub use remote::{RemoteSegment, RemoteSlice};
 pub use segment::Segment;
 pub use tensor::Tensor;
+#[cfg(feature = "train")]
+pub(crate) use view::View;
 
 use crate::config::{Config, Seat};
 use crate::control::jobs::{Ending, JobState};

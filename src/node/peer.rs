@@ -278,6 +278,11 @@ impl Peer {
         }
     }
 
+    #[cfg(feature = "ffi")]
+    pub(crate) fn left_in_order(&self) -> bool {
+        self.session().left_in_order()
+    }
+
     pub(crate) fn is_on_loopback(&self) -> bool {
         self.session().own_ip().is_none_or(|ip| ip.is_loopback())
     }

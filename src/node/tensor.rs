@@ -27,11 +27,11 @@ impl Memory<'_> {
 /// Mistakes are reported by the call that uses it.
 #[must_use]
 pub struct Tensor<'a> {
-    memory: Result<Memory<'a>>,
-    dtype: DType,
-    shape: Option<Vec<usize>>,
-    strides: Option<(usize, Vec<isize>)>,
-    start: Option<Vec<usize>>,
+    pub(super) memory: Result<Memory<'a>>,
+    pub(super) dtype: DType,
+    pub(super) shape: Option<Vec<usize>>,
+    pub(super) strides: Option<(usize, Vec<isize>)>,
+    pub(super) start: Option<Vec<usize>>,
 }
 
 impl<'a> Tensor<'a> {
@@ -170,7 +170,7 @@ impl Walk {
     }
 
     /// Gives `None` unless every element lies within `bytes`.
-    fn strided(shape: &[usize], strides: &[isize], first: usize, size: usize, bytes: usize) -> Option<Self> {
+    pub fn strided(shape: &[usize], strides: &[isize], first: usize, size: usize, bytes: usize) -> Option<Self> {
         if shape.len() != strides.len() || shape.contains(&0) {
             return (shape.len() == strides.len()).then(|| Self::whole(0));
         }

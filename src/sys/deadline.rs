@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
+#[cfg(feature = "train")]
+use std::{cell::RefCell, sync::Arc, sync::atomic::AtomicBool, sync::atomic::Ordering::Relaxed};
 
 use crate::error::{Error, Result};
 
@@ -59,6 +61,14 @@ pub fn within<R>(limit: Duration, body: impl FnOnce() -> R) -> R {
 #[inline]
 pub fn interruptible<R>(interrupted: fn() -> bool, body: impl FnOnce() -> R) -> R {
     scoped(Scope { interrupted: Some(interrupted), ..SCOPE.get() }, body)
+}
+
+/// Runs `body`, on a thread of the library's own, so that its waits are interrupted once `is_cancelled` is set.
+#[cfg(feature = "train")]
+pub(crate) fn cancellable<R>(is_cancelled: &Arc<AtomicBool>, body: impl FnOnce() -> R) -> R {
+    thread_local!(static FLAG: RefCell<Arc<AtomicBool>> = Default::default());
+    FLAG.set(is_cancelled.clone());
+    interruptible(|| FLAG.with_borrow(|flag| flag.load(Relaxed)), body)
 }
 
 /// Runs clean-up under a deadline of its own, which the failure that led to it must not cut short.

@@ -19,6 +19,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use background::Background;
 pub(crate) use biased_lock::{BiasedLock, Visitor};
+#[cfg(feature = "train")]
+pub(crate) use deadline::cancellable;
 pub(crate) use deadline::detached;
 pub use deadline::{Deadline, interruptible, within};
 #[cfg(test)]

@@ -3,10 +3,13 @@
 pub(crate) mod buffer;
 pub mod dataset;
 mod disk;
+pub(crate) mod overlap;
 mod pending;
 mod rpc;
 pub mod service;
 pub mod table;
 mod threads;
+pub mod weights;
 
+pub use overlap::OwnedBuffer;
 pub use pending::Pending;

@@ -18,6 +18,8 @@ struct Slot<T> {
     /// It stays set when the outcome is taken.
     is_settled: AtomicBool,
     unseen: Option<Unseen>,
+    /// The buffers of a collective that failed.
+    returned: Mutex<Option<T>>,
     /// The node whose news the outcome is, once a task waits for it.
     awaited_on: Mutex<Option<Arc<Context>>>,
 }
@@ -33,6 +35,8 @@ impl<T> Drop for Slot<T> {
 /// A call in flight. It goes on with no help from the caller, and also if this handle is dropped.
 pub struct Pending<T> {
     slot: Option<Arc<Slot<T>>>,
+    /// The slot, once an error has been taken from it.
+    failed: Option<Arc<Slot<T>>>,
     node: Node,
     what: Arc<str>,
 }
@@ -43,9 +47,10 @@ impl<T> Pending<T> {
             outcome: Monitor::new(None),
             is_settled: AtomicBool::new(false),
             unseen,
+            returned: Mutex::default(),
             awaited_on: Mutex::default(),
         });
-        (Promise(Some(slot.clone())), Self { slot: Some(slot), node: node.clone(), what: what.clone() })
+        (Promise(Some(slot.clone())), Self { slot: Some(slot), failed: None, node: node.clone(), what: what.clone() })
     }
 
     /// Waits for the call's result, which it gives once. If the wait itself times out, it can be tried again.
@@ -56,8 +61,13 @@ impl<T> Pending<T> {
     pub(crate) fn wait_for_outcome(&mut self) -> Result<Result<T>> {
         let taken = || Error::InvalidArgument("the result of this call has already been taken".into());
         let outcome = self.slot.as_ref().ok_or_else(taken)?.outcome.wait(&self.node, &self.what, Option::take)?;
-        self.slot = None;
+        self.failed = self.slot.take().filter(|_| outcome.is_err());
         Ok(outcome)
+    }
+
+    /// The buffers of a collective whose error [`wait`](Self::wait) has given. Any other call has none.
+    pub fn take_back(&mut self) -> Option<T> {
+        lock(&self.failed.take()?.returned).take()
     }
 
     /// [`wait`](Self::wait) as a future. If it is dropped, the result stays.
@@ -81,7 +91,7 @@ impl<T> Pending<T> {
     /// A second handle for [`done`](Self::done), for use while another thread waits on this one, and its node.
     #[cfg(feature = "ffi")]
     pub(crate) fn observer(&self) -> (Self, &Node) {
-        (Self { slot: self.slot.clone(), node: self.node.clone(), what: self.what.clone() }, &self.node)
+        (Self { slot: self.slot.clone(), failed: None, node: self.node.clone(), what: self.what.clone() }, &self.node)
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -111,6 +121,17 @@ pub(crate) struct Promise<T>(Option<Arc<Slot<T>>>);
 impl<T> Promise<T> {
     pub fn keep(mut self, outcome: Result<T>) {
         self.settle(|| outcome);
+    }
+
+    /// For a call whose result is the `buffers` that it was given.
+    pub fn give_back(self, buffers: T, outcome: Result<()>) {
+        match (outcome, &self.0) {
+            (Err(error), Some(slot)) => {
+                *lock(&slot.returned) = Some(buffers);
+                self.keep(Err(error));
+            }
+            (outcome, _) => self.keep(outcome.map(|()| buffers)),
+        }
     }
 
     fn settle(&mut self, outcome: impl FnOnce() -> Result<T>) {

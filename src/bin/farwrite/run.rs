@@ -30,8 +30,8 @@ const CANNOT_RUN: u8 = 2;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Rank 0 gets standard input. When a rank fails the others are ended, and the exit status is that \
-                  rank's, or 128 plus the signal that killed it."
+    after_help = "Rank 0 gets standard input. When a rank fails the others are ended, unless --keep-going is given. \
+                  The exit status is that of the first rank to fail, or 128 plus the signal that killed it."
 )]
 pub struct Args {
     /// How many ranks to start
@@ -43,6 +43,9 @@ pub struct Args {
     /// How long ranks have to end after a signal or a failure, before they are killed
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     grace: Duration,
+    /// Let the other ranks go on when one fails
+    #[arg(long)]
+    keep_going: bool,
     /// Be the supervisor of the front with this process id
     #[arg(long, hide = true)]
     front: Option<i32>,

@@ -134,11 +134,15 @@ pub(crate) fn describe_wait(gpu: &Gpu) -> String {
 ///
 /// An error of `check` ends it, as after an abort.
 pub(crate) fn wait(gpu: &'static Gpu, timeout: Duration, check: impl Fn() -> Result<()>) -> Result<()> {
-    let Some(mark) = mark(gpu)? else { return Ok(()) };
-    let (deadline, began) = (Deadline::after(timeout), Instant::now());
+    mark(gpu)?.map_or(Ok(()), |mark| wait_for(mark, Deadline::after(timeout), check))
+}
+
+/// As [`wait`], for the work that was queued when `mark` was made.
+pub(crate) fn wait_for(mark: Mark, deadline: Deadline, check: impl Fn() -> Result<()>) -> Result<()> {
+    let began = Instant::now();
     while !mark.is_reached()? {
         check()?;
-        deadline.check(|| describe_wait(gpu))?;
+        deadline.check(|| describe_wait(mark.gpu))?;
         match pause_after(began.elapsed()) {
             Duration::ZERO => std::thread::yield_now(),
             pause => std::thread::sleep(pause),

@@ -44,7 +44,7 @@ impl Drop for Stream {
 
 /// The end of the work that a stream had at some moment.
 pub(crate) struct Mark {
-    gpu: &'static Gpu,
+    pub(super) gpu: &'static Gpu,
     event: Handle,
     /// One on another stream, which must be reached too.
     other: Option<Box<Mark>>,

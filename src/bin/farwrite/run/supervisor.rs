@@ -41,6 +41,7 @@ struct Supervisor {
     code: Option<u8>,
     stage: Stage,
     grace: Duration,
+    keeps_going: bool,
     losses: Losses,
 }
 
@@ -71,8 +72,15 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
     // and the session too, or a terminal with `stty tostop` would stop us at our first message.
     setsid().map_err(failed("setsid"))?;
 
-    let mut job =
-        Supervisor { running, failures: Vec::new(), code: None, stage: Stage::Running, grace: args.grace, losses };
+    let mut job = Supervisor {
+        running,
+        failures: Vec::new(),
+        code: None,
+        stage: Stage::Running,
+        grace: args.grace,
+        keeps_going: args.keep_going,
+        losses,
+    };
     while Pid::as_raw(getppid()) == front {
         signals.pending().filter_map(Signal::from_named_raw).for_each(|signal| job.pass_on(signal));
         if let Some(code) = job.advance() {
@@ -139,6 +147,12 @@ impl Supervisor {
         }
     }
 
+    fn go_on(&mut self) {
+        self.report();
+        say(format_args!("going on with {} of the ranks", self.running.len()));
+        self.stage = Stage::Running;
+    }
+
     /// Reaps and moves on through the stages. Returns the exit status once there is nothing more to wait for.
     fn advance(&mut self) -> Option<u8> {
         let children_left = loop {
@@ -167,6 +181,7 @@ impl Supervisor {
                 match stage {
                     Stage::Running | Stage::Settling(_) if self.running.is_empty() => self.end(Some(Signal::TERM)),
                     Stage::Running if !self.failures.is_empty() => self.stage = Stage::Settling(now),
+                    Stage::Settling(since) if self.has_settled(now - since) && self.keeps_going => self.go_on(),
                     Stage::Settling(since) if self.has_settled(now - since) => self.end(Some(Signal::TERM)),
                     _ => {}
                 }
@@ -190,22 +205,29 @@ impl Supervisor {
         self.failures.iter().map(|&(rank, _)| rank).collect()
     }
 
-    /// Says which rank failed first, unless that has been said.
+    /// Says which rank failed first, unless that has been said. If the job keeps going, it tells of later ones too.
     fn report(&mut self) {
         let failed = self.failed();
         let later: HashSet<_> =
             self.losses.read().into_iter().filter(|(_, gone)| failed.contains(gone)).map(|(rank, _)| rank).collect();
         // Losing a peer makes a rank exit with an error, and seldom kills it. So a killed rank is the likelier cause.
         self.failures.sort_by_key(|(rank, status)| (later.contains(rank), status.signal().is_none()));
-        let (None, [(rank, status), others @ ..]) = (self.code, self.failures.as_slice()) else { return };
-        say(format_args!("rank {rank} failed first: it {}", how(*status)));
+        let failures = std::mem::take(&mut self.failures);
+        let others = match (self.code, failures.as_slice()) {
+            (None, [(rank, status), others @ ..]) => {
+                say(format_args!("rank {rank} failed first: it {}", how(*status)));
+                self.code = Some(exit_code(*status));
+                others
+            }
+            (Some(_), others) if self.keeps_going && !matches!(self.stage, Stage::Ending(_)) => others,
+            _ => return,
+        };
         for (rank, status) in others.iter().take(4) {
             say(format_args!("rank {rank} then {}", how(*status)));
         }
         if others.len() > 4 {
             say(format_args!("and {} more failed", others.len() - 4));
         }
-        self.code = Some(exit_code(*status));
     }
 }
 

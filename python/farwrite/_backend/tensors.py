@@ -1,0 +1,92 @@
+"""torch's tensors as the memory of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._arrays import memory_of
+from .._dtypes import BY_NAME
+from .._errors import InvalidArgument
+from .._header import fw_buffer
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CODES = {
+    getattr(torch, name): dtype.code
+    for name, dtype in BY_NAME.items()
+    if hasattr(torch, name) and not name.startswith("complex")
+}
+_pack, _STRIDED = fw_buffer.pack, torch.strided
+
+
+def copy(to: Any, source: Any) -> None:
+    """Autograd does not see a collective's writes, and any thread may make them to an inference tensor."""
+    with torch.inference_mode():
+        to.data.copy_(source.reshape(to.shape))
+
+
+def check_on_cpu(tensor: Any) -> None:
+    if not tensor.is_cpu:
+        raise InvalidArgument(
+            f"a tensor is on {tensor.device}, and the farwrite back end is for the CPU's. "
+            'For both kinds, use init_process_group("cpu:farwrite,cuda:nccl").'
+        )
+
+
+class Steps:
+    """What one call of torch's does, in order. It keeps the tensors alive.
+
+    A tensor that does not lie row by row is copied before the steps, and back after them if they write it.
+    """
+
+    __slots__ = ("_after", "_kept", "_steps")
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
+        self._after: list[tuple[Any, Any]] = []
+        self._kept: list[Any] = []
+
+    def add(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._steps.append((function, arguments))
+
+    def run(self) -> None:
+        self.run_before()
+        if self._after:
+            self.run_after()
+
+    def run_before(self) -> None:
+        for function, arguments in self._steps:
+            function(*arguments)
+
+    def run_after(self) -> None:
+        for to, source in self._after:
+            copy(to, source)
+
+    def rows(self, tensor: Any, writes: bool = False) -> Any:
+        """`tensor`, or a copy of it, with its elements row by row."""
+        if hasattr(tensor, "trigger_wait"):
+            tensor = tensor.wait()
+        check_on_cpu(tensor)
+        is_lazy = tensor.is_conj() or tensor.is_neg()
+        memory = memory_of(tensor.resolve_conj().resolve_neg(), "a tensor", strided=True)
+        if memory.strides is not None or is_lazy:
+            original, tensor = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self.add(copy, tensor, original.detach())
+            if writes:
+                self._after.append((original, tensor))
+        self._kept.append((tensor, memory))
+        return tensor
+
+    def buffer(self, tensor: Any, writes: bool = False) -> bytes:
+        """An `fw_buffer` of its elements."""
+        code = _CODES.get(tensor.dtype)
+        is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is _STRIDED and code is not None
+        if is_plain and tensor.is_contiguous() and not tensor.is_neg():
+            storage, count = tensor.untyped_storage(), tensor.numel()
+            if (tensor.storage_offset() + count) * tensor.itemsize <= storage.nbytes():
+                self._kept.append(storage)
+                return _pack(tensor.data_ptr(), 0, 0, count, code, 0)
+        rows = self.rows(tensor, writes)
+        return memory_of(torch.view_as_real(rows) if rows.is_complex() else rows, "a tensor").buffer()
