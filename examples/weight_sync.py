@@ -1,158 +1,157 @@
-"""A trainer pushes distilgpt2's weights to an inference server that joins later, and times that beside Gloo.
+"""distilgpt2, under FSDP2 on two ranks, keeps two inference servers on its latest weights.
 
     python examples/weight_sync.py
 
-The server has two copies of the model in its pool. Update n goes to slot n % 2 while the server runs on the other, and
-its notification makes the server switch. The server's answer tells the trainer that the old slot is free.
+One server has the whole model. It is killed after the first update, and returns at the third. The other is
+tensor-parallel on two ranks. The main process starts them all, and compares their logits with the trainer's.
 """
 
-import argparse
-import os
-import statistics
-import subprocess
+import multiprocessing
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import farwrite as fw
+import farwrite.torch
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = torch.tensor([[464, 19590, 389, 3194, 3892, 656, 262, 4382]])
-UPDATES, TIMED_ROUNDS = 3, 5
-ANSWERS, ARRIVED = 0, 0
 
 
 @torch.no_grad()
-def logits(model: torch.nn.Module) -> torch.Tensor:
-    return model.eval()(PROMPT).logits.flatten()
+def logits(model: Any) -> Any:
+    return model.eval()(PROMPT).logits.numpy()
 
 
-def new_slot(pool: fw.Pool, slot: int) -> torch.nn.Module:
-    """An empty model whose weights lie in the pool. Tied weights are one segment under two names."""
+def train(main: Connection, rank: int, store: str) -> None:
+    dist.init_process_group("farwrite", init_method=store, rank=rank, world_size=2)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for module in (*model.transformer.h, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    node = fw.Node()
+    publisher = fw.Publisher(node, "policy")
+    main.send(node.address)
+    while version := main.recv():
+        model.train()(PROMPT, labels=PROMPT).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        publisher.publish(version, model.state_dict())
+        main.send(logits(model))
+
+
+def empty_model() -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
-    segments: dict[int, fw.Segment] = {}
-    weights = {}
-    for name, weight in model.state_dict(keep_vars=True).items():
-        if id(weight) in segments:
-            pool.register(f"{slot}/{name}", segments[id(weight)])
-        else:
-            segments[id(weight)] = pool.alloc(f"{slot}/{name}", weight.shape, weight.dtype)
-        weights[name] = segments[id(weight)].tensor
-    model.load_state_dict(weights, assign=True)
+    model.to_empty(device="cpu").tie_weights()
     return model
 
 
-def distinct_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The state dict with tied weights once, since the server ties them too."""
-    first = {weight.data_ptr(): (name, weight) for name, weight in reversed(model.state_dict().items())}
-    return dict(reversed(first.values()))
+def serve_whole(main: Connection, trainers: list[str]) -> None:
+    model, subscriber = empty_model(), fw.Subscriber(fw.Node(), "policy", trainers)
+    while True:
+        version = subscriber.fetch(model.state_dict(), newer_than=subscriber.version)
+        main.send((version, logits(model)))
 
 
-def serve(address: str, store: str) -> None:
-    with fw.Node(listen="127.0.0.1:0") as node:
-        slots = [new_slot(node.pool, slot) for slot in (0, 1)]
-        updates = node.pool.alloc("updates", 0, "uint8")
-        trainer = node.connect(address)
-        answers = trainer.connect_tx(ANSWERS, PROMPT.numel() * slots[0].config.vocab_size, torch.float32)
-        updates.wait(ARRIVED, 1, peer=trainer)
-        for update in range(1, UPDATES + 1):
-            model = slots[update % 2]
-            answer = logits(model)
-            answers.write_remote(answer)
-            # It goes on serving while the next update lands, and at least once after all of it has.
-            is_stale = update == UPDATES
-            while not is_stale:
-                is_stale = updates.count(ARRIVED) > update or not trainer.alive
-                if not torch.equal(logits(model), answer):
-                    sys.exit(f"the server's logits changed while it ran on update {update}")
-            updates.wait(ARRIVED, min(update + 1, UPDATES), peer=trainer)
-
-        dist.init_process_group("gloo", init_method=store, rank=1, world_size=2)
-        idle = distinct_weights(slots[(UPDATES + 1) % 2])
-        for _ in range(TIMED_ROUNDS):
-            for request in [dist.irecv(weight, 0) for weight in idle.values()]:
-                request.wait()
-            dist.barrier()
-        dist.barrier()
-        dist.destroy_process_group()
+def split_mlps(model: Any, rank: int) -> dict[str, Any]:
+    """Gives this rank half the hidden units of each MLP, and returns the state dict with those as shards."""
+    shards = {}
+    for number, block in enumerate(model.transformer.h):
+        up, down = block.mlp.c_fc, block.mlp.c_proj
+        width, hidden = up.weight.shape
+        up.nf = half = hidden // 2
+        up.weight.data, up.bias.data = torch.empty(width, half), torch.empty(half)
+        down.weight.data = torch.empty(half, width)
+        mlp = f"transformer.h.{number}.mlp"
+        shards[f"{mlp}.c_fc.weight"] = fw.Shard(up.weight, (0, rank * half), (width, hidden))
+        shards[f"{mlp}.c_fc.bias"] = fw.Shard(up.bias, rank * half, hidden)
+        shards[f"{mlp}.c_proj.weight"] = fw.Shard(down.weight, (rank * half, 0), (hidden, width))
+        down.register_forward_hook(add_halves)
+    return model.state_dict() | shards
 
 
-def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    optimizer.zero_grad()
-    model.train()(PROMPT, labels=PROMPT).loss.backward()
-    optimizer.step()
+def add_halves(layer: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(output)
+    # Each rank has added the bias.
+    return output - layer.bias
 
 
-def seconds(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def serve_in_parallel(main: Connection, rank: int, store: str, trainers: list[str]) -> None:
+    dist.init_process_group("farwrite", init_method=store, rank=rank, world_size=2)
+    model, subscriber = empty_model(), fw.Subscriber(fw.Node(), "policy", trainers)
+    state_dict, version = split_mlps(model, rank), torch.tensor(0)
+    while True:
+        # The ranks must run the same version, so the first chooses it.
+        if rank == 0:
+            version.fill_(subscriber.fetch(state_dict, newer_than=subscriber.version))
+        dist.broadcast(version, 0)
+        if rank != 0:
+            subscriber.fetch(state_dict, version=int(version))
+        main.send((int(version), logits(model)))
 
 
-def train(node: fw.Node, start_server: Callable[[], None], store: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    train_step(model, optimizer)
-    start_server()
-    server = node.accept()
-    answers = server.connect_rx(ANSWERS, PROMPT.numel() * model.config.vocab_size, torch.float32)
-    weights = distinct_weights(model)
+class Processes(dict[Connection, Any]):
+    """The running processes, by the pipe to each."""
 
-    def push(update: int) -> None:
-        server.push({f"{update % 2}/{name}": weight for name, weight in weights.items()}, notify=("updates", ARRIVED))
+    def start(self, body: Callable[..., None], *arguments: Any) -> Connection:
+        ours, theirs = multiprocessing.Pipe()
+        self[ours] = multiprocessing.get_context("fork").Process(target=body, args=(theirs, *arguments))
+        self[ours].start()
+        return ours
 
-    for update in range(1, UPDATES + 1):
-        train_step(model, optimizer)
-        push(update)
-        if not torch.equal(answers.read_remote(), logits(model)):
-            sys.exit(f"the server's logits differ from the trainer's after update {update}")
-        print(f"update {update}: the server's logits equal the trainer's")
+    def hear(self, pipe: Connection) -> Any:
+        if pipe not in wait([pipe, *(process.sentinel for process in self.values())]):
+            sys.exit("a process has failed")
+        return pipe.recv()
 
-    def send() -> None:
-        for request in [dist.isend(weight, 1) for weight in weights.values()]:
-            request.wait()
-        dist.barrier()
+    def kill(self, pipe: Connection) -> None:
+        self.pop(pipe).kill()
 
-    dist.init_process_group("gloo", init_method=store, rank=0, world_size=2)
-    rounds = [(seconds(lambda: push(UPDATES + 1)), seconds(send)) for _ in range(TIMED_ROUNDS)]
-    ours, gloo = (statistics.median(side) * 1e3 for side in zip(*rounds, strict=True))
-    megabytes = sum(weight.nbytes for weight in weights.values()) / 1e6
-    print(f"{megabytes:.0f} MB: farwrite over {server.transport} {ours:.0f} ms, Gloo {gloo:.0f} ms, {gloo / ours:.1f}x")
-    dist.barrier()
-    dist.destroy_process_group()
+
+def compare(processes: Processes, directory: str) -> None:
+    trainers = [processes.start(train, rank, f"file://{directory}/trainer") for rank in (0, 1)]
+    addresses = [processes.hear(trainer) for trainer in trainers]
+    parallel = [processes.start(serve_in_parallel, rank, f"file://{directory}/server", addresses) for rank in (0, 1)]
+    whole: Connection | None = None
+    for version in (1, 2, 3, 4):
+        for trainer in trainers:
+            trainer.send(version)
+        expected = [processes.hear(trainer) for trainer in trainers][0]
+        if version in (1, 3):
+            whole = processes.start(serve_whole, addresses)
+        # Adding two halves rounds differently.
+        servers = [("tensor-parallel", pipe, 1e-3) for pipe in parallel] + [("whole", whole, 0)] * bool(whole)
+        for name, pipe, tolerance in servers:
+            served, found = processes.hear(pipe)
+            difference = np.abs(found - expected).max()
+            if served != version or not difference <= tolerance:
+                sys.exit(f"at version {version}, the {name} server has {served} and differs by {difference}")
+        print(f"version {version}: the logits of {len(servers)} server ranks equal the trainer's")
+        if version == 1 and whole:
+            processes.kill(whole)
+            whole = None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--serve", nargs=2, metavar=("ADDRESS", "STORE"), help="be the server, as the trainer asks")
-    options = parser.parse_args()
     # The same number of threads on both sides gives the same rounding.
     torch.set_num_threads(1)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if options.serve:
-        return serve(*options.serve)
-    servers: list[subprocess.Popen[bytes]] = []
-    with fw.Node(listen="127.0.0.1:0") as node, tempfile.TemporaryDirectory() as directory:
-        store = f"file://{directory}/gloo"
-
-        def start_server() -> None:
-            servers.append(subprocess.Popen([sys.executable, __file__, "--serve", node.address, store]))
-            # A server that fails before it connects is no lost peer, so nothing else would end the wait for it.
-            threading.Thread(target=lambda: servers[0].wait() and node.abort(), daemon=True).start()
-
+    processes = Processes()
+    with tempfile.TemporaryDirectory() as directory:
         try:
-            train(node, start_server, store)
-            sys.exit(servers[0].wait())
+            compare(processes, directory)
         finally:
-            for server in servers:
-                server.kill()
+            for pipe in list(processes):
+                processes.kill(pipe)
 
 
 if __name__ == "__main__":

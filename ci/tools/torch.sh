@@ -2,10 +2,11 @@
 # Source it after ci/tools/lib.sh.
 
 # use_torch: puts a Python with PyTorch for CPUs, transformers and pytest on PATH, and installs them if need be.
+# The list of PyTorch's own tests that must pass is for this release.
 # They take about 2 GB, so they are kept outside the checkout.
 use_torch() {
   local cache=${XDG_CACHE_HOME:-$HOME/.cache}/farwrite
-  local environment=$cache/torch
+  local environment=$cache/torch-2.14
   mkdir -p "$cache"
   (
     flock 9
@@ -13,10 +14,11 @@ use_torch() {
       rm -rf "$environment"
       if command -v micromamba >/dev/null; then
         micromamba create --quiet --yes --prefix "$environment" --channel conda-forge \
-          python=3.11 pytorch-cpu transformers numpy pytest
+          python=3.13 pytorch-cpu=2.14 transformers numpy pytest pip
+        "$environment/bin/python" -m pip install --quiet expecttest
       else
         python3 -m venv "$environment"
-        "$environment/bin/python" -m pip install --quiet torch transformers numpy pytest
+        "$environment/bin/python" -m pip install --quiet 'torch==2.14.*' transformers numpy pytest expecttest
       fi >&2
       touch "$environment/complete"
     fi

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from ctypes import addressof, c_bool, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_size_t, c_uint64
 from typing import Any
 
 from . import _dtensor
@@ -71,7 +71,7 @@ class _StateDict:
                 self._shapes.append(sizes(shard.shape if is_shard else ()))
         self.batch = Batch.of(keys, values, writable=writable)
         names, records, count = self.batch.arguments
-        self.arguments = names, records, sizes(tuple(map(addressof, self._shapes)), c_void_p), count
+        self.arguments = names, records, (POINTER(c_size_t) * count)(*self._shapes), count
 
 
 class Publisher(Closing):

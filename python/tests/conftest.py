@@ -51,6 +51,11 @@ def pytest_addoption(parser):
     parser.addoption("--transport", help="run only the tests that use a transport, over these: shm,tcp,verbs")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """These files import torch."""
+    return collection_path.name.startswith("test_backend") and "torch" not in config.getoption("markexpr") or None
+
+
 def pytest_generate_tests(metafunc):
     if "transport" in metafunc.fixturenames:
         metafunc.parametrize("transport", (metafunc.config.getoption("transport") or "shm,tcp").split(","))
@@ -130,6 +135,36 @@ def stoppable(spawn, new_node, transport):
     process = spawn(code, transport)
     yield process, node.connect(process.stdout.readline().strip())
     process.kill()
+
+
+@pytest.fixture
+def torch_ranks(tmp_path):
+    """`torch_ranks(n, body, *arguments)` runs `body(rank, *arguments)` in n processes, and returns their exit codes.
+
+    They have the default group, and are forked from one that has imported torch.
+    """
+    import multiprocessing
+
+    import torch_rank
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "farwrite.torch"])
+    started = []
+
+    def run(size, body, *arguments, transport="shm", backend="farwrite"):
+        store = f"file://{tmp_path}/store-{len(started)}"
+        common = size, store, transport, backend, body, arguments
+        processes = [context.Process(target=torch_rank.main, args=(rank, *common)) for rank in range(size)]
+        started.extend(processes)
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(2 * PATIENCE)
+        return [process.exitcode for process in processes]
+
+    yield run
+    for process in started:
+        process.kill()
 
 
 @pytest.fixture

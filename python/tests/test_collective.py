@@ -58,11 +58,11 @@ def test_a_group_counts_its_own_places():
     ("call", "cause"),
     [
         (lambda job: job.allreduce(np.ones(5)), "5 float64"),
-        (lambda job: job.allreduce(np.ones(4, np.uint8)), "uint8 cannot be reduced"),
+        (lambda job: job.allreduce(np.ones(4, np.complex64)), "complex64 cannot be reduced"),
         (lambda job: job.allreduce(np.ones(8)[::2]), "contiguous"),
         (lambda job: job.allreduce(np.frombuffer(bytes(32))), "read-only"),
         (lambda job: job.allreduce(np.frombuffer(bytearray(33), offset=1)), "aligned"),
-        (lambda job: job.allreduce(np.ones(4), op="product"), "sum, avg, min, max"),
+        (lambda job: job.allreduce(np.ones(4), op="mean"), "sum, avg, min, max"),
         (lambda job: job.broadcast(np.ones(4), root=-1), "negative"),
         (lambda job: job.allgather(np.ones(2), out=np.ones(4, np.float32)), "float32"),
     ],

@@ -90,6 +90,8 @@ def test_channels_collectives_and_tables_take_gpu_memory(ranks):
         ours = CudaArray(values, job.rank)
         job.allreduce(ours)
         assert (ours.get() == 2 * values).all() and (job.allgather(ours) == 2 * values).all()
+        job.all_to_all_async(ours, out).wait()
+        assert (out.get() == np.tile(2 * values[job.share(1000)], 2)).all()
         with job.array_table("t", 1000, np.float32) as table:
             table.add(ours)
             job.barrier()
@@ -332,3 +334,20 @@ def test_a_slower_route_is_logged_once_with_its_reason_and_one_that_is_asked_for
         assert visit("auto", gpus="3,1") == ("ipc\n", "") and visit("staged", gpus="1") == ("staged\n", "")
         assert "the ipc route was asked for" in visit("ipc")[0]
         assert "connected over shm" in visit("gpudirect")[0]
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_weights_go_between_any_mix_of_gpu_and_host_memory(new_node, on_host):
+    whole, nodes = np.arange(6000, dtype=np.float32).reshape(60, 100), [new_node(), new_node()]
+    publishers = [fw.Publisher(node, "w", on_host=on_host) for node in nodes]
+    subscriber = fw.Subscriber(new_node(), "w", [node.address for node in nodes])
+    columns, rows = CudaArray(np.zeros((60, 30), np.float32), 2), np.zeros((4, 100), np.float32)
+    wanted = {"m": [fw.Shard(columns, (0, 70), whole.shape), fw.Shard(rows, (28, 0), whole.shape)]}
+    for version in (1, 2, 3):
+        halves = CudaArray(whole[:30] + version, 1), whole[30:] + version
+        for rank, publisher in enumerate(publishers):
+            publisher.publish(version, {"m": fw.Shard(halves[rank], (30 * rank, 0), whole.shape)})
+        assert subscriber.fetch(wanted) == version
+        assert (columns.get() == whole[:, 70:] + version).all() and (rows == whole[28:32] + version).all()
+    devices = {nodes[0].pool.find(name).device for name in nodes[0].pool.names()}
+    assert devices == ({"cpu"} if on_host else {"cpu", "cuda:1"})

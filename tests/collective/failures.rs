@@ -21,7 +21,7 @@ crate::over_every_transport!(
 
 fn ranks_that_disagree_all_get_an_error_and_the_group_goes_on(transport: Transport) {
     type Odd = fn(&Job) -> Result<()>;
-    let odd_calls: [(Odd, &str); 9] = [
+    let odd_calls: [(Odd, &str); 14] = [
         (|job| job.allreduce(&mut [0f32; 5], Reduce::Sum), "of 5 float32"),
         (|job| job.allreduce(&mut vec![0f32; 100_000], Reduce::Sum), "of 100000 float32"),
         (|job| job.allreduce(&mut [0f32; 0], Reduce::Sum), "of 0 float32"),
@@ -29,6 +29,11 @@ fn ranks_that_disagree_all_get_an_error_and_the_group_goes_on(transport: Transpo
         (|job| job.allreduce(&mut [0f32; 4], Reduce::Max), "(max)"),
         (|job| job.broadcast(&mut [0f32; 4], 0), "broadcast"),
         (|job| job.allgather(&[0f32; 4], &mut vec![0.0; 4 * job.size()]), "allgather"),
+        (|job| job.reduce(&mut [0f32; 4], Reduce::Sum, 1), "reduce (sum) of 4 float32 elements to root 1"),
+        (|job| job.gather(&[0f32; 4], &mut vec![0.0; 4 * job.size()], 1), "gather of 4"),
+        (|job| job.all_to_all(&[0f32; 0], &mut [], None, None), "all_to_all"),
+        (|job| job.allreduce(&mut [0f32; 4], Reduce::BitOr), "bad argument"),
+        (|job| job.scatter(&[0f32; 1], &mut [0.0; 4], job.rank()), "bad argument"),
         (|job| job.broadcast(&mut [0f32; 4], 99), "bad argument"),
         (|job| job.reduce_scatter(&[0f32; 4], &mut [0.0; 4], Reduce::Sum), "bad argument"),
     ];
@@ -52,7 +57,7 @@ fn ranks_that_disagree_all_get_an_error_and_the_group_goes_on(transport: Transpo
 }
 
 #[track_caller]
-fn assert_names(outcome: Result<()>, lost: usize) {
+pub fn assert_names(outcome: Result<()>, lost: usize) {
     match outcome {
         Err(Error::PeerLost { peer, .. }) if peer.starts_with(&format!("rank {lost} ")) => {}
         other => panic!("expected the loss of rank {lost}, not {other:?}"),
@@ -188,7 +193,7 @@ fn bad_groups_and_buffers_are_refused_with_the_cause() {
             (job.broadcast(&mut [0u8], 2), "no root 2"),
             (job.allgather(&[0u8; 2], &mut [0; 3]), "output of 4, not 3"),
             (job.reduce_scatter(&[0; 4], &mut [0; 3], Reduce::Sum), "output of 2, not 3"),
-            ("mean".parse::<Reduce>().map(drop), "sum, avg, min and max"),
+            ("mean".parse::<Reduce>().map(drop), "sum, avg, min, max, product, band, bor, bxor"),
         ];
         for (outcome, clue) in outcomes {
             let error = outcome.unwrap_err();

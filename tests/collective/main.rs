@@ -2,7 +2,11 @@
 
 mod compression;
 mod failures;
+#[cfg(feature = "train")]
+mod in_flight;
 mod memory;
+mod operations;
+mod parts;
 mod results;
 mod segments;
 

@@ -46,6 +46,8 @@ fn extra_memory_does_not_grow_with_the_buffer() {
         job.allreduce(&whole, Reduce::Sum)?;
         job.broadcast(&whole, 0)?;
         job.reduce_scatter(&whole, &mut part, Reduce::Sum)?;
+        job.gather(&part, &whole, 1)?;
+        job.reduce(&whole, Reduce::Max, 2)?;
         let allocated = ALLOCATED.get() - before;
         assert!(allocated < 1 << 20, "{allocated} bytes for a buffer of 12 MiB");
         assert!(part.iter().all(|&sum| sum == 9.0));

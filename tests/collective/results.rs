@@ -20,7 +20,8 @@ fn value(rank: usize, index: usize) -> i32 {
 }
 
 fn check_type<T: Reducible + PartialEq + Debug>(job: &Job, from: fn(f64) -> T) -> Result<()> {
-    for (len, &op) in [37, 8300].into_iter().flat_map(|len| Reduce::ALL.iter().map(move |op| (len, op))) {
+    let ops = [Reduce::Sum, Reduce::Avg, Reduce::Min, Reduce::Max];
+    for (len, op) in [37, 8300].into_iter().flat_map(|len| ops.map(|op| (len, op))) {
         let expected = |index| {
             let all = (0..job.size()).map(|rank| value(rank, index));
             from(match op {

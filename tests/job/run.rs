@@ -66,6 +66,19 @@ fn a_failure_ends_the_others_and_is_reported() {
     }
 }
 
+#[test]
+fn a_job_that_keeps_going_reports_each_failure_and_leaves_the_others_alone() {
+    let script = r#"case $FARWRITE_RANK in 0) read word; echo "$word"; exit 4;; 1) kill -9 $$;; esac"#;
+    let mut child = run(&["-n", "3", "--keep-going"], script).spawn().unwrap();
+    let mut errors = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(errors.next().unwrap().contains("rank 1 failed first: it was killed by SIGKILL"));
+    assert!(errors.next().unwrap().contains("going on with"));
+    child.stdin.take().unwrap().write_all(b"survived\n").unwrap();
+    assert!(errors.next().unwrap().contains("rank 0 then exited with status 4"));
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(137), &b"survived\n"[..]));
+}
+
 /// Rank 1 leaves, and exits only after ranks 0 and 2, who fail for its loss in a barrier and in a wait.
 pub fn slow_to_exit() -> farwrite::Result<()> {
     let job = farwrite::Job::from_env()?;

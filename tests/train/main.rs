@@ -1,4 +1,4 @@
-//! Tables and the tensor service. A test is named `area::transport::promise`.
+//! Tables, weights and the tensor service. A test is named `area::transport::promise`.
 #![cfg(feature = "train")]
 
 mod checkpoints;
@@ -6,3 +6,4 @@ mod harness;
 mod losses;
 mod service;
 mod tables;
+mod weights;

@@ -39,5 +39,7 @@ def for_torch(error: BaseException, global_ranks: Sequence[int] = ()) -> BaseExc
         lost = PeerLost(f"global rank {rank} is lost: {error}{note}" if global_ranks else str(error))
         lost.peer_id, lost.rank = error.peer_id, rank
         return lost
-    kinds = (kind for kind in (Timeout, InvalidArgument, Closed) if isinstance(error, kind.__bases__[0]))
+    if isinstance(error, _errors.Timeout):
+        return Timeout(f"{error}{note}. If that rank is only slow, give the group a longer timeout when it is made.")
+    kinds = (kind for kind in (InvalidArgument, Closed) if isinstance(error, kind.__bases__[0]))
     return next(kinds, Error)(f"{error}{note}")

@@ -80,9 +80,14 @@ for _name, _steps in BY_NAME.items():
 
 
 class Backend(_Calls, c10d.Backend):  # type: ignore[misc]
+    # torch's own properties of these names call themselves without end in a subclass.
+    supports_coalescing = supports_reconfigure = supports_shrinking = False
+    supports_splitting = supports_time_estimate = supports_window = False
+    options: Any = None
+
     def __init__(self, ranks: Ranks) -> None:
         c10d.Backend.__init__(self, ranks.group.rank, ranks.group.size)
-        self.ranks = ranks
+        self.ranks, self.options = ranks, c10d.Backend.Options(NAME, timedelta(seconds=ranks.limit))
 
 
 class ProcessGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
