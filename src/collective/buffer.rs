@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::memory::{Values, ValuesMut, heap};
+use crate::memory::{Stores, Values, ValuesMut, heap};
 use crate::{Element, Error, RawSlice, Result, Segment, Slice};
 
 /// What a collective can read: a slice, array or vector by reference, a [`Segment`] or a [`Slice`].
@@ -248,6 +248,15 @@ impl<'a, T: Element> Output<'a, T> {
         match self {
             Self::Plain(values) => ValuesMut::new(&mut values[start..]).span.copy_from(from.span),
             Self::Shared(shared) => shared.copy_from(start, RawSlice::of(from.span))?,
+        }
+        Ok(())
+    }
+
+    /// As [`store`](Self::store), around the cache if it `streams`.
+    pub(super) fn store_far(&mut self, start: usize, from: Values<'_, T>, streams: bool) -> Result<()> {
+        match self.in_place(start..start + from.len())? {
+            Some(place) => Stores::scope(streams, |stores| stores.copy(from.span, place.span)),
+            None => self.store(start, from)?,
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use super::buffer::{Input, Output, Scratch};
 use super::neighbours::{Broken, Neighbours, Roster, Step, at};
 use super::ring_algorithm::pieces;
 use crate::job::waits::GLANCE;
-use crate::memory::Values;
+use crate::memory::{Stores, Values};
 use crate::{
     Byte, Error, Job, Options, Peer, Pool, Queue, RawSlice, RemoteSegment, Result, Segment, Transport, within,
 };
@@ -143,6 +143,8 @@ impl Inbox {
 
         let (mut to_invite, mut to_take) = (incoming.clone().peekable(), incoming.peekable());
         let mut to_send = receivers.flat_map(|to| cut(to, inputs[to].len())).peekable();
+        let streams =
+            Stores::should_stream(inputs.iter().map(|input| input.len()).chain(expected.iter().copied()).sum());
         let mut own = pieces(0..expected[me], piece);
         let mut far = Cursor { end: 0, capacity };
         loop {
@@ -157,13 +159,13 @@ impl Inbox {
                 self.send(me, &piece, inputs[piece.member], &mut far, scratch)?;
             }
             if let Some((start, piece)) = to_take.next_if(|_| may_take) {
-                self.take(&piece, start, &mut outputs[piece.member])?;
+                self.take(&piece, start, &mut outputs[piece.member], streams)?;
             }
             if may_send || may_take {
                 continue;
             }
             match own.next() {
-                Some(range) => outputs[me].store(range.start, inputs[me].view(range, scratch)?)?,
+                Some(range) => outputs[me].store_far(range.start, inputs[me].view(range, scratch)?, streams)?,
                 None if sends.or(takes).is_none() => return Ok(()),
                 None => self.wait(job, neighbours, &[takes, sends].into_iter().flatten().collect::<Vec<_>>())?,
             }
@@ -202,10 +204,10 @@ impl Inbox {
         posted.map(drop).map_err(through(member))
     }
 
-    fn take(&mut self, piece: &Piece, start: usize, part: &mut Output<'_, u8>) -> Result<()> {
+    fn take(&mut self, piece: &Piece, start: usize, part: &mut Output<'_, u8>, streams: bool) -> Result<()> {
         let start = start % self.capacity();
         let arrived = self.segment.slice(start..start + piece.range.len()).host_span()?.expect("it is the host's");
-        part.store(piece.range.start, Values::of(arrived))?;
+        part.store_far(piece.range.start, Values::of(arrived), streams)?;
         self.route(piece.member).taken += 1;
         Ok(())
     }

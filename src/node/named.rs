@@ -8,7 +8,7 @@ use super::steps::Steps;
 use super::tensor::{Memory, Walk};
 use crate::control::{PeerState, Session};
 use crate::error::{Error, Result};
-use crate::memory::{Extent, Span};
+use crate::memory::{Extent, Span, Stores};
 use crate::protocol::Completion;
 use crate::registry::Entry;
 use crate::sys::task::{is_blocking, yield_now};
@@ -16,6 +16,8 @@ use crate::transport::{Action, Runs, Target};
 
 /// Local runs shorter than this are cheaper to copy together than to post one by one.
 const SHORT_RUN: usize = 4096;
+/// The same where the peer's memory is mapped. Shorter runs also fill too few whole lines to go around the cache.
+const SHORT_MAPPED_RUN: usize = 512;
 const STAGING: usize = 1 << 20;
 /// One list has up to this many runs and about this many bytes, so that a task does not keep its thread for long.
 const LIST_RUNS: usize = 1 << 14;
@@ -31,12 +33,15 @@ struct Transfer<'a> {
     local: Walk,
     remote: Walk,
     target: Arc<Target>,
+    /// It is read from a mapping, in a pull that is too large for the cache. Only a list can say so to its path.
+    streams: bool,
 }
 
 impl Transfer<'_> {
     /// The length of the pieces that are contiguous at both ends, unless it pays to stage them.
     fn piece(&self) -> Option<usize> {
-        (self.local.run >= self.remote.run.min(SHORT_RUN)).then(|| self.local.run.min(self.remote.run))
+        let short = if self.target.mapping.is_some() { SHORT_MAPPED_RUN } else { SHORT_RUN };
+        (self.local.run >= self.remote.run.min(short)).then(|| self.local.run.min(self.remote.run))
     }
 
     /// The segment that holds this plain memory, if there is one and it can be used where it is.
@@ -60,7 +65,7 @@ impl Transfer<'_> {
         let most = if is_blocking().await { usize::MAX } else { LIST_BYTES };
         let mut deadline = None;
         while self.remote.left > 0 {
-            if piece == self.remote.left || piece >= LIST_BYTES {
+            if piece == self.remote.left && !self.streams || piece >= LIST_BYTES {
                 let (offset, near, len) = self.take_piece(most);
                 let far = Far::at(&self.target, offset);
                 match action {
@@ -69,6 +74,7 @@ impl Transfer<'_> {
                 };
             } else {
                 let mut runs = Runs::default();
+                runs.is_part_of_huge = self.streams;
                 while self.remote.left > 0 && runs.len() < LIST_RUNS && runs.bytes() < LIST_BYTES {
                     let (far, near, len) = self.take_piece(piece);
                     runs.push(near, far, len);
@@ -137,7 +143,7 @@ fn plan<'a>(session: &Session, tensor: Tensor<'a>, target: Arc<Target>) -> Resul
         Some(Err(_)) => memory.entry = None,
         _ => {}
     }
-    Ok(Transfer { memory, local, remote, target })
+    Ok(Transfer { memory, local, remote, target, streams: false })
 }
 
 pub(super) async fn push<'n>(
@@ -221,6 +227,12 @@ pub(super) async fn pull(peer: &Arc<PeerState>, names: Vec<&str>, tensors: Vec<T
             return Err(Error::InvalidArgument(format!("cannot pull {name:?} into a tensor that is not writable")));
         }
         transfers.push(transfer);
+    }
+    if Stores::should_stream(transfers.iter().map(|transfer| transfer.remote.left).sum()) {
+        for transfer in transfers.iter_mut().filter(|transfer| transfer.target.mapping.is_some()) {
+            transfer.streams =
+                !transfer.memory.is_on_gpu() && transfer.piece().is_some_and(|piece| piece >= SHORT_MAPPED_RUN);
+        }
     }
     let mut queue = SpareQueue::take(peer).await?;
     let outcome = read_all(&mut queue.steps(), &mut transfers).await;

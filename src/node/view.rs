@@ -4,6 +4,7 @@ use super::local::{self, sealed};
 use super::tensor::{Memory, Walk};
 use super::{Slice, Tensor};
 use crate::error::{Error, Result};
+use crate::memory::Stores;
 use crate::memory::cuda::Gpu;
 use crate::registry::{Byte, DType, MAX_DIMENSIONS, size_of_shape};
 
@@ -68,13 +69,17 @@ impl<'a> View<'a> {
     }
 
     /// Copies its elements row by row to `place`, which is as long.
-    pub fn copy_to(&self, place: Slice<'_, Byte>) -> Result<()> {
+    pub fn copy_to(&self, place: Slice<'_, Byte>, stores: Stores<'_>) -> Result<()> {
         let (into, mut walk) = (sealed::Destination::writable(place)?, self.walk.clone());
         while walk.left > 0 {
             let done = self.bytes() - walk.left;
             let (offset, len) = walk.take(usize::MAX);
             let from = sealed::Local { span: self.memory.span.part(offset, len), entry: self.memory.entry };
-            local::copy(sealed::Local { span: into.span.part(done, len), ..into }, from)?;
+            let into = sealed::Local { span: into.span.part(done, len), ..into };
+            match from.gpu().or(into.gpu()) {
+                None => stores.copy(from.span, into.span),
+                Some(_) => local::copy(into, from)?,
+            }
         }
         Ok(())
     }

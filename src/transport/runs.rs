@@ -16,6 +16,8 @@ pub(crate) struct Run {
 pub(crate) struct Runs {
     runs: Vec<Run>,
     bytes: usize,
+    /// It is one list of a transfer that is too large for the cache, however short it is itself.
+    pub is_part_of_huge: bool,
     /// No run ends past this at the near end, and none is longer than `longest`.
     near_end: usize,
     longest: usize,

@@ -15,11 +15,9 @@ import torch.distributed as dist
 from .._arguments import sizes, whole
 from .._calls import REDUCTIONS
 from .._collective import BLOCKING, Group
-from .._dtypes import dtype_of
 from .._errors import InvalidArgument
-from .._header import fw_buffer
 from .._native import declare
-from .tensors import Steps, check_on_cpu, copy
+from .tensors import Steps, check_on_cpu, copy, nothing
 
 _all_to_all_parts = declare("fw_python_all_to_all_parts")
 _OPS = {getattr(dist.ReduceOp, name.upper()).value: code for name, code in REDUCTIONS.items()}
@@ -43,13 +41,17 @@ class Plan(Steps):
 
     def exchange(self, inputs: dict[int, Any], outputs: dict[int, Any]) -> None:
         """Sends each of `inputs` to the rank that is its key, and fills `outputs` from theirs."""
-        dtype = next(iter((inputs or outputs).values())).dtype
-        size, nothing = self.group.size, fw_buffer.pack(0, 0, 0, 0, dtype_of(dtype.to_real()).code, 0)
-        distinct = {id(tensor): tensor for tensor in inputs.values()}
-        read = {key: self.buffer(tensor) for key, tensor in distinct.items()}
-        sent = b"".join([read[id(inputs[rank])] if rank in inputs else nothing for rank in range(size)])
-        filled = b"".join([self.buffer(outputs[rank], True) if rank in outputs else nothing for rank in range(size)])
-        self.add(_all_to_all_parts, self.group._handle, sent, filled, size, self.limit)
+        size = self.group.size
+        sent = [nothing(next(iter((inputs or outputs).values())).dtype)] * size
+        filled, last, buffer = sent.copy(), None, b""
+        for rank, tensor in inputs.items():
+            # An allgather sends every rank the same one.
+            if tensor is not last:
+                last, buffer = tensor, self.buffer(tensor)
+            sent[rank] = buffer
+        for rank, tensor in outputs.items():
+            filled[rank] = self.buffer(tensor, True)
+        self.add(_all_to_all_parts, self.group._handle, b"".join(sent), b"".join(filled), size, self.limit)
 
     def by_rank(self, tensors: Tensors) -> dict[int, Any]:
         if len(tensors) != self.group.size:

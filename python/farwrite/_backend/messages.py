@@ -33,7 +33,7 @@ _HEADER = struct.Struct("<BIQqQQ")
 """The kind, the sender's rank, the group, the tag, the length and the offer's number."""
 _SHORT, _OFFER, _ACCEPT = range(3)
 _LONGEST_SHORT = 32 << 10
-_CHANNEL, _PIECE = 0, 256 << 10
+_CHANNEL = 0
 
 Topic = tuple[int, int]
 """A group and a tag."""
@@ -81,12 +81,28 @@ class _Link:
         return self._job.peer(self._rank).queue()
 
     @cached_property
+    def piece(self) -> int:
+        """Each may cost a switch of threads. Over verbs a ring of four must fit under a limit on locked memory."""
+        return 256 << 10 if self._job.peer(self._rank).transport == "verbs" else 1 << 20
+
+    @cached_property
     def sender(self) -> Sender:
-        return self._job.connect_tx(self._rank, _CHANNEL, _PIECE, "uint8")
+        return self._job.connect_tx(self._rank, _CHANNEL, self.piece, "uint8")
 
     @cached_property
     def receiver(self) -> Receiver:
-        return self._job.connect_rx(self._rank, _CHANNEL, _PIECE, "uint8")
+        return self._job.connect_rx(self._rank, _CHANNEL, self.piece, "uint8")
+
+    def told_at_once(self, notice: bytes) -> bool:
+        """Sends a notice from this thread, unless that would wait or fail. That spares waking the lane's."""
+
+        def tell() -> bool:
+            with contextlib.suppress(_errors.Error):
+                self.queue.send_notice(notice, 0)
+                return True
+            return False
+
+        return "queue" in vars(self) and self.outward.try_now(tell)
 
 
 class Messages:
@@ -114,13 +130,16 @@ class Messages:
             link = self._link(rank)
             if length <= _LONGEST_SHORT:
                 transfer.lane, notice = link.outward, self._header(_SHORT, topic, length, 0) + transfer.bytes
-                return link.outward.put(partial(self._guard, self._tell, link, notice), transfer)
-            if rank not in self._gone:
+                if not link.told_at_once(notice):
+                    return link.outward.put(partial(self._guard, self._tell, link, notice), transfer)
+            elif rank not in self._gone:
                 number = next(self._numbers)
                 self._offers[number] = topic[0], transfer
                 offer = self._header(_OFFER, topic, length, number)
-                return link.outward.put(partial(self._offer, link, offer, transfer))
-        transfer.end(self._loss(rank))
+                if not link.told_at_once(offer):
+                    link.outward.put(partial(self._offer, link, offer, transfer))
+                return
+        transfer.end(None if length <= _LONGEST_SHORT else self._loss(rank))
 
     def receive(self, transfer: Transfer, topic: Topic) -> None:
         transfer.withdraw = lambda error: self._fail(_only(transfer, error))
@@ -205,7 +224,8 @@ class Messages:
             return partial(_deliver, transfer, arrival.data)
         link = self._link(arrival.source)
         link.inward.put(partial(self._guard, _read, link, transfer, arrival.length), transfer)
-        link.outward.put(partial(self._accept, link, self._header(_ACCEPT, (0, 0), 0, arrival.number), transfer))
+        if not link.told_at_once(acceptance := self._header(_ACCEPT, (0, 0), 0, arrival.number)):
+            link.outward.put(partial(self._accept, link, acceptance, transfer))
         return None
 
     def _accept(self, link: _Link, notice: bytes, transfer: Transfer) -> None:
@@ -306,13 +326,13 @@ def _deliver(transfer: Transfer, data: memoryview) -> None:
 
 
 def _write(link: _Link, transfer: Transfer) -> None:
-    for start in range(0, len(transfer.bytes), _PIECE):
-        link.sender.write_remote(transfer.bytes[start : start + _PIECE], math.inf)
+    for start in range(0, len(transfer.bytes), link.piece):
+        link.sender.write_remote(transfer.bytes[start : start + link.piece], math.inf)
 
 
 def _read(link: _Link, transfer: Transfer, length: int) -> None:
     transfer.steps.run_before()
-    for start in range(0, length, _PIECE):
+    for start in range(0, length, link.piece):
         if not len(link.receiver.read_remote(transfer.bytes[start:length], math.inf)):
             raise Closed(f"{transfer.what} was withdrawn by its sender")
     transfer.steps.run_after()

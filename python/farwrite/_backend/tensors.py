@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._arrays import memory_of
-from .._dtypes import BY_NAME
+from .._dtypes import BY_NAME, dtype_of
 from .._errors import InvalidArgument
 from .._header import fw_buffer
 
@@ -23,8 +24,16 @@ _pack, _STRIDED = fw_buffer.pack, torch.strided
 
 def copy(to: Any, source: Any) -> None:
     """Autograd does not see a collective's writes, and any thread may make them to an inference tensor."""
-    with torch.inference_mode():
-        to.data.copy_(source.reshape(to.shape))
+    if to.is_inference() and not torch.is_inference_mode_enabled():
+        with torch.inference_mode():
+            return copy(to, source)
+    to.data.copy_(source.detach() if source.shape == to.shape else source.detach().reshape(to.shape))
+
+
+@functools.cache
+def nothing(dtype: Any) -> bytes:
+    """An `fw_buffer` of no elements."""
+    return _pack(0, 0, 0, 0, dtype_of(dtype.to_real()).code, 0)
 
 
 def check_on_cpu(tensor: Any) -> None:
@@ -64,8 +73,20 @@ class Steps:
         for to, source in self._after:
             copy(to, source)
 
+    def _keep_if_plain(self, tensor: Any) -> bool:
+        """Whether it is of the commonest kind, which needs no further check."""
+        if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout is not _STRIDED:
+            return False
+        if tensor.dtype not in _CODES or not tensor.is_contiguous() or tensor.is_neg():
+            return False
+        storage = tensor.untyped_storage()
+        self._kept.append(storage)
+        return bool(tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= storage.nbytes())
+
     def rows(self, tensor: Any, writes: bool = False) -> Any:
         """`tensor`, or a copy of it, with its elements row by row."""
+        if self._keep_if_plain(tensor):
+            return tensor
         if hasattr(tensor, "trigger_wait"):
             tensor = tensor.wait()
         check_on_cpu(tensor)
@@ -73,7 +94,7 @@ class Steps:
         memory = memory_of(tensor.resolve_conj().resolve_neg(), "a tensor", strided=True)
         if memory.strides is not None or is_lazy:
             original, tensor = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            self.add(copy, tensor, original.detach())
+            self.add(copy, tensor, original)
             if writes:
                 self._after.append((original, tensor))
         self._kept.append((tensor, memory))
@@ -81,12 +102,7 @@ class Steps:
 
     def buffer(self, tensor: Any, writes: bool = False) -> bytes:
         """An `fw_buffer` of its elements."""
-        code = _CODES.get(tensor.dtype)
-        is_plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.layout is _STRIDED and code is not None
-        if is_plain and tensor.is_contiguous() and not tensor.is_neg():
-            storage, count = tensor.untyped_storage(), tensor.numel()
-            if (tensor.storage_offset() + count) * tensor.itemsize <= storage.nbytes():
-                self._kept.append(storage)
-                return _pack(tensor.data_ptr(), 0, 0, count, code, 0)
+        if self._keep_if_plain(tensor):
+            return _pack(tensor.data_ptr(), 0, 0, tensor.numel(), _CODES[tensor.dtype], 0)
         rows = self.rows(tensor, writes)
         return memory_of(torch.view_as_real(rows) if rows.is_complex() else rows, "a tensor").buffer()

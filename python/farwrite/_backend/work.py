@@ -152,6 +152,15 @@ class Lane:
             self._tasks.append((task, work))
             self._wakes.put(True)
 
+    def try_now(self, task: Callable[[], bool]) -> bool:
+        """Runs a task that does not wait, if no other is before it, and gives its answer."""
+        if self._tasks or not self._turn.acquire(False):
+            return False
+        try:
+            return task()
+        finally:
+            self._turn.release()
+
     def help_with(self, work: Work) -> None:
         """Runs the tasks up to that of `work` here, unless another thread is at it. That spares two wake-ups."""
         while not work.is_completed() and self._tasks and self._runner is None and self._turn.acquire(False):

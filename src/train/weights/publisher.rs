@@ -11,6 +11,7 @@ use bytemuck::Zeroable;
 
 use super::format::{FORMAT, Header, LARGEST_CATALOGUE, Label, MOST_SLOTS, Names, Part};
 use super::shard::{Local, Shard};
+use crate::memory::Stores;
 use crate::node::View;
 use crate::sys::random;
 use crate::{Byte, Device, Error, Node, Options, Pool, Result, Segment};
@@ -205,9 +206,10 @@ impl Publisher {
             None => Slot::new(&self.header.pool, &self.names, layout, &originals)?,
         };
         let slot = self.slots[self.next].insert(slot);
-        for (original, copy) in originals.iter().zip(&slot.copies) {
-            original.copy_to(copy.segment.slice(..))?;
-        }
+        let mut pairs = originals.iter().zip(&slot.copies);
+        Stores::scope(Stores::should_stream(originals.iter().map(|original| original.bytes()).sum()), |stores| {
+            pairs.try_for_each(|(original, copy)| original.copy_to(copy.segment.slice(..), stores))
+        })?;
         let label = Label::new(version, slot.id, slot.catalogue.segment.len() as u64);
         self.set_label(label)?;
         self.newest = Some(version);

@@ -40,7 +40,7 @@ impl Poster {
 
 /// `places` gives a run's offsets in `from` and in `into`. It stops at a run that lies outside either.
 fn copy_runs(from: Span<'_>, into: SpanMut<'_>, runs: &Runs, places: impl Fn(&Run) -> (usize, usize)) -> Option<()> {
-    Stores::scope(Stores::should_stream(runs.bytes()), |stores| {
+    Stores::scope(runs.is_part_of_huge || Stores::should_stream(runs.bytes()), |stores| {
         for (index, run) in runs.iter().enumerate() {
             // Scattered blocks miss the cache, so both ends of one are fetched while earlier ones are copied.
             if let Some(ahead) = runs.get(index + RUNS_AHEAD) {
