@@ -16,6 +16,8 @@ use_torch() {
         micromamba create --quiet --yes --prefix "$environment" --channel conda-forge \
           python=3.13 pytorch-cpu=2.14 transformers numpy pytest pip
         "$environment/bin/python" -m pip install --quiet expecttest
+        # The package installs this program with no permission to run it.
+        chmod +x "$environment/bin/torch_shm_manager"
       else
         python3 -m venv "$environment"
         "$environment/bin/python" -m pip install --quiet 'torch==2.14.*' transformers numpy pytest expecttest

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farwrite::{Options, Segment, Tensor, on_stream, on_stream_async, within};
+use farwrite::{Job, Options, Segment, Tensor, on_stream, on_stream_async, within};
 
 use super::own_gpu;
 use crate::cuda::{Memory, Stream};
@@ -17,6 +17,7 @@ crate::contracts![
     a_stream_that_is_not_the_callers_holds_nothing_up,
     a_kernel_sees_the_data_however_its_arrival_was_learnt,
     calls_that_wait_for_the_stream_obey_their_deadline,
+    a_collective_in_flight_comes_after_the_callers_stream,
 ];
 
 const LEN: usize = 200_000;
@@ -200,4 +201,22 @@ fn calls_that_wait_for_the_stream_obey_their_deadline(r: &mut Rank) -> Outcome {
     assert!(rx.try_peek()?.is_none() && r.node.pool().names()? == ["w"]);
     r.sync();
     Ok(())
+}
+
+fn a_collective_in_flight_comes_after_the_callers_stream(r: &mut Rank) -> Outcome {
+    let mut addresses = [r.node.address().to_owned(), r.peer.address().to_owned()];
+    addresses.rotate_left(r.rank);
+    let job = Job::from_addresses(r.node.clone(), r.rank, addresses)?;
+    let (values, stream) = (r.alloc::<u8>("values", LEN)?, Stream::new(own_gpu(r)));
+    job.all_to_all(&values, &values, None, None)?;
+    #[cfg(feature = "train")]
+    {
+        let busy = stream.keep_busy();
+        stream.fill(address(&values), 1 + r.rank as u8, LEN);
+        let mut pending = on_stream(stream.as_raw(), || job.allreduce_async(values.clone(), farwrite::Reduce::Sum));
+        times_out(|| pending.wait());
+        drop(busy);
+        assert!(pending.wait()?.to_vec()? == [3; LEN]);
+    }
+    job.barrier()
 }
