@@ -59,9 +59,12 @@ class _StateDict:
 
     def __init__(self, state_dict: Mapping[str, Any], *, writable: bool) -> None:
         if not isinstance(state_dict, Mapping):
-            raise InvalidArgument(f"the state dict must map names to tensors, not be a {type(state_dict).__name__}")
+            raise InvalidArgument(
+                f"the state dict must map names to tensors; it is of type {type(state_dict).__name__}"
+            )
         keys: list[Any] = []
-        values, self._shapes = [], []
+        values: list[Any] = []
+        self._shapes: list[Any] = []
         for name, value in state_dict.items():
             text(name, "a name")
             for shard in _shards_of(name, value):
@@ -103,7 +106,7 @@ class Subscriber(Closing):
     def __init__(self, node: Node, name: str, addresses: Iterable[str]) -> None:
         """`addresses` has that of each publisher's node."""
         if isinstance(addresses, str) or not isinstance(addresses, Iterable):
-            raise InvalidArgument(f"addresses must be a list of addresses, not a {type(addresses).__name__}")
+            raise InvalidArgument(f"addresses must be a list of addresses, not {type(addresses).__name__}")
         listed = strings(text(address, "an address") for address in addresses)
         self._handle = output(_new_subscriber, handle_of(node, "Node", "node"), text(name, "the name"), *listed)
         self._name = name

@@ -1,9 +1,11 @@
 """The back end of torch.distributed, beyond PyTorch's own tests. Each function without `test_` is a rank's."""
 
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -42,6 +44,14 @@ def any_tensors(rank, most_in_pairs):
     parts = [torch.full((LONG,), float(10 * rank + place)) for place in range(3)]
     dist.all_to_all(parts, parts)
     assert [part[-1].item() for part in parts] == [rank, 10 + rank, 20 + rank]
+    flat = torch.arange(15.0) + rank
+    dist.reduce_scatter(flat[4:8], [flat[:4], flat[5:9], flat[6:10]])
+    assert flat[4:8].tolist() == [3 * (start + 1) for start in range([0, 5, 6][rank], [4, 9, 10][rank])]
+    halves, values = dist._make_nccl_premul_sum(0.5 * rank), torch.ones(3)
+    dist.reduce_scatter_single(values[:1], untouched := torch.ones(3), halves)
+    dist.all_reduce(values[1:], halves)
+    assert values.tolist() == [1.5] * 3 and (untouched == 1).all()
+    dist.all_to_all_single(values, untouched, torch.ones(3, dtype=torch.long), torch.ones(3, dtype=torch.long))
     assert functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist() == [3, 3]
 
     sparse = torch.sparse_coo_tensor([[0, rank, rank][:rank]], torch.ones(rank, 2), (4, 2), check_invariants=True)
@@ -67,6 +77,64 @@ def in_background(rank, store):
         store.set("started", "")
     assert comes_true(work.is_completed) and (again.wait()[0] == 4).all()
     assert comes_true(dist.group.WORLD.allreduce(values).is_completed) and (values == 8).all()
+
+
+def late_callback(rank):
+    first, second, third = torch.ones(1), torch.full((1,), 10.0), torch.full((1,), 100.0)
+    flag = torch.zeros(1)
+    if rank == 1:
+        dist.recv(flag, 0)
+    earlier, work = dist.all_reduce(first, async_op=True), dist.all_reduce(second, async_op=True)
+    if rank == 1:
+        earlier.wait()
+    chained = earlier.get_future().then(lambda _: dist.all_reduce(third))
+    if rank == 0:
+        dist.send(flag, 1)
+    assert work.wait() and chained.wait() is None and (second, third) == (20, 200)
+
+
+def test_a_callbacks_collective_has_its_place_whether_or_not_the_future_was_done(torch_ranks):
+    assert torch_ranks(2, late_callback) == [0] * 2
+
+
+def nothing_is_kept(rank):
+    gc.disable()
+    tensors = [torch.ones(length) for length in (1, LONG, 1)]
+    alive = [weakref.ref(tensor) for tensor in tensors]
+    for index in (0, 1):
+        (dist.recv if rank else dist.send)(tensors[index], 1 - rank)
+    dist.all_reduce(tensors[2], async_op=True).get_future().then(lambda done: None).wait()
+    del tensors
+    assert comes_true(lambda: not any(tensor() is not None for tensor in alive))
+
+
+def test_a_tensor_is_freed_with_no_collection_once_its_call_has_ended(torch_ranks):
+    assert torch_ranks(2, nothing_is_kept) == [0] * 2
+
+
+def destroyed_in_the_middle(rank):
+    for _ in range(10):
+        group, found = dist.new_group(), torch.zeros(LONG)
+        dist.isend(torch.ones(LONG), 1 - rank, group)
+        work = dist.irecv(found, 1 - rank, group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        assert work.is_completed() and (not work.is_success() or (found == 1).all())
+    group = dist.new_group()
+    if rank == 0:
+        dist.destroy_process_group(group)
+    else:
+        with pytest.raises(fw.Closed, match="that rank destroyed the group"):
+            dist.send(torch.ones(LONG), 0, group)
+    chained = dist.irecv(torch.zeros(1), 1 - rank).get_future().then(lambda _: dist.recv(torch.zeros(1), tag=1))
+    dist.barrier()
+    for tag in (0, 1):
+        dist.send(torch.ones(1), 1 - rank, tag=tag)
+    assert chained.wait() == 1 - rank
+
+
+def test_destroying_a_group_ends_its_messages_at_both_ends(torch_ranks, transport):
+    assert torch_ranks(2, destroyed_in_the_middle, transport=transport) == [0] * 2
 
 
 def test_work_goes_on_with_no_wait_and_a_callback_may_wait_for_more(torch_ranks, transport, tmp_path):
@@ -121,6 +189,20 @@ def death(rank):
         works[3].get_future().wait()
 
 
+def death_under_ddp(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    loss = model(torch.ones(2)).sum()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(fw.PeerLost) as raised:
+        loss.backward()
+    assert raised.value.rank == 1
+
+
+def test_a_backward_pass_raises_the_loss_with_its_type(torch_ranks):
+    assert torch_ranks(2, death_under_ddp) == [0, -signal.SIGKILL]
+
+
 def test_a_dead_rank_is_named_by_every_call_that_needs_it(torch_ranks, transport):
     assert torch_ranks(4, death, transport=transport) == [0, 0, 0, -signal.SIGKILL]
 
@@ -140,8 +222,22 @@ def workers_that_finish(rank):
     sys.exit(0)
 
 
+def one_that_never_spoke(rank):
+    """Ranks 0 and 3 are no neighbours in a group of eight."""
+    if rank == 3:
+        with pytest.raises(fw.PeerLost, match="rank 0: it has left"):
+            dist.recv(torch.zeros(1), 0)
+        work = dist.irecv(torch.zeros(1))
+        dist.send(torch.zeros(1), 2)
+        work.wait()
+    elif rank == 2:
+        dist.recv(torch.zeros(1), 3)
+        dist.send(torch.zeros(1), 3)
+
+
 def test_a_rank_that_ends_in_good_order_delivers_and_fails_no_receive_from_the_others(torch_ranks):
     assert torch_ranks(3, workers_that_finish) == [0] * 3
+    assert torch_ranks(8, one_that_never_spoke) == [0] * 8
 
 
 def mistakes(rank):
@@ -154,6 +250,9 @@ def mistakes(rank):
         "sends 3 elements to rank 0, which expects 2": lambda: dist.all_to_all_single(
             torch.ones(4), torch.ones(4), None, [3, 1] if rank else None
         ),
+        "stride of 0": lambda: dist.recv(torch.zeros(1).expand(4), 1 - rank),
+        r"split sizes \[2, 2\]": lambda: dist.all_to_all_single(torch.ones(5, 8), torch.ones(5, 8), [2, 2], [2, 2]),
+        "allocate|bad argument": lambda: dist.broadcast(torch.ones(1).expand(1 << 58 * rank), 1),
         "float32 has no bor": lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR),
     }
     for clue, call in cases.items():

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
 from ctypes import c_bool, c_uint64
 
@@ -11,7 +12,7 @@ import pytest
 
 import farwrite as fw
 from conftest import PATIENCE
-from farwrite._arrays import memory_of
+from farwrite._arrays import Copy, memory_of
 from farwrite._native import declare
 
 
@@ -92,6 +93,44 @@ def test_a_call_in_the_background_keeps_its_array_in_place_and_needs_no_handle(r
         return total
 
     assert ranks(2, body) == [4, 4]
+
+
+def test_a_result_is_copied_back_once_however_many_threads_ask(ranks, monkeypatch):
+    copies, put_back = [], Copy.put_back
+    has_begun = threading.Event()
+
+    def slow_put_back(copy):
+        copies.append(has_begun.set())
+        time.sleep(0.2)
+        put_back(copy)
+
+    def body(job):
+        pending = job.allreduce_async(np.ones((2, 3)).T)
+        waiter = threading.Thread(target=pending.wait)
+        waiter.start()
+        assert has_begun.wait(PATIENCE) and pending.is_done()
+        waiter.join()
+
+    monkeypatch.setattr(Copy, "put_back", slow_put_back)
+    ranks(1, body)
+    assert len(copies) == 1
+
+
+def test_calls_that_nobody_waits_for_are_let_go_behind_ones_that_are_stuck(ranks):
+    step = threading.Barrier(2, timeout=PATIENCE)
+
+    def body(job):
+        pair, alone, arrays = job.group([0, 1]), job.group([job.rank]), []
+        stuck = [pair.barrier_async() for _ in range(3 if job.rank == 0 else 0)]
+        for _ in range(200):
+            arrays.append(weakref.ref(values := np.ones(1)))
+            alone.allreduce_async(values)
+            alone.barrier()
+        step.wait()
+        assert sum(array() is not None for array in arrays) < 20 and not any(call.is_done() for call in stuck)
+        step.wait()
+
+    ranks(2, body)
 
 
 def test_a_call_that_has_timed_out_is_done(ranks):

@@ -9,7 +9,7 @@ mod run;
 
 use super::arguments::{array, give, required};
 use super::buffer::fw_buffer;
-use super::call::{FW_DEFAULT_TIMEOUT, blocking, fw_status};
+use super::call::{FW_DEFAULT_TIMEOUT, FW_OK, blocking, call, fw_status};
 use super::handle::{Exclusive, create, fw_handle, get};
 use crate::{Error, Group, Job, Reduce, Result};
 pub(super) use in_flight::PendingCall;
@@ -124,7 +124,10 @@ pub extern "C" fn fw_group_barrier(group: fw_handle, timeout: f64) -> fw_status 
 /// `fw_group_barrier` of a group in the background, as a handle for `fw_group_wait`.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_barrier_async(group: fw_handle, timeout: f64, pending: Option<&mut fw_handle>) -> fw_status {
-    start(group, timeout, get::<Exclusive<Group>>(group).map(|_| Verb::Barrier), [None, None], pending)
+    match call(|| get::<Exclusive<Group>>(group).map(drop)) {
+        FW_OK => start(group, timeout, Ok(Verb::Barrier), [None, None], pending),
+        status => status,
+    }
 }
 
 /// Gives every rank the `values` of `root`, which is a place in the group. The root's are only read.

@@ -38,7 +38,7 @@ unsafe fn shards<'a>(
             None => tensor.into(),
             // SAFETY: the caller vouches for the arrays.
             Some(start) => unsafe {
-                let whole = array(shapes, batch.tensors.len(), "the whole shapes")?[index];
+                let whole = array(shapes, batch.tensors.len(), "shapes")?[index];
                 Shard::new(tensor, start, array(whole, start.len(), "a shard's whole shape")?)
             },
         };

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .._arguments import sizes, whole
 from .._calls import REDUCTIONS
 from .._collective import BLOCKING, Group
-from .._errors import InvalidArgument
+from .._errors import Error, InvalidArgument
 from .._native import declare
 from .tensors import Steps, check_on_cpu, copy, nothing
 
@@ -32,12 +32,41 @@ Tensors = list[Any]
 class Plan(Steps):
     """The steps of one call on one group."""
 
-    __slots__ = ("group", "limit")
-    group: Group
-    limit: float
+    __slots__ = ("_factor", "_shared_steps", "group", "limit")
+
+    def __init__(self, group: Group, limit: float) -> None:
+        Steps.__init__(self)
+        self.group, self.limit = group, limit
+        self._factor: Any = None
+        self._shared_steps = 0
+        """How many steps there are up to the last in which the other ranks take part."""
+
+    def run(self) -> None:
+        """A rank that left out a call in silence would have its next one matched with that."""
+        done = 0
+        try:
+            for function, arguments in self._steps:
+                function(*arguments)
+                done += 1
+        except Error:
+            raise
+        except Exception:
+            if done < self._shared_steps:
+                self.group._refuse(self.limit)
+            raise
+        except BaseException:
+            self.group.close()
+            raise
+        if self._after:
+            self.run_after()
+
+    def share(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Adds a step in which the other ranks take part."""
+        self._steps.append((function, (*arguments, self.limit)))
+        self._shared_steps = len(self._steps)
 
     def call(self, name: str, *arguments: Any) -> None:
-        self._steps.append((BLOCKING[name], (self.group._handle, *arguments, self.limit)))
+        self.share(BLOCKING[name], self.group._handle, *arguments)
 
     def exchange(self, inputs: dict[int, Any], outputs: dict[int, Any]) -> None:
         """Sends each of `inputs` to the rank that is its key, and fills `outputs` from theirs."""
@@ -51,7 +80,7 @@ class Plan(Steps):
             sent[rank] = buffer
         for rank, tensor in outputs.items():
             filled[rank] = self.buffer(tensor, True)
-        self.add(_all_to_all_parts, self.group._handle, b"".join(sent), b"".join(filled), size, self.limit)
+        self.share(_all_to_all_parts, self.group._handle, b"".join(sent), b"".join(filled), size)
 
     def by_rank(self, tensors: Tensors) -> dict[int, Any]:
         if len(tensors) != self.group.size:
@@ -68,10 +97,25 @@ class Plan(Steps):
         op = opts.reduceOp.op
         code = _OPS.get(op.value)
         if code is None:
-            raise InvalidArgument(f"the farwrite back end has no {op.name}; scale the tensor and use SUM")
+            if op.name != "PREMUL_SUM" or tensor.is_sparse:
+                raise InvalidArgument(f"the farwrite back end has no {op.name} of this tensor")
+            code, self._factor = REDUCTIONS["sum"], opts.reduceOp.__getstate__()[1]
         if code not in _SUMS and tensor.is_complex():
             raise InvalidArgument(f"{tensor.dtype} has no {op.name}")
         return code
+
+    def operand(self, tensor: Any, writes: bool = False) -> bytes:
+        """As `buffer`, for this rank's values in the `reduction`, which may first multiply them."""
+        if self._factor is None:
+            return self.buffer(tensor, writes)
+        rows = self.rows(tensor, writes)
+        scaled = rows if writes else torch.empty_like(rows)
+        self.add(_scale, scaled, rows, self._factor)
+        return self.buffer(scaled, True)
+
+
+def _scale(to: Any, source: Any, factor: Any) -> None:
+    copy(to, source.detach() * factor)
 
 
 def _only(tensors: Tensors) -> Any:
@@ -106,10 +150,10 @@ def allreduce_coalesced(plan: Plan, tensors: Tensors, opts: Any) -> Tensors:
     for tensor in tensors:
         code = plan.reduction(opts, tensor)
         if not tensor.is_sparse:
-            plan.call("allreduce", plan.buffer(tensor, True), code)
+            plan.call("allreduce", plan.operand(tensor, True), code)
         elif code == REDUCTIONS["sum"]:
             check_on_cpu(tensor)
-            plan.add(_sum_sparse, plan.group, tensor, plan.limit)
+            plan.share(_sum_sparse, plan.group, tensor)
         else:
             raise InvalidArgument(f"sparse tensors can only be summed, not reduced by {opts.reduceOp.op.name}")
     return tensors
@@ -135,7 +179,8 @@ def _sum_sparse(group: Group, tensor: Any, limit: float) -> None:
 
 def reduce(plan: Plan, tensors: Tensors, opts: Any) -> Tensors:
     tensor, root = _only(tensors), plan.root(opts)
-    plan.call("reduce", plan.buffer(tensor, root == plan.group.rank), plan.reduction(opts, tensor), root)
+    code = plan.reduction(opts, tensor)
+    plan.call("reduce", plan.operand(tensor, root == plan.group.rank), code, root)
     return tensors
 
 
@@ -197,7 +242,8 @@ def reduce_scatter_single(plan: Plan, output: Any, tensor: Any, opts: Any) -> Te
     if tensor.numel() != output.numel() * plan.group.size:
         given, size = output.numel(), plan.group.size
         raise InvalidArgument(f"the input has {tensor.numel()} elements, and not {given} for each of {size} ranks")
-    plan.call("reduce_scatter", plan.buffer(tensor), plan.buffer(output, True), plan.reduction(opts, tensor))
+    code = plan.reduction(opts, tensor)
+    plan.call("reduce_scatter", plan.operand(tensor), plan.buffer(output, True), code)
     return [output]
 
 
@@ -215,13 +261,14 @@ def reduce_scatter(plan: Plan, outputs: Tensors, lists: list[Tensors], opts: Any
         raise InvalidArgument(
             f"this rank's input has {own.numel()} {own.dtype}, and its output {output.numel()} {output.dtype}"
         )
-    # The output may be one of the inputs, which a later step has still to send.
-    is_an_input = any(part.data_ptr() == output.data_ptr() for part in parts.values() if part is not own)
-    place = plan.rows(output, True)
+    place, parts = plan.rows(output, True), {root: plan.rows(part) for root, part in parts.items()}
+    # The output may overlap an input that a later step has still to send.
+    start, end = place.data_ptr(), place.data_ptr() + place.nbytes
+    is_an_input = any(part.data_ptr() < end and start < part.data_ptr() + part.nbytes for part in parts.values())
     total = torch.empty_like(place) if is_an_input else place
-    plan.add(copy, total, plan.rows(own))
+    plan.add(copy, total, parts[plan.group.rank])
     for root, part in parts.items():
-        plan.call("reduce", plan.buffer(total if root == plan.group.rank else part), code, root)
+        plan.call("reduce", plan.operand(total, True) if root == plan.group.rank else plan.operand(part), code, root)
     if is_an_input:
         plan.add(copy, place, total)
     return outputs
@@ -234,14 +281,17 @@ def alltoall(plan: Plan, outputs: Tensors, inputs: Tensors, opts: Any) -> Tensor
 
 def _counts(tensor: Any, splits: list[int], size: int) -> Any:
     """torch's splits count steps of the first axis."""
-    if not splits:
+    if not len(splits):
         if not tensor.dim() or len(tensor) % size:
             raise InvalidArgument(f"a tensor of shape {tuple(tensor.shape)} does not split equally among {size} ranks")
         return None
     if len(splits) != size:
         raise InvalidArgument(f"there are {len(splits)} split sizes, and the group has {size} ranks")
+    rows = [whole(split, "a split size") for split in splits]
+    if tensor.shape[:1] != (sum(rows),):
+        raise InvalidArgument(f"the split sizes {rows} do not add up to the first axis of shape {tuple(tensor.shape)}")
     step = math.prod(tensor.shape[1:]) * (2 if tensor.is_complex() else 1)
-    return sizes(tuple([whole(whole(split, "a split size") * step, "a split") for split in splits]))
+    return sizes(tuple([count * step for count in rows]))
 
 
 def all_to_all_single(plan: Plan, output: Any, tensor: Any, expected: list[int], sent: list[int], opts: Any) -> Tensors:

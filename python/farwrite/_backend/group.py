@@ -22,7 +22,16 @@ NAME = "farwrite"
 _HAS_BACKEND = hasattr(c10d.Backend, "recv_anysource") and "rank" in (c10d.Backend.__init__.__doc__ or "")
 """Whether Python can subclass it."""
 _OPTIONS = frozenset(kind for name, kind in vars(c10d).items() if name.endswith("Options") and isinstance(kind, type))
-_last = threading.local()
+
+
+class _Forwarded(threading.local):
+    """Takes a work past the C++ call that made it."""
+
+    is_awaited = False
+    work: Any = None
+
+
+_forwarded = _Forwarded()
 
 
 class _Calls:
@@ -64,13 +73,19 @@ class _Calls:
 def _method(name: str, steps: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, *arguments: Any, **named: Any) -> Any:
         if not named and arguments and type(arguments[-1]) in _OPTIONS:
-            _last.work = work = self.ranks.collective(steps, arguments)
+            work = self.ranks.collective(steps, arguments)
+            if _forwarded.is_awaited:
+                _forwarded.work = work
             return work
         if len(named) == 1 and "opts" in named:
             return call(self, *arguments, named["opts"])
         # torch knows its other signatures, and calls this again with the full one.
-        getattr(super(_Calls, self), name)(*arguments, **named)
-        return _last.work
+        _forwarded.is_awaited = True
+        try:
+            getattr(super(_Calls, self), name)(*arguments, **named)
+            return _forwarded.work
+        finally:
+            _forwarded.is_awaited, _forwarded.work = False, None
 
     return call
 
@@ -98,6 +113,10 @@ class ProcessGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
             self._backend = Backend(ranks)
             self._set_default_backend(self.BackendType.CUSTOM)
             self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, self._backend)
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu")]
 
     # torch keeps these in a group's back ends, of which there may be none.
     def getGroupName(self) -> str:

@@ -15,6 +15,9 @@ from .._job import Job
 from .._node import Node
 from .errors import Timeout
 
+_MOST_IN_MESH = 32
+"""Up to this size all pairs connect at once, so that each rank sees for itself how another has gone."""
+
 
 def _network() -> str:
     """The same for processes that can reach each other over loopback."""
@@ -55,6 +58,8 @@ def meet(store: Any, rank: int, size: int, timeout: timedelta) -> tuple[Job, lis
             with _shared(store, "nodes", rank, size, [node.address, node.id], timeout) as nodes:
                 job = Job.from_addresses(node, rank, [address for address, _ in nodes])
                 job.barrier(timeout.total_seconds())
+        for other in range(size if size <= _MOST_IN_MESH else 0):
+            job.peer(other, timeout.total_seconds())
         # After this, no rank can read a key of this meeting in a later one.
         job.barrier(timeout.total_seconds())
         on_failure.pop_all()

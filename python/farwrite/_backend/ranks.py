@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import hashlib
 import itertools
 import os
@@ -18,7 +19,8 @@ from .. import _errors, _workers
 from .collectives import Plan
 from .errors import Closed, InvalidArgument, Timeout, for_torch
 from .meeting import meet
-from .messages import Messages, Transfer
+from .messages import Messages
+from .transfers import Transfer
 from .work import Lane, Work
 
 _AT_EXIT = 5.0
@@ -35,6 +37,12 @@ class _Job:
         self.job, node_ids = meet(options.store, options.group_rank, options.group_size, options.timeout)
         self.global_ranks: Sequence[int] = list(options.global_ranks_in_group)
         self.messages = Messages(self.job, node_ids, self.global_ranks)
+        self._uses = collections.Counter[str]()
+
+    def new_id(self, name: str) -> int:
+        """The same at all ranks of a group. torch may use the name of one that has been destroyed again."""
+        self._uses[name] += 1
+        return int.from_bytes(hashlib.sha256(f"{self._uses[name]} {name}".encode()).digest()[:8], "little")
 
 
 _open: list[Ranks] = []
@@ -52,13 +60,13 @@ class Ranks:
         world = next((ranks._shared for ranks in reversed(_open) if not ranks._shared.global_ranks), None)
         self.limit: float = options.timeout.total_seconds()
         self.calls = 0
-        self._id = int.from_bytes(hashlib.sha256(options.group_id.encode()).digest()[:8], "little")
         self._lane = Lane("farwrite-collective")
         self._barriers = itertools.count(1 << 40)
         """The tags of monitored barriers, which are above all of torch's."""
         self._numbers = listed or range(options.group_size)
         try:
             self._shared: _Job = world if world and listed else _Job(options)
+            self._id = self._shared.new_id(options.group_id)
             members = self._numbers if self._shared is world else range(options.group_size)
             self.group = self._shared.job.group(members, self._id, self.limit)
         except _errors.Error as error:
@@ -71,14 +79,14 @@ class Ranks:
 
     def collective(self, steps: Callable[..., list[Any]], arguments: tuple[Any, ...]) -> Work:
         """The last of the `arguments` is torch's options."""
-        opts, plan = arguments[-1], Plan()
+        opts = arguments[-1]
         limit, is_async = opts.timeout.total_seconds(), getattr(opts, "asyncOp", True)
-        plan.group, plan.limit = self.group, limit if limit > 0 else self.limit
+        plan = Plan(self.group, limit if limit > 0 else self.limit)
         self.calls += 1
         try:
             try:
                 tensors = steps(plan, *arguments)
-            except _errors.Error:
+            except Exception:
                 (self._lane.start if is_async else self._lane.run)(partial(self.group._refuse, plan.limit))
                 raise
             if not is_async:
@@ -110,7 +118,7 @@ class Ranks:
         other = "any rank" if place is None else f"rank {self._numbers[place]}"
         what = f"the message with tag {tag} {'from' if writes else 'to'} {other}"
         try:
-            transfer = Transfer(tensors[0], what, self.limit, writes=writes)
+            transfer = Transfer(tensors[0], what, (self._id, tag), self.limit, writes=writes)
         except _errors.Error as error:
             raise for_torch(error) from None
         places = [place] if place is not None else set(range(self.group.size)) - {self.group.rank}
@@ -119,12 +127,12 @@ class Ranks:
 
     def send(self, tensors: list[Any], place: int, tag: int) -> Work:
         transfer = self._transfer(tensors, place, tag, writes=False)
-        self._shared.messages.send(transfer, self.group.ranks[place], (self._id, tag))
+        self._shared.messages.send(transfer, self.group.ranks[place])
         return transfer
 
     def receive(self, tensors: list[Any], place: int | None, tag: int) -> Work:
         transfer = self._transfer(tensors, place, tag, writes=True)
-        self._shared.messages.receive(transfer, (self._id, tag))
+        self._shared.messages.receive(transfer)
         return transfer
 
     def monitored_barrier(self, timeout: timedelta | None) -> None:
@@ -158,6 +166,6 @@ class Ranks:
         self._lane.close(patience)
         self.group.close()
         self._lane.close(-1)
-        self._shared.messages.forget(self._id)
+        self._shared.messages.forget(self._id, patience)
         if not any(ranks._shared is self._shared for ranks in _open):
             self._shared.messages.close(patience)

@@ -40,7 +40,7 @@ def check_on_cpu(tensor: Any) -> None:
     if not tensor.is_cpu:
         raise InvalidArgument(
             f"a tensor is on {tensor.device}, and the farwrite back end is for the CPU's. "
-            'For both kinds, use init_process_group("cpu:farwrite,cuda:nccl").'
+            'For both kinds, use init_process_group("cpu:farwrite,cuda:nccl"), with PyTorch 2.14 or later.'
         )
 
 
@@ -59,11 +59,6 @@ class Steps:
 
     def add(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._steps.append((function, arguments))
-
-    def run(self) -> None:
-        self.run_before()
-        if self._after:
-            self.run_after()
 
     def run_before(self) -> None:
         for function, arguments in self._steps:
@@ -92,6 +87,8 @@ class Steps:
         check_on_cpu(tensor)
         is_lazy = tensor.is_conj() or tensor.is_neg()
         memory = memory_of(tensor.resolve_conj().resolve_neg(), "a tensor", strided=True)
+        if writes and any(step == 0 and extent > 1 for extent, step in zip(memory.shape, memory.strides or ())):
+            raise InvalidArgument("an output has a stride of 0, so its elements cannot hold different values")
         if memory.strides is not None or is_lazy:
             original, tensor = tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             self.add(copy, tensor, original)

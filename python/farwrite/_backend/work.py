@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _threads
-from .errors import Closed, Timeout
+from .errors import Closed, PeerLost, Timeout
 
 _settling = _threads.new_lock()
 """Held while a work ends, or is given a future."""
@@ -26,6 +26,8 @@ class Work(dist.Work):  # type: ignore[misc]
         super().__init__()
         self.what, self.lane = what, lane
         self.source = -1
+        self.callbacks_after = 0
+        """How many of the lane's tasks come before any that this work's callbacks start."""
         self._tensors = tensors
         self._has_ended = False
         self._error: BaseException | None = None
@@ -81,10 +83,20 @@ class Work(dist.Work):  # type: ignore[misc]
             future = self._future if self._future is not None and not is_late else torch.futures.Future()
             if not is_late:
                 self._future = future
+                self.callbacks_after = self.lane.given if self.lane else 0
         if is_late:
             self._settle(future)
+        # DDP's reducer keeps only an exception's text. This runs before it, at the end of the backward pass.
+        if torch._C._current_graph_task_id() != -1:
+            engine: Any = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self._raise_loss)
         # C++ sees an exception only if a callback has raised it.
         return future.then(lambda done: done.wait())
+
+    def _raise_loss(self) -> None:
+        self._wait_for_end()
+        if isinstance(self._error, PeerLost):
+            raise self._error
 
     def is_completed(self) -> bool:
         return self._has_ended
@@ -111,19 +123,26 @@ class Work(dist.Work):  # type: ignore[misc]
 class Lane:
     """Runs tasks one at a time, in order: on its own thread, or on one that would otherwise wait for them.
 
-    A task that is started from a callback of another runs at once. So it has the same place in the order at every
-    rank, and the callback may wait for it.
+    A future's callback runs on the thread that asks for the future if the work has ended by then, and otherwise here.
+    A task that it starts must have the same place in the order either way: after those that were there when the future
+    was asked for, and before the others. So here it runs inside the callback, which may also wait for it.
     """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._tasks: collections.deque[tuple[Callable[[], None], Work | None]] = collections.deque()
+        self.given = self._taken = 0
+        """How many tasks have been put in the queue, and taken from it."""
+        self._current: Work | None = None
         self._turn = _threads.new_lock()
         self._runner: int | None = None
         self._wakes: _threads.Mailbox[bool] = _threads.Mailbox()
         self._thread: _threads.Thread | None = None
         self._starting = _threads.new_lock()
         self._is_closed = False
+
+    def is_running_here(self) -> bool:
+        return self._runner == _threads.current()
 
     def run(self, task: Callable[..., None], *arguments: Any) -> None:
         """Runs a task after the earlier ones, and raises its error."""
@@ -138,7 +157,9 @@ class Lane:
 
     def start(self, task: Callable[[], None], work: Work | None = None) -> None:
         """`work` ends with the task."""
-        if self._runner == _threads.current():
+        if self.is_running_here():
+            while self._current and self._taken < self._current.callbacks_after:
+                self._run_next()
             return _perform(task, work)
         self.put(task, work)
 
@@ -150,6 +171,7 @@ class Lane:
             if self._thread is None:
                 self._thread = _threads.Thread(self._name, self._serve)
             self._tasks.append((task, work))
+            self.given += 1
             self._wakes.put(True)
 
     def try_now(self, task: Callable[[], bool]) -> bool:
@@ -171,11 +193,13 @@ class Lane:
 
     def _run_next(self) -> None:
         if self._tasks:
-            self._runner = _threads.current()
+            outer, (task, work) = (self._runner, self._current), self._tasks.popleft()
+            self._taken += 1
+            self._runner, self._current = _threads.current(), work
             try:
-                _perform(*self._tasks.popleft())
+                _perform(task, work)
             finally:
-                self._runner = None
+                self._runner, self._current = outer
 
     def _serve(self) -> None:
         while self._wakes.get():
@@ -188,7 +212,7 @@ class Lane:
         with self._starting:
             self._is_closed = True
             self._wakes.put(False)
-        if self._thread and self._runner != _threads.current():
+        if self._thread and not self.is_running_here():
             self._thread.join(patience)
 
 
