@@ -342,3 +342,36 @@ def test_torch_finds_it_by_its_entry_point_and_never_imports_it_unasked(tmp_path
     """
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
     assert (ran.returncode, ran.stdout) == (0, "farwrite\n"), ran.stderr
+
+
+TWO_HOSTS = """
+    ip link set lo up
+    unshare --net sleep "$PATIENCE" >/dev/null 2>&1 &
+    other=$!
+    trap 'kill $other' EXIT
+    while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/self/ns/net)" ]; do sleep 0.01; done
+    ip link add near type veth peer name far netns $other
+    there="nsenter --target $other --net"
+    ip address add 10.9.0.1/24 dev near && ip link set near up
+    $there sh -c 'ip link set lo up && ip address add 10.9.0.2/24 dev far && ip link set far up'
+    run="timeout $PATIENCE $0 -m torch.distributed.run --nnodes 2 --master-addr 10.9.0.1"
+    HOME=$PWD/far $there $run --node-rank 1 rank.py &
+    HOME=$PWD/near $run --node-rank 0 --nproc-per-node 2 rank.py
+    wait $!
+"""
+
+
+def test_torchrun_starts_it_on_two_hosts_that_share_no_secret(tmp_path):
+    code = """if True:
+        import torch, torch.distributed as dist, farwrite.torch
+        dist.init_process_group("farwrite")
+        dist.all_reduce(values := torch.ones(100_000))
+        job = dist.group.WORLD.ranks._shared.job
+        open(f"{job.rank}.out", "w").write(f"{values.mean()} {job.local_rank} {job.peer(0).transport}")
+    """
+    (tmp_path / "rank.py").write_text(code)
+    variables = {**os.environ, "PATIENCE": str(PATIENCE), "FARWRITE_SECRET": ""}
+    line = ["unshare", *["--map-root-user"] * bool(os.geteuid()), "--net", "sh", "-ec", TWO_HOSTS, sys.executable]
+    ran = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert [(tmp_path / f"{rank}.out").read_text() for rank in range(3)] == ["3.0 0 shm", "3.0 1 shm", "3.0 0 tcp"]

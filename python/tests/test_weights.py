@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import farwrite as fw
+from conftest import comes_true
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(6, 8)
 
@@ -60,9 +61,9 @@ def test_a_closed_publisher_has_no_versions(trainer):
     publishers[1].close()
     with pytest.raises(fw.Closed):
         publishers[1].publish(8, {})
+    assert comes_true(lambda: subscriber.newest() is None)
     with pytest.raises(fw.Timeout, match="has no weights of that name"):
-        subscriber.fetch({}, newer_than=7, timeout=0.5)
-    assert subscriber.newest() is None
+        subscriber.fetch({}, newer_than=7, timeout=0.05)
 
 
 def test_a_fetch_waits_through_the_death_and_restart_of_a_publisher(spawn, new_node, transport):

@@ -226,6 +226,17 @@ fn sixteen_ranks_reduce_a_mebibyte_in_eight_of_locked_memory_each() -> Result<()
 }
 
 #[test]
+fn sixteen_ranks_exchange_a_mebibyte_in_eight_of_locked_memory_each() -> Result<()> {
+    let cards: Vec<_> = (0..16).map(|_| [nic("mlx5-ib", |profile| profile.locked_limit = Some(8 << 20))]).collect();
+    as_job(cards.iter().map(|cards| host(cards, |_| ())).collect::<Result<_>>()?, |job| {
+        let mut output = vec![0; 1 << 20];
+        job.all_to_all(&vec![job.rank() as u8; 1 << 20], &mut output, None, None)?;
+        assert!(output.chunks(1 << 16).zip(0..).all(|(part, from)| part == [from; 1 << 16]));
+        job.barrier()
+    })
+}
+
+#[test]
 fn the_two_nodes_settings_are_reconciled_and_a_number_repeats_ports() -> Result<()> {
     use Rails::{All, Auto, Count};
     let cards = [isolated("irdma", 3), isolated("irdma", 3)];

@@ -251,3 +251,43 @@ fn memory_is_a_copy_for_each_version_kept_and_goes_with_the_publisher(fabric: &F
     assert!(own.pool().names()?.is_empty());
     Ok(())
 }
+
+/// Over shm the subscriber would read the stopped publisher's memory by itself.
+#[test]
+fn a_fetch_that_is_cut_short_names_the_publisher_and_disowns_the_values() -> Result<()> {
+    let fabric =
+        Fabric::new(Transport::Tcp, "weights::a_fetch_that_is_cut_short_names_the_publisher_and_disowns_the_values");
+    let (own, len) = (node(&fabric)?, 8 << 20);
+    let mut publisher = Publisher::new(&own, "policy")?;
+    let mut child = fabric.child("", |_| {
+        publisher.publish(1, [("theirs", Tensor::new(&vec![7u64; len]))])?;
+        say(own.address());
+        Ok(())
+    });
+    let address = child.hear();
+    publisher.publish(1, [("ours", Tensor::new(&[1u64]))])?;
+    let server = node(&fabric)?;
+    let mut subscriber = Subscriber::new(&server, "policy", [own.address(), &address])?;
+    let (ours, theirs) = (server.pool().alloc::<u64>("ours", 1)?, server.pool().alloc::<u64>("theirs", len)?);
+    subscriber.fetch([("ours", Tensor::new_mut(&ours))], Version::Newest)?;
+    let both = || [("ours", Tensor::new_mut(&ours)), ("theirs", Tensor::new_mut(&theirs))];
+    let error = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while theirs.get(0) == Ok(0) {
+                std::thread::yield_now();
+            }
+            kill_process(Pid::from_child(&child.child), Signal::STOP).unwrap();
+        });
+        loop {
+            let outcome =
+                farwrite::within(std::time::Duration::from_secs(2), || subscriber.fetch(both(), Version::Newest));
+            if let Some(error) = outcome.err().filter(|_| theirs.get(0) != Ok(0)) {
+                break error;
+            }
+        }
+    });
+    // The stop may have come between two fetches.
+    assert!(error.to_string().contains(&address), "{error}");
+    assert_eq!(subscriber.version().is_none(), error.to_string().contains("no whole version"), "{error}");
+    Ok(())
+}

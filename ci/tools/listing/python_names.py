@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import MagicMock
 
-CONSTRUCTED = "Client Feeder Master MasterClient Node Overlapped RecordReader RecordWriter SampleWriter Worker".split()
+CONSTRUCTED = """Client Feeder Master MasterClient Node Overlapped Publisher RecordReader RecordWriter SampleWriter
+    Shard Subscriber Worker""".split()
 SPECIAL = [f"__{name}__" for name in "aenter aexit await contains enter exit getitem init iter len next".split()]
 
 

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from . import NAME
 from .collectives import BY_NAME
 from .ranks import Ranks
 
-NAME = "farwrite"
 _HAS_BACKEND = hasattr(c10d.Backend, "recv_anysource") and "rank" in (c10d.Backend.__init__.__doc__ or "")
 """Whether Python can subclass it."""
 _OPTIONS = frozenset(kind for name, kind in vars(c10d).items() if name.endswith("Options") and isinstance(kind, type))
@@ -132,7 +132,7 @@ class ProcessGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
 
-def create(options: Any, backend_options: Any) -> Any:
+def create(options: Any) -> Any:
     ranks = Ranks(options)
     # Beside another back end, as in "cpu:farwrite,cuda:nccl", the group must stay torch's.
     is_shared = _HAS_BACKEND and options.process_group._get_backend_name() != "custom"

@@ -14,7 +14,8 @@ use super::source::{Source, may_pass};
 use crate::address::Address;
 use crate::memory::cuda::caller;
 use crate::sys::thread::spawn_scoped;
-use crate::sys::{cancellable, lock};
+use crate::sys::{cancellable, detached, lock};
+use crate::train::threads::{FOR_EVER, SLICE};
 use crate::{Deadline, Error, Node, Peer, Result, Tensor};
 
 /// The pause between two looks for a version doubles from the first to the second.
@@ -100,7 +101,9 @@ impl Subscriber {
         let outcome = deadline.enter(|| self.fetch_until(deadline, &locals, wanted, &mut spoilt));
         outcome.map_err(|error| match error {
             Error::Timeout { what, after } if spoilt > 0 => {
-                let what = format!("{what}. The values hold no whole version now, after {spoilt} reads that were cut short or overtaken");
+                let what = format!(
+                    "{what}. The values hold no whole version now. Reads that were cut short or overtaken: {spoilt}"
+                );
                 Error::Timeout { what, after }
             }
             error => error,
@@ -228,15 +231,17 @@ fn pull_together(mut pulls: Vec<(Peer, Vec<(String, Tensor<'_>)>)>, deadline: De
     let next = || lock(&pulls).pop().filter(|_| !is_cancelled.load(Relaxed));
     let pull_all = || std::iter::from_fn(next).try_for_each(|(peer, tensors)| peer.pull(tensors));
     let read = || cancellable(&is_cancelled, || deadline.enter(pull_all));
+    // This thread looks only for an interruption. A reader's own time-out names its publisher.
+    let patient = detached(FOR_EVER, || Deadline::after(FOR_EVER));
     std::thread::scope(|scope| {
         let (report, reports) = mpsc::channel();
         let spawn =
             |report: mpsc::Sender<_>| spawn_scoped(scope, "farwrite-fetch", move || report.send(read())).map(drop);
         let outcome = std::iter::repeat_n(report, readers).try_for_each(spawn).and_then(|()| {
             loop {
-                match reports.recv_timeout(deadline.slice()) {
+                match reports.recv_timeout(SLICE) {
                     Ok(outcome) => outcome?,
-                    Err(RecvTimeoutError::Timeout) => deadline.check(|| "the publishers' shards".into())?,
+                    Err(RecvTimeoutError::Timeout) => patient.check(String::new)?,
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 }
             }
