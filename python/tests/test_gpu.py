@@ -137,8 +137,9 @@ def test_a_call_that_gives_up_leaves_its_tensor_alone_and_notifies_nothing(link)
 
 def test_a_push_of_millions_of_short_runs_stops_at_its_deadline(link):
     owner, peer = link
-    owner.pool.alloc("w", (2048, 2048), np.uint8, device=0)
-    values = np.ones((2048, 2048), np.uint8)
+    # 67 million runs. To end them before the deadline, a copy would have to take under 8 ns.
+    values = np.ones((8192, 8192), np.uint8)
+    owner.pool.alloc("w", values.shape, np.uint8, device=0)
     peer.push({"w": CudaArray(values)})
     with pytest.raises(fw.Timeout, match='the copies of "w"|a write to "w"'):
         peer.push({"w": CudaArray(values, view=np.transpose)}, timeout=0.5)
