@@ -156,9 +156,12 @@ def test_freeing_a_c_handle_cancels_its_call_and_fails_the_group(ranks, is_behin
         group, values, handle, has_ended = job.group([0, 1]), np.ones(4), c_uint64(), c_bool(True)
         if job.rank == 1:
             step.wait()
+            # What rank 0 sent before it gave up may arrive ahead of that news, so these calls match its own.
             with pytest.raises(fw.PeerLost, match="rank 0.*interrupted"):
-                while True:
+                if is_behind_another:
                     group.barrier()
+                group.allreduce(values)
+                group.barrier()
             return step.wait()
         if is_behind_another:
             group.barrier_async()
