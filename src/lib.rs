@@ -50,9 +50,13 @@ pub use sys::{Deadline, interruptible, within};
 /// For the `farwrite` command and the benchmarks. Not a stable interface.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::job::Attendance;
     pub use crate::memory::Kernel;
     pub use crate::memory::cuda::{count_gpus, has_cuda_driver};
+    pub use crate::node::survey_interfaces;
+    pub use crate::sys::draft::Draft;
     pub use crate::sys::locked_memory_limit;
+    pub use crate::sys::network::Interface;
     pub use crate::transport::{
         DeviceSurvey, GpuSurvey, PortChoice, PortSurvey, RailSurvey, Unusable, survey_devices, survey_gpus,
     };

@@ -64,7 +64,7 @@ impl Context {
     }
 
     /// The interfaces that its rails may use: those that it offers, or any that it admits if it listens on one address.
-    pub(super) fn own_interfaces(&self) -> &[Interface] {
+    pub(crate) fn own_interfaces(&self) -> &[Interface] {
         match &self.identity.interfaces[..] {
             [] => self.sources.get_or_init(|| super::address::sources(&self.settings)),
             offered => offered,

@@ -38,6 +38,12 @@ pub struct Launcher {
 }
 
 impl Launcher {
+    /// `config` with this process's place in the job, and with the rest filled from the variables.
+    pub(super) fn placed(&self, config: &Config) -> Result<Config> {
+        let (rank, size, local_rank) = (Some(self.rank()), Some(self.size()), self.local_rank());
+        Config { rank, size, local_rank, ..config.clone() }.with_env()
+    }
+
     /// Reads the variables that [`Job::from_env_with`](crate::Job::from_env_with) would, without joining anything.
     /// `None` means that no launcher is seen. Of nested launchers ours wins, then torchrun, Paddle, gaspi_run, Open
     /// MPI, MPICH and Slurm.

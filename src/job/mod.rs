@@ -1,5 +1,6 @@
 //! Jobs: ranks `0..n`, mapped to nodes by a launcher.
 
+mod attendance;
 mod barrier;
 mod failure_log;
 mod hosts;
@@ -18,9 +19,11 @@ use std::time::Duration;
 use crate::address::{Address, with_node_id};
 use crate::node::membership::{Loss, Membership, Part, job_closed};
 use crate::{Config, Duplex, Element, Error, Node, Peer, Pool, Receiver, Result, Sender, within};
+pub use attendance::Attendance;
 use barrier::Barrier;
 use failure_log::FailureLog;
 pub use launcher::Launcher;
+use rendezvous::Absence;
 
 /// The family of the barrier's [`Part`] of a job, and that of the part for the whole job's collectives. Any other
 /// group's family is a digest of its ranks and its tag.
@@ -104,12 +107,7 @@ impl Job {
     pub fn from_env_with(config: &Config) -> Result<Self> {
         let launcher = Launcher::detect(config)?.unwrap_or_else(Launcher::alone);
         let (rank, local_rank) = (launcher.rank(), launcher.local_rank());
-        let config = Config { rank: Some(rank), size: Some(launcher.size()), local_rank, ..config.clone() };
-        let (node, addresses) = rendezvous::join(&launcher, &config.with_env()?)?;
-        if addresses.len() != launcher.size() {
-            let count = addresses.len();
-            return Err(Error::Protocol(format!("rank 0 sent {count} addresses for {} ranks", launcher.size())));
-        }
+        let (node, addresses) = rendezvous::join(&launcher, &launcher.placed(config)?, Absence::Fatal)?;
         let membership = Membership::new(&node, rank, addresses.into(), true);
         Ok(Self::new(node, membership, local_rank, FailureLog::open(rank), Arc::default()))
     }
@@ -149,15 +147,8 @@ impl Job {
         first_panic: Arc<OnceLock<usize>>,
     ) -> Self {
         let (rank, addresses) = (membership.state().rank, membership.state().addresses.clone());
-        // Hosts may have an address in common, as that of a container bridge, but not all of them.
-        let host = |address: &str| {
-            let endpoints = Address::dialable_endpoints(address).unwrap_or_default();
-            endpoints.into_iter().map(|endpoint| endpoint.host).collect::<BTreeSet<_>>()
-        };
-        let here = host(&addresses[rank]);
-        let neighbours = |addresses: &[String]| addresses.iter().filter(|address| host(address) == here).count();
-        let local_rank = local_rank.unwrap_or_else(|| neighbours(&addresses[..rank]));
-        node.take_seat(local_rank, || neighbours(&addresses));
+        let local_rank = local_rank.unwrap_or_else(|| neighbours(&addresses, rank).0);
+        node.take_seat(local_rank, || neighbours(&addresses, rank).1);
         Self(Arc::new(Inner {
             rank,
             local_rank,
@@ -334,6 +325,18 @@ impl fmt::Debug for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Job").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
     }
+}
+
+/// How many of the ranks on the host of `rank` come before it, and how many that host has.
+fn neighbours(addresses: &[String], rank: usize) -> (usize, usize) {
+    // Hosts may have an address in common, as that of a container bridge, but not all of them.
+    let host = |address: &str| {
+        let endpoints = Address::dialable_endpoints(address).unwrap_or_default();
+        endpoints.into_iter().map(|endpoint| endpoint.host).collect::<BTreeSet<_>>()
+    };
+    let here = host(&addresses[rank]);
+    let ranks: Vec<_> = (0..addresses.len()).filter(|&other| host(&addresses[other]) == here).collect();
+    (ranks.partition_point(|&other| other < rank), ranks.len())
 }
 
 fn address_with_id(node: &Node) -> String {

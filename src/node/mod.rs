@@ -42,6 +42,7 @@ use crate::control::jobs::{Ending, JobState};
 use crate::control::message::Role;
 use crate::control::{self, Callee, Core, PeerState};
 use crate::error::Result;
+use crate::sys::network::Interface;
 use crate::sys::task::{Background, block_on};
 use crate::sys::{Deadline, lock};
 
@@ -239,6 +240,11 @@ impl Node {
             Err(_) => self.close(),
         }
     }
+}
+
+/// The addresses of the interfaces that a node may use over TCP, the preferred ones first.
+pub fn survey_interfaces(node: &Node) -> Vec<Interface> {
+    node.core().context.own_interfaces().to_vec()
 }
 
 impl Node {

@@ -12,7 +12,8 @@ use rustix::fs::{AtFlags, CWD, OFlags, linkat};
 /// A file that is being written in its target's directory, and that takes the target's name when it is complete.
 ///
 /// Whoever opens the target finds the old file or all of the new one. A draft that is dropped is removed.
-pub(crate) struct Draft {
+pub struct Draft {
+    /// What is being written.
     pub file: File,
     target: PathBuf,
     interim: InterimName,
@@ -44,14 +45,14 @@ impl Draft {
     }
 
     /// A draft at `path`, for a target that has one writer. It overwrites the draft of a writer that was killed.
-    pub fn at(path: PathBuf, target: &Path) -> io::Result<Self> {
+    pub(crate) fn at(path: PathBuf, target: &Path) -> io::Result<Self> {
         let file = File::create(&path)?;
         Ok(Self { file, target: target.into(), interim: InterimName { path, exists: true } })
     }
 
     /// A draft with no name, so that a kill leaves nothing behind. Where the file system has no such files, it is as
     /// [`new`](Self::new).
-    pub fn unnamed(target: &Path) -> io::Result<Self> {
+    pub(crate) fn unnamed(target: &Path) -> io::Result<Self> {
         let opened = File::options().write(true).custom_flags(OFlags::TMPFILE.bits() as i32).open(directory(target));
         match opened {
             // It can be given a name only through /proc, which may not be mounted.
@@ -72,7 +73,7 @@ impl Draft {
     }
 
     /// As [`replace`](Self::replace), and the new file is still the target after a power failure.
-    pub fn replace_durably(self) -> io::Result<File> {
+    pub(crate) fn replace_durably(self) -> io::Result<File> {
         let directory = directory(&self.target).to_owned();
         let file = self.replace()?;
         match File::open(directory)?.sync_all() {
@@ -85,7 +86,7 @@ impl Draft {
 
     /// Makes the draft the target unless there is one, so that the first of several writers wins. It does so with a
     /// link, which is atomic on NFS too.
-    pub fn publish_if_absent(mut self) -> io::Result<()> {
+    pub(crate) fn publish_if_absent(mut self) -> io::Result<()> {
         self.finish()?;
         match fs::hard_link(&self.interim.path, &self.target) {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),

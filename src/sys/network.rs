@@ -13,15 +13,19 @@ use super::Socket;
 
 /// One address of an interface.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Interface {
+pub struct Interface {
+    /// As in `eth0`.
     pub name: String,
+    /// The address.
     pub ip: IpAddr,
     /// The bits of the address that name its subnet.
     pub prefix: u8,
+    /// Whether it has a carrier.
     pub is_up: bool,
 }
 
 impl Interface {
+    /// Every address of this namespace.
     pub fn all() -> io::Result<Vec<Self>> {
         let convert = |interface: if_addrs::Interface| {
             let prefix = match &interface.addr {
@@ -38,7 +42,7 @@ impl Interface {
         std::fs::read_to_string(format!("/sys/class/net/{}/speed", self.name)).ok()?.trim().parse().ok()
     }
 
-    pub fn shares_subnet_with(&self, other: IpAddr) -> bool {
+    pub(crate) fn shares_subnet_with(&self, other: IpAddr) -> bool {
         let shared_bits = match (self.ip, other) {
             (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
             (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),

@@ -61,6 +61,14 @@ fn under_a_launcher_one_report_holds_every_ranks_problems() {
     );
 }
 
+#[test]
+fn ranks_that_never_come_are_named_and_the_rest_are_checked() {
+    let rank = r#"[ "$FARWRITE_RANK" = 1 ] || exec "$FARWRITE" doctor --json --join-timeout 8"#;
+    let findings = run(&format!(r#"exec "$FARWRITE" run -n 3 -- sh -c '{rank}'"#)).exits(1);
+    findings.has("peer", "fail", &["rank 1 never came"]).has("peer shm", "ok", &["read it back"]);
+    assert!(run("doctor --listen 127.0.0.1:0 --join-timeout 0.1").exits(2).stderr.contains("timed out"));
+}
+
 /// Runs a job on hosts n0 to n3, each in namespaces of its own, after `setup`, which sees the host's number as `$n`.
 fn on_four_hosts(setup: &str) -> Findings {
     let hosts = r#"

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod host;
 mod master;
 mod run;
 

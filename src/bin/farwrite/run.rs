@@ -59,6 +59,14 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     value.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0 to 86400")
 }
 
+/// Runs `body` within `limit` if there is one, and otherwise under the usual time-out.
+pub(crate) fn within_any<R>(limit: Option<Duration>, body: impl FnOnce() -> R) -> R {
+    match limit {
+        Some(limit) => farwrite::within(limit, body),
+        None => body(),
+    }
+}
+
 pub fn main(args: Args) -> ExitCode {
     // A shell may have given us children of its own, as with `> >(tee log)`.
     let inherited = processes::descendants(&[]);
@@ -104,9 +112,12 @@ fn front() -> io::Result<u8> {
 
 /// The signals to catch. One that we were started ignoring, as under `nohup`, stays ignored for the ranks too.
 fn watched_signals() -> impl Iterator<Item = i32> {
+    unless_ignored(ENDING.into_iter().chain(USER)).chain([libc::SIGCHLD])
+}
+
+pub(crate) fn unless_ignored(signals: impl IntoIterator<Item = Signal>) -> impl Iterator<Item = i32> {
     let ignored = processes::ignored_signals();
-    let passed = ENDING.into_iter().chain(USER).map(Signal::as_raw);
-    passed.filter(move |signal| ignored >> (signal - 1) & 1 == 0).chain([libc::SIGCHLD])
+    signals.into_iter().map(Signal::as_raw).filter(move |signal| ignored >> (signal - 1) & 1 == 0)
 }
 
 /// A status as a shell reports it.
@@ -114,7 +125,7 @@ fn exit_code(status: std::process::ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8)
 }
 
-fn signal_name(signal: i32) -> String {
+pub(crate) fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)
 }
 

@@ -7,7 +7,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::board::Board;
 use super::roster::{Fault, Hello, Roster};
-use super::{Answer, CHUNK, EVERY_INTERFACE, FAREWELL, Meeting, OVER, decode, encode, guest, listen, overtime};
+use super::{
+    Absence, Answer, CHUNK, EVERY_INTERFACE, FAREWELL, Meeting, OVER, decode, encode, guest, listen, overtime,
+};
 use crate::address::Endpoint;
 use crate::job::address_with_id;
 use crate::job::place::Place;
@@ -138,7 +140,7 @@ impl Host<'_> {
         addresses
     }
 
-    /// Returns when the roster is full, or has a fault that everyone who can be told has been told.
+    /// Returns when the roster is full, the time is up, or everyone who can be told of a fault has been told.
     fn gather(&mut self) -> Result<()> {
         let mut last_round = Instant::now();
         let mut failed_at = None;
@@ -149,7 +151,9 @@ impl Host<'_> {
                 return Ok(());
             }
             if self.began.elapsed() >= self.patience {
-                self.roster.fail(Fault::Missing { ranks: self.roster.missing(), after: self.began.elapsed() });
+                if self.meeting.absence == Absence::Fatal {
+                    self.roster.fail(Fault::Missing { ranks: self.roster.missing(), after: self.began.elapsed() });
+                }
                 return Ok(());
             }
             if last_round.elapsed() >= ROUND {
@@ -203,8 +207,11 @@ impl Host<'_> {
     }
 
     fn look_around(&mut self) -> Result<()> {
-        if let Some(&(_, rank)) = self.waiting.iter().find(|(peer, _)| !peer.is_alive()) {
-            self.roster.fail(Fault::Lost { rank });
+        if let Some(index) = self.waiting.iter().position(|(peer, _)| !peer.is_alive()) {
+            match self.meeting.absence {
+                Absence::Fatal => self.roster.fail(Fault::Lost { rank: self.waiting[index].1 }),
+                Absence::Allowed => self.roster.strike_off(self.waiting.remove(index).1),
+            }
         }
         let Meeting { board, deadline, .. } = self.meeting;
         if matches!(board, Board::Fixed(_)) || self.roster.fault().is_some() {

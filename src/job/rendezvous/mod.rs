@@ -13,7 +13,7 @@ mod guest;
 mod host;
 mod roster;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,18 +24,27 @@ use super::waits::overtime;
 use crate::address::{Endpoint, with_node_id};
 use crate::{Config, Deadline, Error, Node, Peer, Rails, Result, Transport};
 use board::Board;
+pub(super) use roster::name_absent;
 use roster::{Fault, Hello};
 
 /// The capacity of both channels. A hello is one message, and an answer as many as it needs.
 const CHUNK: usize = 16 << 10;
 /// The name that the host publishes once it takes no more guests.
 const OVER: &str = "over";
-const EVERY_INTERFACE: &str = "::";
+pub(super) const EVERY_INTERFACE: &str = "::";
 /// How long the host may take to tell a guest the outcome.
 const FAREWELL: Duration = Duration::from_secs(10);
 
 /// Every rank's address, or why there will be none.
 type Answer = Result<Vec<String>, Fault>;
+
+/// What becomes of a meeting when a rank does not come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Absence {
+    Fatal,
+    /// It ends at its deadline all the same, and that rank's address is empty.
+    Allowed,
+}
 
 /// What host and guest both need.
 struct Meeting<'a> {
@@ -50,6 +59,7 @@ struct Meeting<'a> {
     node: &'a Node,
     hello: Hello,
     deadline: Deadline,
+    absence: Absence,
 }
 
 impl Meeting<'_> {
@@ -60,19 +70,24 @@ impl Meeting<'_> {
     }
 }
 
-/// Makes this rank's node, and returns it with every rank's address.
-pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<String>)> {
+/// What the nodes of a job listen on.
+pub(super) fn listening_host(launcher: &Launcher, config: &Config) -> &'static str {
     let only_lo = matches!(config.interface.as_deref().map(str::trim), Some("lo" | "=lo"));
-    let host = match &launcher.place {
+    match &launcher.place {
         Some(Place::Address(endpoint)) if launcher.one_machine && endpoint.is_ipv6() => "::1",
         _ if launcher.one_machine || only_lo => "127.0.0.1",
         _ => EVERY_INTERFACE,
-    };
+    }
+}
+
+/// Makes this rank's node, and returns it with every rank's address.
+pub(super) fn join(launcher: &Launcher, config: &Config, absence: Absence) -> Result<(Node, Vec<String>)> {
+    let host = listening_host(launcher, config);
     let node = listen(host, 0, config)?;
     let address = super::address_with_id(&node);
     let Some(place) = &launcher.place else { return Ok((node, vec![address])) };
 
-    let deadline = node.deadline();
+    let (began, deadline) = (Instant::now(), node.deadline());
     let process = format!("process {} on {}", std::process::id(), rustix::system::uname().nodename().to_string_lossy());
     let meeting = Meeting {
         place,
@@ -83,8 +98,17 @@ pub(super) fn join(launcher: &Launcher, config: &Config) -> Result<(Node, Vec<St
         node: &node,
         hello: Hello { rank: launcher.rank(), size: launcher.size(), address, process, patience: Duration::ZERO },
         deadline,
+        absence,
     };
     let addresses = if launcher.rank() == 0 { host::hold(&meeting) } else { guest::attend(&meeting) }?;
+    let (count, size) = (addresses.len(), launcher.size());
+    if count != size {
+        return Err(Error::Protocol(format!("rank 0 sent {count} addresses for {size} ranks")));
+    }
+    if absence == Absence::Fatal && addresses.iter().any(String::is_empty) {
+        let ranks = name_absent((0..size).filter(|&rank| !addresses[rank].is_empty()), size);
+        return Err(Fault::Missing { ranks, after: began.elapsed() }.into_error(place));
+    }
     Ok((node, addresses))
 }
 

@@ -86,6 +86,13 @@ impl Roster {
         self.present.entry(hello.rank).or_insert(hello);
     }
 
+    /// Forgets a guest that has left. A second rank 0 is a conflict, and does not take the host with it.
+    pub fn strike_off(&mut self, rank: usize) {
+        if rank > 0 {
+            self.present.remove(&rank);
+        }
+    }
+
     /// Records `fault`, unless there is an earlier one.
     pub fn fail(&mut self, fault: Fault) {
         self.fault.get_or_insert(fault);
@@ -100,25 +107,31 @@ impl Roster {
         self.present.len() >= self.largest
     }
 
+    /// That of a rank that has not come is empty.
     pub fn addresses(&self) -> Vec<String> {
-        self.present.values().map(|hello| hello.address.clone()).collect()
+        (0..self.size)
+            .map(|rank| self.present.get(&rank).map_or(String::new(), |hello| hello.address.clone()))
+            .collect()
     }
 
-    /// The ranks that have not come, as in `rank 3` or `ranks 1, 4-7`.
     pub fn missing(&self) -> String {
-        let came = self.present.keys().copied().filter(|&rank| rank < self.size);
-        let gaps = came.clone().zip(came.skip(1).chain([self.size])).map(|(low, high)| low + 1..high);
-        let gaps: Vec<_> = gaps.filter(|gap| !gap.is_empty()).collect();
-        let count = |gaps: &[std::ops::Range<usize>]| gaps.iter().map(|gap| gap.len()).sum::<usize>();
-        let (shown, rest) = gaps.split_at(gaps.len().min(16));
-        let shown = shown.iter().map(|gap| match gap.len() {
-            1 => gap.start.to_string(),
-            _ => format!("{}-{}", gap.start, gap.end - 1),
-        });
-        let noun = if count(&gaps) == 1 { "rank" } else { "ranks" };
-        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", count(rest)) };
-        format!("{noun} {}{more}", shown.collect::<Vec<_>>().join(", "))
+        name_absent(self.present.keys().copied().filter(|&rank| rank < self.size), self.size)
     }
+}
+
+/// The ranks below `size` that are not in the rising list `came`, which has rank 0. As in `rank 3` or `ranks 1, 4-7`.
+pub(in crate::job) fn name_absent(came: impl Iterator<Item = usize> + Clone, size: usize) -> String {
+    let gaps = came.clone().zip(came.skip(1).chain([size])).map(|(low, high)| low + 1..high);
+    let gaps: Vec<_> = gaps.filter(|gap| !gap.is_empty()).collect();
+    let count = |gaps: &[std::ops::Range<usize>]| gaps.iter().map(|gap| gap.len()).sum::<usize>();
+    let (shown, rest) = gaps.split_at(gaps.len().min(16));
+    let shown = shown.iter().map(|gap| match gap.len() {
+        1 => gap.start.to_string(),
+        _ => format!("{}-{}", gap.start, gap.end - 1),
+    });
+    let noun = if count(&gaps) == 1 { "rank" } else { "ranks" };
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", count(rest)) };
+    format!("{noun} {}{more}", shown.collect::<Vec<_>>().join(", "))
 }
 
 #[cfg(test)]

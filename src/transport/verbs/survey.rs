@@ -1,4 +1,7 @@
-//! What the devices are like, for `farwrite doctor`. Not a stable interface.
+//! What the devices are like, for `farwrite doctor` and `bench`. Not a stable interface.
+
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
 
 use super::nics::{Offering, Usable, host_of, nearest_ports};
 use super::not_selected;
@@ -36,6 +39,8 @@ pub struct PortSurvey {
     pub state: &'static str,
     /// As in `200 Gb/sec (4X HDR)`.
     pub rate: Option<String>,
+    /// Its directory in sysfs, which has its counters.
+    pub directory: PathBuf,
     /// RoCE, not InfiniBand.
     pub ethernet: bool,
     /// Its InfiniBand address.
@@ -53,6 +58,8 @@ pub struct PortSurvey {
 pub struct PortChoice {
     /// The GID as text.
     pub gid: String,
+    /// The GID, and how many of its 128 bits name its subnet.
+    pub subnet: Option<(Ipv6Addr, u8)>,
     /// Whether it is of RoCE v2.
     pub roce_v2: bool,
     /// Whether its address is link-local.
@@ -128,7 +135,8 @@ fn survey_ports(config: &Config) -> Result<(Vec<DeviceSurvey>, Vec<Usable>, Host
             let port = port.map_err(unusable)?;
             let ends = route::ends(index, &name, number, &port, config);
             usable.extend(ends.clone().map(|ends| Usable { ends, place: host.place(&name, number) }));
-            Ok(survey_port(&port, ends, host.attribute(&name, &format!("ports/{number}/rate"))))
+            let rate = host.attribute(&name, &format!("ports/{number}/rate"));
+            Ok(survey_port(&port, ends, rate, host.directory(&name).join(format!("ports/{number}"))))
         };
         let ports = device.map(|device| super::ports(&*device, &filter, config).into_iter().map(survey).collect());
         let (firmware, numa_node) = (host.attribute(&name, "fw_ver"), host.place(&name, 1).numa_node);
@@ -137,12 +145,13 @@ fn survey_ports(config: &Config) -> Result<(Vec<DeviceSurvey>, Vec<Usable>, Host
     Ok((devices, usable, host))
 }
 
-fn survey_port(port: &Port, ends: Result<Vec<End>, String>, rate: Option<String>) -> PortSurvey {
+fn survey_port(port: &Port, ends: Result<Vec<End>, String>, rate: Option<String>, directory: PathBuf) -> PortSurvey {
     let choice = ends.map(|ends| {
         let (gid, pkey) = (ends[0].gid, ends[0].pkeys[0].key);
-        PortChoice { gid: gid.to_string(), roce_v2: gid.roce_v2, link_local: gid.is_link_local(), pkey }
+        let subnet = gid.prefix.map(|prefix| (gid.raw.into(), prefix));
+        PortChoice { gid: gid.to_string(), subnet, roce_v2: gid.roce_v2, link_local: gid.is_link_local(), pkey }
     });
     let Port { state, ethernet, lid, mtu, .. } = *port;
     let gids = port.gids.iter().filter(|gid| gid.prefix.is_some()).map(Gid::to_string);
-    PortSurvey { state, rate, ethernet, lid, mtu, gids: gids.collect(), choice }
+    PortSurvey { state, rate, directory, ethernet, lid, mtu, gids: gids.collect(), choice }
 }

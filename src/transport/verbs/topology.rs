@@ -59,7 +59,7 @@ impl Host {
         Self { root: root.into(), distances: nodes.iter().filter(is_ours).map(distances).collect() }
     }
 
-    fn directory(&self, device: &str) -> PathBuf {
+    pub fn directory(&self, device: &str) -> PathBuf {
         self.root.join("class/infiniband").join(device)
     }
 

@@ -1,197 +1,155 @@
 //! The command line, and the plan that it comes to.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::ValueEnum;
-use farwrite::{Error, Transport};
-use serde::{Deserialize, Serialize};
+use farwrite::{Error, Result, Transport};
 
-use super::memory::Memory;
+use super::plan::{Memory, Op, Pattern, Plan, Verify};
+use super::units::{latency, percent, rate, sizes};
 use crate::run::seconds;
 
-const LARGEST: f64 = (1u64 << 36) as f64;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Op {
-    Write,
-    WriteNotify,
-    Read,
-    Atomic,
-    Channel,
-    Allreduce,
-}
-
-impl std::fmt::Display for Op {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(self.to_possible_value().expect("no operation is hidden").get_name())
-    }
-}
+const USUAL_OPS: [Op; 6] = [Op::Write, Op::WriteNotify, Op::Read, Op::Atomic, Op::Channel, Op::Allreduce];
+const USUAL_SIZES: [usize; 4] = [8, 4 << 10, 64 << 10, 1 << 20];
+const USUAL_DURATION: Duration = Duration::from_millis(500);
+const SOAK_DURATION: Duration = Duration::from_secs(60);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-With no launcher it starts its own ranks. Rank 0 measures towards the last rank, and allreduce uses them all.
+With no launcher it starts its own ranks. Unless a pattern is chosen, rank 0 measures towards the last rank. \
+Collectives use all ranks.
 
-Latency is half a ping-pong for write (polling the data), write-notify and channel, and the whole operation for the \
-rest. GPU memory is not polled, so a write to it is timed until its flush returns. Throughput is a stream, timed until its last byte has arrived. A GB is 10^9 bytes.
+Latency is half a ping-pong for write, write-notify and channel, and the whole operation for the rest. Throughput is a \
+stream, timed until its last byte has arrived. A GB is 10^9 bytes.
 
-Exit status: 0 if all passed, 1 after wrong data, a failed pair, a fall back from verbs or a rate under \
---min-gb-per-s, and 2 if it could not run.")]
+Exit status: 0 if it passed. 1 after wrong data, a failed pair, an outage, a missing rank, a fall back from verbs or a \
+missed limit. 2 if it could not run. 128 plus the signal if it was interrupted.")]
 pub struct Args {
-    /// What to measure [default: everything, or write with --all-pairs]
+    /// What to measure [default: write, write-notify, read, atomic, channel and allreduce; with a pattern or
+    /// --interval, write]
     #[arg(value_name = "OP", value_delimiter = ',', ignore_case = true)]
     ops: Vec<Op>,
-    /// auto, verbs, shm or tcp [default: FARWRITE_TRANSPORT, else auto]
-    #[arg(long, value_name = "T")]
-    pub transport: Option<Transport>,
+
     /// Sizes in bytes, where K, M and G are powers of 1024. 8..1M sweeps by doubling, and 8..1M:4 by fours
-    /// [default: 8,4K,64K,1M, or 1M with --all-pairs]
-    #[arg(long, value_name = "LIST", value_parser = sizes)]
+    /// [default: 8,4K,64K,1M; with a pattern or --interval, 1M]
+    #[arg(long, value_name = "LIST", value_parser = sizes, help_heading = "Traffic")]
     size: Option<::std::vec::Vec<usize>>,
-    /// How many ranks to start [default: 2]
-    #[arg(short = 'n', long, value_name = "RANKS", value_parser = clap::value_parser!(u32).range(2..=4096))]
-    pub ranks: Option<u32>,
-    /// Print one JSON object a line
-    #[arg(long)]
-    pub json: bool,
-    /// Write a self-contained page of plots
-    #[arg(long, value_name = "FILE.html")]
-    report: Option<PathBuf>,
+    /// auto, verbs, shm or tcp [default: FARWRITE_TRANSPORT, else auto]
+    #[arg(long, value_name = "T", help_heading = "Traffic")]
+    pub transport: Option<Transport>,
     /// The RDMA devices to use, as in mlx5_0:1 [default: FARWRITE_DEVICE]
-    #[arg(long, value_name = "D")]
+    #[arg(long, value_name = "D", help_heading = "Traffic")]
     pub device: Option<String>,
     /// The rails to each peer: auto, all or a number [default: FARWRITE_RAILS]
-    #[arg(long, value_name = "R")]
+    #[arg(long, value_name = "R", help_heading = "Traffic")]
     pub rails: Option<farwrite::Rails>,
     /// The memory at both ends. A GPU's has no atomics
-    #[arg(long, value_name = "M", default_value = "pool", ignore_case = true)]
+    #[arg(long, value_name = "M", default_value = "pool", ignore_case = true, help_heading = "Traffic")]
     pub memory: Memory,
     /// Queues or channels that a stream takes in turn
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Traffic")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     queues: u16,
-    /// Writes or reads that a stream posts behind one doorbell
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    /// Writes or reads that a stream posts behind one doorbell. Above 1, also the blocks in a list
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Traffic")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1024))]
     batch: u16,
-    /// Seconds for each row, half for latency and half for throughput
-    #[arg(long, value_name = "S", default_value = "0.5", value_parser = seconds)]
-    duration: Duration,
-    /// Seconds of untimed traffic before each half [default: a tenth of --duration]
-    #[arg(long, value_name = "S", value_parser = seconds)]
+    /// Seconds for each row, half for latency and half for throughput [default: 0.5; with --interval, 60]
+    #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Traffic")]
+    duration: Option<Duration>,
+    /// Seconds of untimed traffic before each half [default: a tenth of --duration; with --interval, of that]
+    #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Traffic")]
     warmup: Option<Duration>,
-    /// The CPU of each rank on a host, as in 0,2, or none [default: one each, if there are enough and no GPU is used]
-    #[arg(long, value_name = "CPUS", value_parser = cpus)]
-    pub pin: Option<::std::vec::Vec<usize>>,
+    /// Soak: stream for all of --duration, and print a row for every S seconds of it
+    #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Traffic")]
+    interval: Option<Duration>,
+
+    /// How many ranks to start [default: 2]
+    #[arg(short = 'n', long, value_name = "RANKS", help_heading = "Ranks")]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=4096))]
+    pub ranks: Option<u32>,
     /// Measure every pair in both directions, and name the worst hosts and links
-    #[arg(long)]
+    #[arg(long, help_heading = "Ranks")]
     all_pairs: bool,
-    /// Fail if any row's rate is under this
-    #[arg(long, value_name = "X", value_parser = rate)]
-    pub min_gb_per_s: Option<f64>,
+    /// Who sends to whom, among all ranks [default with --all-pairs or --each-device: pairs]
+    #[arg(long, value_name = "P", ignore_case = true, help_heading = "Ranks")]
+    pattern: Option<Pattern>,
+    /// Run the pattern on each NIC alone, with one rank of each host
+    #[arg(long, conflicts_with = "rails", help_heading = "Ranks")]
+    each_device: bool,
+    /// Go on without the ranks that have not come after S seconds, and name them
+    #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Ranks")]
+    pub join_timeout: Option<Duration>,
     /// Wait on host:port for one --connect, and measure what it asks for
-    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["connect", "ranks"])]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["connect", "ranks"], help_heading = "Ranks")]
     pub listen: Option<String>,
     /// Measure towards the host that is listening there
-    #[arg(long, value_name = "ADDRESS", conflicts_with = "ranks")]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "ranks", help_heading = "Ranks")]
     pub connect: Option<String>,
-}
+    /// The CPU of each rank on a host, as in 0,2, or none [default: one each, if there are enough and no GPU is used]
+    #[arg(long, value_name = "CPUS", value_parser = cpus, help_heading = "Ranks")]
+    pub pin: Option<::std::vec::Vec<usize>>,
 
-/// What every rank must agree on.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Plan {
-    /// Operations and sizes, in order.
-    pub cases: Vec<(Op, usize)>,
-    pub memory: Memory,
-    pub queues: usize,
-    pub batch: usize,
-    pub duration: Duration,
-    pub warmup: Duration,
-    pub all_pairs: bool,
-}
+    /// Which of the bytes to check
+    #[arg(long, value_name = "V", default_value = "sampled", ignore_case = true, help_heading = "Verdict")]
+    verify: Verify,
+    /// Fail if an operation's rate at its largest size is under this
+    #[arg(long, value_name = "X", value_parser = rate, help_heading = "Verdict")]
+    pub min_gb_per_s: Option<f64>,
+    /// Fail if that rate is under P percent of the median link's, or of the baseline's
+    #[arg(long, value_name = "P", value_parser = percent, help_heading = "Verdict")]
+    pub min_percent: Option<f64>,
+    /// Fail if an operation's 99th percentile at its smallest size is over this, as in 50us or 2ms
+    #[arg(long, value_name = "TIME", value_parser = latency, help_heading = "Verdict")]
+    pub max_p99: Option<Duration>,
+    /// Name what has got worse since the run that printed this with --json
+    #[arg(long, value_name = "OLD.jsonl", help_heading = "Verdict")]
+    pub baseline: Option<PathBuf>,
 
-impl Plan {
-    /// All that a row says of its case.
-    pub fn label(&self, (op, bytes): (Op, usize)) -> (Op, usize, Memory) {
-        (op, bytes, self.memory)
-    }
+    /// Print one JSON object a line
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+    /// Write a self-contained page with the verdict, a heat map and plots
+    #[arg(long, value_name = "FILE.html", help_heading = "Output")]
+    pub report: Option<PathBuf>,
 }
 
 impl Args {
-    pub fn plan(&self) -> farwrite::Result<Plan> {
-        let is_possible = |op: &&Op| (**op, self.memory) != (Op::Atomic, Memory::Cuda);
-        if !self.ops.iter().all(|op| is_possible(&op)) {
-            return Err(Error::InvalidArgument(
-                "GPU memory has no atomics, so --memory cuda cannot measure them".into(),
-            ));
+    pub fn plan(&self, transport: Option<Transport>) -> Result<Plan> {
+        let refuse = |reason: &str| Err(Error::InvalidArgument(reason.into()));
+        if self.memory == Memory::Cuda && self.ops.contains(&Op::Atomic) {
+            return refuse("GPU memory has no atomics, so --memory cuda cannot measure them");
         }
-        let (ops, sizes): (&[Op], &[usize]) = match self.all_pairs {
-            true => (&[Op::Write], &[1 << 20]),
-            false => (Op::value_variants(), &[8, 4 << 10, 64 << 10, 1 << 20]),
+        if self.each_device && transport == Some(Transport::Shm) {
+            return refuse("shm uses no NIC, so --each-device needs verbs or TCP");
+        }
+        let duration = self.duration.unwrap_or(if self.interval.is_some() { SOAK_DURATION } else { USUAL_DURATION });
+        if self.interval.is_some_and(|interval| interval < SHORTEST_INTERVAL || interval > duration) {
+            return refuse(&format!("--interval must be from 0.01 s to the --duration, which is {duration:?}"));
+        }
+
+        let pattern = self.pattern.or((self.all_pairs || self.each_device).then_some(Pattern::Pairs));
+        let (mut ops, sizes) = match pattern.is_some() || self.interval.is_some() {
+            true => (vec![Op::Write], vec![1 << 20]),
+            false => (USUAL_OPS.to_vec(), USUAL_SIZES.to_vec()),
         };
-        let mut cases = Vec::new();
-        for &op in if self.ops.is_empty() { ops } else { &self.ops }.iter().filter(is_possible) {
-            for &size in self.size.as_deref().unwrap_or(sizes) {
-                let bytes = match op {
-                    Op::Atomic => 8,
-                    Op::Allreduce => size.next_multiple_of(size_of::<f32>()),
-                    _ => size,
-                };
-                if !cases.contains(&(op, bytes)) {
-                    cases.push((op, bytes));
-                }
-            }
-        }
-        let (duration, warmup) = (self.duration, self.warmup.unwrap_or(self.duration / 10));
+        ops.retain(|&op| (op, self.memory) != (Op::Atomic, Memory::Cuda));
         Ok(Plan {
-            cases,
+            ops: if self.ops.is_empty() { ops } else { self.ops.clone() },
+            sizes: self.size.clone().unwrap_or(sizes),
             memory: self.memory,
+            verify: self.verify,
             queues: self.queues.into(),
             batch: self.batch.into(),
             duration,
-            warmup,
+            warmup: self.warmup.unwrap_or(self.interval.unwrap_or(duration) / 10),
+            interval: self.interval,
+            pattern,
             all_pairs: self.all_pairs,
+            each_device: self.each_device,
         })
     }
-
-    /// Opened before measuring, so that a bad path does not cost a long run.
-    pub fn create_report(&self) -> farwrite::Result<Option<File>> {
-        let failed = |path: &PathBuf, cause| Error::System(format!("cannot write {}: {cause}", path.display()));
-        self.report.as_ref().map(|path| File::create(path).map_err(|cause| failed(path, cause))).transpose()
-    }
-}
-
-fn size(text: &str) -> Result<usize, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (number, unit) = lower.split_at(lower.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(lower.len()));
-    let power = ["", "k", "m", "g"]
-        .iter()
-        .position(|&prefix| ["", "b", "ib"].iter().any(|end| unit == format!("{prefix}{end}")));
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024f64.powi(power as i32));
-    let bytes = bytes.filter(|bytes| (1.0..=LARGEST).contains(bytes) && bytes.fract() == 0.0);
-    bytes
-        .map(|bytes| bytes as usize)
-        .ok_or_else(|| format!("{text:?} is not a size from 1 to 64G, such as 8, 64K or 1M"))
-}
-
-fn sizes(text: &str) -> Result<Vec<usize>, String> {
-    let mut sizes = Vec::new();
-    for part in text.split(',') {
-        let (range, factor) = part.split_once(':').unwrap_or((part, "2"));
-        let (first, last) = range.split_once("..").unwrap_or((range, range));
-        let (first, last) = (size(first)?, size(last)?);
-        let factor = factor.trim().parse::<usize>().ok().filter(|&factor| factor > 1 && first <= last);
-        let factor = factor.ok_or_else(|| format!("{part:?} is not a rising sweep, such as 8..1M or 8..1M:4"))?;
-        sizes.extend(
-            std::iter::successors(Some(first), |size| size.checked_mul(factor)).take_while(|&size| size < last),
-        );
-        sizes.push(last);
-    }
-    Ok(sizes)
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    text.trim().parse().ok().filter(|rate: &f64| rate.is_finite() && *rate >= 0.0).ok_or("expected GB/s, such as 12.5")
 }
 
 fn cpus(text: &str) -> Result<Vec<usize>, &'static str> {
@@ -200,18 +158,4 @@ fn cpus(text: &str) -> Result<Vec<usize>, &'static str> {
     }
     let cpu = |cpu: &str| cpu.trim().parse().ok().filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU);
     text.split(',').map(cpu).collect::<Option<_>>().ok_or("expected CPU numbers, such as 0,2, or none")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_take_units_lists_and_sweeps() {
-        assert_eq!(sizes("8, 64k,1.5 MiB,2GB").unwrap(), [8, 65_536, 1_572_864, 1 << 31]);
-        assert_eq!(sizes("8..40,1K..64K:8").unwrap(), [8, 16, 32, 40, 1024, 8192, 65_536]);
-        for bad in ["", "0", "-8", "1.5", "8Q", "1T", "65G", "nan", "1e3", "64..8", "8..64:1"] {
-            assert!(sizes(bad).unwrap_err().contains(&format!("{bad:?}")), "{bad}");
-        }
-    }
 }

@@ -9,6 +9,7 @@ mod team;
 mod trial;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use farwrite::{Config, Launcher, Result};
 
@@ -25,6 +26,9 @@ pub struct Args {
     /// Check the path to the doctor that listens at this host:port
     #[arg(long, value_name = "ADDRESS")]
     connect: Option<String>,
+    /// Go on without the ranks that have not come after S seconds, and name them
+    #[arg(long, value_name = "S", value_parser = crate::run::seconds)]
+    join_timeout: Option<Duration>,
 }
 
 pub fn main(args: Args) -> ExitCode {
@@ -48,11 +52,11 @@ fn examine(args: &Args) -> Result<bool> {
     host::check(&mut report, &config, &launcher)?;
     let has_rdma = devices::check(&mut report, &config);
     gpus::check(&mut report, &config);
-    let member = team::Member { config: &config, format, rows: &report.rows, has_rdma };
-    let outcome = match (&args.listen, &args.connect) {
-        (Some(address), _) => member.listen(address),
-        (_, Some(address)) => member.connect(address),
-        _ if seen.is_some_and(|launcher| launcher.size() > 1) => member.join(),
+    let member = team::Member { config: &config, format, rows: &report.rows, has_rdma, patience: args.join_timeout };
+    let outcome = match (&args.listen, &args.connect, seen) {
+        (Some(address), ..) => member.listen(address),
+        (_, Some(address), _) => member.connect(address),
+        (.., Some(launcher)) if launcher.size() > 1 => member.join(launcher),
         _ => return Ok(format.print(&report.rows)),
     };
     // What is wrong here may be why the others were not reached.

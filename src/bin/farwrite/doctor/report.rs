@@ -5,6 +5,8 @@ use std::io::Write as _;
 
 use serde::{Deserialize, Serialize};
 
+use crate::host::{host_name, plain};
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -51,10 +53,6 @@ impl Report {
     }
 }
 
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 #[derive(Clone, Copy)]
 pub enum Format {
     Text,
@@ -90,9 +88,4 @@ fn table(rows: &[Row]) -> String {
     }
     let count = |status| rows.iter().filter(|row| row.status == status).count();
     text + &format!("{} ok, {} warned, {} failed\n", count(Status::Ok), count(Status::Warn), count(Status::Fail))
-}
-
-/// Names come from variables and from other hosts, and must not steer the terminal.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }

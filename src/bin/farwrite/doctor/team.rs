@@ -3,13 +3,17 @@
 //! Each introduces itself to rank 0, is told whom to visit, sends what it found there, and gets the verdict.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
-use farwrite::{Config, Error, Job, Node, Peer, Rail, Result, Transport};
+use farwrite::__private::Attendance;
+use farwrite::{Config, Error, Launcher, Node, Peer, Rail, Result, Transport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::report::{Format, Report, Row, Status, host_name};
+use super::report::{Format, Report, Row, Status};
 use super::{compare, trial};
+use crate::host::host_name;
+use crate::run::within_any;
 
 /// The bytes in one message. A value takes as many as it needs, and then an empty one.
 const PIECE: usize = 8 << 10;
@@ -39,6 +43,9 @@ type Verdict = (bool, Option<Vec<Row>>);
 /// ends it.
 struct DoctorChannel(farwrite::Duplex<u8>);
 
+/// A rank other than 0, and the channel to it.
+type Follower = (usize, Result<DoctorChannel>);
+
 impl DoctorChannel {
     fn new(peer: &Peer) -> Result<Self> {
         Peer::connect_to(peer, peer, TAG, PIECE).map(Self)
@@ -66,6 +73,8 @@ pub struct Member<'a> {
     pub format: Format,
     pub rows: &'a [Row],
     pub has_rdma: bool,
+    /// How long it waits for the others to come, if not for the usual time-out.
+    pub patience: Option<Duration>,
 }
 
 impl Member<'_> {
@@ -73,27 +82,26 @@ impl Member<'_> {
     pub fn listen(&self, address: &str) -> Result<bool> {
         let node = Node::listen_with(address, &trial::with_transport(self.config, Transport::Auto))?;
         eprintln!("waiting for: farwrite doctor --connect {}", node.address());
-        self.lead(&node, vec![Ok(DoctorChannel::new(&node.accept()?)?)], true)
+        let peer = within_any(self.patience, || node.accept())?;
+        self.lead(&node, vec![(1, Ok(DoctorChannel::new(&peer)?))], None, true)
     }
 
     pub fn connect(&self, address: &str) -> Result<bool> {
-        let peer = trial::private_node(self.config, Transport::Tcp)?.connect(address)?;
+        let node = trial::private_node(self.config, Transport::Tcp)?;
+        let peer = within_any(self.patience, || node.connect(address))?;
         // The address that the user gave is known to work, which the listener's own idea of it is not.
         self.follow(DoctorChannel::new(&peer)?, 1, None, Some(address))
     }
 
-    pub fn join(&self) -> Result<bool> {
-        let job = Job::from_env_with(&trial::with_transport(self.config, Transport::Tcp))?;
-        let config = trial::with_transport(self.config, Transport::Auto);
-        let node = match job.node().address().starts_with("127.0.0.1:") {
-            true => Node::listen_with("127.0.0.1:0", &config),
-            false => Node::listen_with("[::]:0", &config).or_else(|_| Node::listen_with("0.0.0.0:0", &config)),
-        }?;
-        let channel = |rank| DoctorChannel::new(&job.peer(rank)?);
-        match job.rank() {
-            0 => self.lead(&node, (1..job.size()).map(channel).collect(), false),
-            rank => self.follow(channel(0)?, rank, Some(&node), None),
+    pub fn join(&self, launcher: &Launcher) -> Result<bool> {
+        let ranks = Attendance::take(launcher, &trial::with_transport(self.config, Transport::Tcp), self.patience)?;
+        let (node, _) = ranks.another_node(&trial::with_transport(self.config, Transport::Auto))?;
+        let channel = |rank| DoctorChannel::new(&ranks.peer(rank)?);
+        if ranks.rank > 0 {
+            return self.follow(channel(0)?, ranks.rank, Some(&node), None);
         }
+        let others = (1..launcher.size()).filter(|&rank| ranks.addresses[rank].is_some());
+        self.lead(&node, others.map(|rank| (rank, channel(rank))).collect(), ranks.absent(), false)
     }
 
     fn door(&self, rank: usize, node: Option<&Node>) -> Door {
@@ -117,8 +125,8 @@ impl Member<'_> {
         Ok(rows.map_or(passed, |rows| self.format.print(&rows)))
     }
 
-    /// `channels` lead to ranks 1 and up. One that breaks is a finding, and the others go on.
-    fn lead(&self, node: &Node, mut channels: Vec<Result<DoctorChannel>>, all_print: bool) -> Result<bool> {
+    /// A channel that breaks is a finding, as are the `absent` ranks, and the others go on.
+    fn lead(&self, node: &Node, mut channels: Vec<Follower>, absent: Option<String>, all_print: bool) -> Result<bool> {
         let mut introductions = vec![(self.door(0, Some(node)), self.rows.to_vec())];
         each(&mut channels, |_, channel| channel.receive().map(|introduction| introductions.push(introduction)));
         let (doors, findings): (Vec<_>, Vec<_>) = introductions.into_iter().unzip();
@@ -128,7 +136,11 @@ impl Member<'_> {
         each(&mut channels, |_, channel| channel.receive().map(|rows: Vec<Row>| visits.extend(rows)));
 
         let mut lost = Report::default();
-        for (rank, error) in (1..).zip(&channels).filter_map(|(rank, channel)| Some((rank, channel.as_ref().err()?))) {
+        if let Some(ranks) = absent {
+            let fix = "See whether the launcher started them, and whether they reach rank 0 and have its secret.";
+            lost.add(None, "peer", format_args!("{ranks} never came")).mark(Status::Fail, fix);
+        }
+        for (rank, error) in channels.iter().filter_map(|(rank, channel)| Some((rank, channel.as_ref().err()?))) {
             let fix = "See that rank's own output, and let TCP through between all hosts.";
             lost.add(None, "peer", format_args!("rank {rank} did not report: {error}")).mark(Status::Fail, fix);
         }
@@ -193,10 +205,10 @@ fn check_rails(report: &mut Report, host: &str, rails: &[Rail]) {
 }
 
 /// Runs `step` on each channel that works, with its rank. A channel keeps its first error.
-fn each(channels: &mut [Result<DoctorChannel>], mut step: impl FnMut(usize, &mut DoctorChannel) -> Result<()>) {
-    for (rank, slot) in (1..).zip(channels) {
+fn each(channels: &mut [Follower], mut step: impl FnMut(usize, &mut DoctorChannel) -> Result<()>) {
+    for (rank, slot) in channels {
         if let Ok(channel) = slot
-            && let Err(error) = step(rank, channel)
+            && let Err(error) = step(*rank, channel)
         {
             *slot = Err(error);
         }

@@ -1,0 +1,156 @@
+//! Rank 0's contact with the workers: gathering them, hearing from them and ending the run.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use farwrite::{Error, Node, Result};
+
+use crate::bench::messages::{Account, Order, Report};
+use crate::bench::plan::Plan;
+use crate::bench::post::{self, Courier, Mailbox};
+use crate::bench::work::{Seat, Worker};
+use crate::bench::{FAREWELL, Interruption};
+
+/// How long the ranks that have come may take to say that they are ready. Starting a CUDA driver can take a while.
+const HELLO: Duration = Duration::from_secs(120);
+
+enum Event {
+    Arrived(Mailbox<Order>),
+    Report(Report),
+    Gone(String),
+}
+
+/// What has come from a rank.
+pub enum News {
+    Report(usize, Report),
+    Lost(usize),
+}
+
+pub struct Team {
+    pub account: Account,
+    events: mpsc::Receiver<(usize, Event)>,
+    /// Of the ranks that are still there.
+    mailboxes: BTreeMap<usize, Mailbox<Order>>,
+    interruption: Interruption,
+    own_worker: JoinHandle<()>,
+}
+
+impl Team {
+    /// Starts this rank's own worker, and listens at `node` for the others, whose `addresses` end in their ids.
+    pub fn start(node: &Node, addresses: &[Option<String>], seat: Seat) -> Result<Self> {
+        let (interruption, (sender, events)) = (Interruption::watch()?, mpsc::channel());
+        let id_of = |address: &String| u64::from_str_radix(address.rsplit_once('#')?.1, 16).ok();
+        let ranks: HashMap<_, _> =
+            (0..).zip(addresses).filter_map(|(rank, address)| Some((id_of(address.as_ref()?)?, rank))).collect();
+        let (courier, from_others) = (Courier::start()?, sender.clone());
+        post::listen::<Report>(node, move |peer, report| {
+            let Some(&rank) = ranks.get(&peer.id()) else { return };
+            let event = match report {
+                Ok(Report::Here) => Event::Arrived(courier.mailbox(peer)),
+                Ok(report) => Event::Report(report),
+                Err(reason) => {
+                    // If it is still there, it must not wait for orders.
+                    peer.abort();
+                    Event::Gone(reason)
+                }
+            };
+            let _ = from_others.send((rank, event));
+        })?;
+
+        let (to_self, orders) = mpsc::channel();
+        let mailbox: Mailbox<Order> = Arc::new(move |order| drop(to_self.send(order)));
+        let reports = Arc::new(move |report| {
+            let event = if let Report::Here = report { Event::Arrived(mailbox.clone()) } else { Event::Report(report) };
+            let _ = sender.send((0, event));
+        });
+        let own_worker = post::spawn("bench-worker", move || {
+            let mut worker = Worker::new(seat, reports);
+            orders.into_iter().take_while(|order| !matches!(order, Order::End(_))).for_each(|order| worker.obey(order));
+            worker.close();
+        })?;
+        Ok(Self { account: Account::default(), events, mailboxes: BTreeMap::new(), interruption, own_worker })
+    }
+
+    /// Gives the plan to each of the `expected` ranks, and waits until it is ready. Rank 0 itself must be.
+    pub fn gather(&mut self, mut expected: BTreeSet<usize>, plan: &Plan) -> Result<()> {
+        let began = Instant::now();
+        while !expected.is_empty() && began.elapsed() < HELLO && self.account.signal.is_none() {
+            let Some((rank, event)) = self.next_event() else { continue };
+            match event {
+                Event::Arrived(mailbox) => {
+                    mailbox(Order::Plan(plan.clone()));
+                    self.mailboxes.insert(rank, mailbox);
+                    continue;
+                }
+                Event::Report(Report::Hello(Ok(member))) => drop(self.account.members.insert(rank, member)),
+                Event::Report(Report::Hello(Err(reason))) if rank == 0 => return Err(Error::Unavailable(reason)),
+                Event::Report(Report::Hello(Err(reason))) => {
+                    self.account.lost.insert(rank, format!("cannot take part: {reason}"));
+                }
+                Event::Report(_) => continue,
+                Event::Gone(reason) => self.lose(rank, &reason),
+            }
+            expected.remove(&rank);
+        }
+        if self.account.signal.is_none() {
+            let silent = expected.into_iter().map(|rank| (rank, format!("came, and was not ready after {HELLO:?}")));
+            self.account.lost.extend(silent);
+        }
+        Ok(())
+    }
+
+    /// Waits a moment for one, and notes any signal.
+    fn next_event(&mut self) -> Option<(usize, Event)> {
+        let event = self.events.recv_timeout(Duration::from_millis(50)).ok();
+        let passed_on =
+            if let Some((_, Event::Report(Report::Interrupted(signal)))) = event { Some(signal) } else { None };
+        self.account.signal = self.account.signal.or(self.interruption.signal()).or(passed_on);
+        event
+    }
+
+    fn lose(&mut self, rank: usize, reason: &str) {
+        self.mailboxes.remove(&rank);
+        self.account.lost.entry(rank).or_insert_with(|| format!("was lost: {reason}"));
+    }
+
+    /// Waits a moment for some.
+    pub fn news(&mut self) -> Option<News> {
+        match self.next_event()? {
+            (rank, Event::Report(report)) => Some(News::Report(rank, report)),
+            (rank, Event::Gone(reason)) => {
+                self.lose(rank, &reason);
+                Some(News::Lost(rank))
+            }
+            // It is too late.
+            (_, Event::Arrived(mailbox)) => {
+                mailbox(Order::End(None));
+                None
+            }
+        }
+    }
+
+    pub fn tell(&self, rank: usize, order: Order) {
+        if let Some(mailbox) = self.mailboxes.get(&rank) {
+            mailbox(order);
+        }
+    }
+
+    /// Ends the run at every rank, and gives them a moment to hear of that. `account` is for a listener.
+    pub fn dismiss(mut self, account: Option<Account>) {
+        let own = self.mailboxes.remove(&0);
+        for mailbox in self.mailboxes.values() {
+            mailbox(Order::End(account.clone().map(Box::new)));
+        }
+        let end = Instant::now() + FAREWELL;
+        while !self.mailboxes.is_empty() && Instant::now() < end {
+            self.news();
+        }
+        // Last, since the others' orders may pass through the node that it closes.
+        if let Some(own) = own {
+            own(Order::End(None));
+            let _ = self.own_worker.join();
+        }
+    }
+}

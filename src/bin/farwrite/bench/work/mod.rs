@@ -1,0 +1,176 @@
+//! A rank's worker. It follows rank 0's orders, with a thread for each row that it has a part in.
+
+mod nics;
+mod pin;
+mod task;
+
+use std::collections::HashMap;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use farwrite::{Error, Job, Node, Peer, Result, within};
+
+pub use pin::check_cpus;
+
+use super::messages::{Member, Order, Outcome, Report};
+use super::output::Output;
+use super::plan::{Memory, Plan};
+use super::post::{self, Courier, Mailbox};
+use super::{FAREWELL, Interruption, traffic};
+use crate::host::{host_name, plain};
+use nics::Nics;
+use pin::Pinner;
+use task::{Remote, Task};
+
+/// How long a rank that has had a signal waits for rank 0 to end the run.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+/// A rank's place in the run.
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    /// The node that it measures with, and its address.
+    pub node: Result<(Node, String)>,
+    /// Whether all ranks are on this machine and listen on loopback.
+    pub is_on_loopback: bool,
+    pub cpus: Option<Vec<usize>>,
+}
+
+/// What a rank's tasks share.
+struct Station {
+    plan: Plan,
+    rank: usize,
+    local_rank: usize,
+    node: Node,
+    nics: Nics,
+    pinner: Pinner,
+    reports: Mailbox<Report>,
+}
+
+impl Station {
+    fn new(seat: &Seat, plan: &Plan, reports: &Mailbox<Report>) -> Result<(Self, Member)> {
+        let (node, address) = seat.node.clone()?;
+        traffic::prepare(&node, plan.memory, seat.local_rank)?;
+        let nics = Nics::survey(&node, plan, seat)?;
+        // The thread that moves GPU memory starts later, and would inherit the one CPU.
+        let cpus = seat.cpus.clone().or((plan.memory == Memory::Cuda).then(Vec::new));
+        let pinner = Pinner::new(seat, cpus)?;
+        let member = Member { host: host_name(), address, nics: nics.list(), ips: nics.ips() };
+        let Seat { rank, local_rank, .. } = *seat;
+        Ok((Self { plan: plan.clone(), rank, local_rank, node, nics, pinner, reports: reports.clone() }, member))
+    }
+}
+
+pub struct Worker {
+    seat: Seat,
+    reports: Mailbox<Report>,
+    /// Made when the plan has come.
+    station: Option<Arc<Station>>,
+    /// The ranks that collectives are among.
+    job: Result<Job>,
+    tasks: HashMap<u64, Remote>,
+}
+
+impl Worker {
+    pub fn new(seat: Seat, reports: Mailbox<Report>) -> Self {
+        reports(Report::Here);
+        let job = Err(Error::Protocol("rank 0 has named no group".into()));
+        Self { seat, reports, station: None, job, tasks: HashMap::new() }
+    }
+
+    pub fn obey(&mut self, order: Order) {
+        match (order, &self.station) {
+            (Order::Plan(plan), _) => {
+                let (station, member) = match Station::new(&self.seat, &plan, &self.reports) {
+                    Ok((station, member)) => (Some(Arc::new(station)), Ok(member)),
+                    Err(error) => (None, Err(error.to_string())),
+                };
+                self.station = station;
+                (self.reports)(Report::Hello(member));
+            }
+            (Order::Group(addresses, place), Some(station)) => {
+                self.job = Job::from_addresses(station.node.clone(), place, addresses);
+            }
+            (Order::Measure(id, case, role), Some(station)) => {
+                self.tasks.retain(|_, task| !task.is_finished());
+                match (Task { station: station.clone(), id, case, role, job: self.job.clone() }).start() {
+                    Ok(remote) => drop(self.tasks.insert(id, remote)),
+                    Err(error) => {
+                        (self.reports)(Report::Done(id, Outcome { failure: Some(error.into()), ..Outcome::default() }));
+                    }
+                }
+            }
+            (Order::Start(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::start_stream),
+            (Order::Cancel(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::cancel),
+            _ => {}
+        }
+    }
+
+    /// Ends what is under way, and takes leave of the other ranks, so that they log no loss.
+    pub fn close(self) {
+        self.tasks.values().for_each(Remote::cancel);
+        let end = Instant::now() + FAREWELL / 2;
+        while self.tasks.values().any(|task| !task.is_finished()) && Instant::now() < end {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let nodes = self.station.iter().flat_map(|station| station.nics.nodes().chain([&station.node]));
+        within(FAREWELL, || nodes.for_each(Node::close));
+    }
+}
+
+/// Works for rank 0 in another process until that ends the run. A listener has an `output` of its own.
+pub fn run_for(node: &Node, leader: Result<Peer>, seat: Seat, output: Option<Output>) -> Result<u8> {
+    let (rank, is_listener) = (seat.rank, output.is_some());
+    match follow(node, leader, seat, output) {
+        // A rank that cannot report must not exit with a failure, or its launcher would end the others.
+        Err(error) if !is_listener => {
+            eprintln!("farwrite bench: rank {rank} cannot report: {}", plain(&error.to_string()));
+            Ok(0)
+        }
+        outcome => outcome,
+    }
+}
+
+fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Output>) -> Result<u8> {
+    let (leader, interruption) = (leader?, Interruption::watch()?);
+    let ((sender, orders), leader_id) = (mpsc::channel(), leader.id());
+    post::listen::<Order>(node, move |peer, order| {
+        if peer.id() == leader_id {
+            let _ = sender.send(order);
+        }
+    })?;
+    let reports = Courier::start()?.mailbox(leader);
+    let (mut worker, mut interrupted_at) = (Worker::new(seat, reports.clone()), None);
+    let ending = loop {
+        if let Some(signal) = interruption.signal() {
+            let since = *interrupted_at.get_or_insert_with(|| {
+                reports(Report::Interrupted(signal));
+                Instant::now()
+            });
+            if since.elapsed() > LAST_WORDS {
+                break Err(Error::Interrupted);
+            }
+        }
+        match (orders.recv_timeout(Duration::from_millis(50)), &mut output) {
+            (Ok(Ok(Order::End(account))), _) => break Ok(account),
+            (Ok(Ok(Order::Row(row))), Some(output)) => output.row(*row),
+            (Ok(Ok(Order::Remark(text))), Some(output)) => output.remark(&text),
+            (Ok(Ok(Order::Plan(plan))), output) => {
+                output.iter_mut().for_each(|output| output.begin(&plan));
+                worker.obey(Order::Plan(plan));
+            }
+            (Ok(Ok(order)), _) => worker.obey(order),
+            (Ok(Err(reason)), _) => break Err(Error::Unavailable(format!("lost rank 0: {reason}"))),
+            (Err(mpsc::RecvTimeoutError::Disconnected), _) => break Err(Error::Aborted),
+            (Err(mpsc::RecvTimeoutError::Timeout), _) => {}
+        }
+    };
+    let status = match (ending, output) {
+        (Ok(Some(account)), Some(output)) => output.finish(&account),
+        (Ok(None), Some(_)) => Err(Error::Unavailable("the other host could not run".into())),
+        (ending, _) => ending.map(|_| 0),
+    };
+    worker.close();
+    status
+}

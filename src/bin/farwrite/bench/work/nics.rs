@@ -1,0 +1,159 @@
+//! This rank's RDMA ports and interfaces: which there are, which a peer is reached by, and a node for each alone.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use farwrite::__private::{Interface, PortSurvey, survey_devices, survey_interfaces};
+use farwrite::{Config, Node, Peer, Rails, Result, Transport};
+
+use super::Seat;
+use crate::bench::counters::Source;
+use crate::bench::messages::{Nic, Path};
+use crate::bench::plan::Plan;
+use crate::bench::row::Rail;
+use crate::bench::{post, traffic};
+
+pub struct Nics {
+    ports: Vec<(String, PortSurvey)>,
+    interfaces: Vec<Interface>,
+    /// Those that a run could test, each with its own node under `--each-device`.
+    testable: Vec<(Nic, Option<Node>)>,
+}
+
+impl Nics {
+    pub fn survey(node: &Node, plan: &Plan, seat: &Seat) -> Result<Self> {
+        let config = node.config();
+        let may_use_verbs = matches!(config.transport, None | Some(Transport::Auto | Transport::Verbs));
+        let ports = if may_use_verbs { ports_of(config) } else { Vec::new() };
+        let mut nics = Self { ports, interfaces: survey_interfaces(node), testable: Vec::new() };
+        // A device that was named and is not there must not pass as a test of TCP.
+        let uses_verbs = may_use_verbs && (!nics.ports.is_empty() || config.device.is_some());
+        let candidates =
+            if uses_verbs { nics.port_candidates(config, seat) } else { nics.interface_candidates(config, seat) };
+        for (mut nic, listen, mut config) in candidates {
+            let mut own = None;
+            if plan.each_device && nic.fault.is_none() {
+                config.rails = Some(Rails::Count(1));
+                match Node::listen_with(&listen, &config) {
+                    Ok(node) => own = Some(node),
+                    Err(error) => nic.fault = Some(error.to_string()),
+                }
+            }
+            own.iter().try_for_each(|node| traffic::prepare(node, plan.memory, seat.local_rank))?;
+            nic.address = own.as_ref().map(post::address_of);
+            nics.testable.push((nic, own));
+        }
+        Ok(nics)
+    }
+
+    /// Each port, with where and how a node would listen that uses it alone.
+    fn port_candidates(&self, config: &Config, seat: &Seat) -> Vec<(Nic, String, Config)> {
+        let candidate = |(name, port): &(String, PortSurvey)| {
+            let mut config = config.clone();
+            (config.transport, config.device) = (Some(Transport::Verbs), Some(name.clone()));
+            let subnet =
+                port.choice.as_ref().ok().and_then(|choice| choice.subnet).map(|(gid, bits)| subnet(gid, bits));
+            let nic = Nic { name: name.clone(), subnet, ip: None, fault: port.choice.clone().err(), address: None };
+            (nic, if seat.is_on_loopback { "127.0.0.1:0" } else { "[::]:0" }.into(), config)
+        };
+        self.ports.iter().map(candidate).collect()
+    }
+
+    /// The same for each interface, at the first of its addresses.
+    fn interface_candidates(&self, config: &Config, seat: &Seat) -> Vec<(Nic, String, Config)> {
+        let mut seen = BTreeSet::new();
+        let interfaces = self.interfaces.iter().filter(|interface| interface.ip.is_loopback() == seat.is_on_loopback);
+        let candidate = |Interface { name, ip, prefix, is_up }: &Interface| {
+            let mut config = config.clone();
+            (config.transport, config.interface, config.advertise) =
+                (Some(Transport::Tcp), Some(format!("={name}")), None);
+            let subnet = match ip {
+                IpAddr::V4(ip) => subnet(ip.to_ipv6_mapped(), 96 + prefix),
+                IpAddr::V6(ip) => subnet(*ip, *prefix),
+            };
+            let fault = (!is_up).then(|| "its link is down".into());
+            let nic = Nic { name: name.clone(), subnet: Some(subnet), ip: Some(ip.to_string()), fault, address: None };
+            (nic, SocketAddr::new(*ip, 0).to_string(), config)
+        };
+        interfaces.filter(|interface| seen.insert(&interface.name)).map(candidate).collect()
+    }
+
+    pub fn list(&self) -> Vec<Nic> {
+        self.testable.iter().map(|(nic, _)| nic.clone()).collect()
+    }
+
+    pub fn ips(&self) -> Vec<IpAddr> {
+        self.interfaces.iter().map(|interface| interface.ip).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    pub fn node(&self, nic: usize) -> Option<&Node> {
+        self.testable.get(nic)?.1.as_ref()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.testable.iter().filter_map(|(_, node)| node.as_ref())
+    }
+
+    fn port(&self, name: &str) -> Option<&PortSurvey> {
+        self.ports.iter().find(|(known, _)| known == name).map(|(_, port)| port)
+    }
+
+    /// A rail's end over TCP is an IP address.
+    fn interface(&self, end: &str) -> Option<&Interface> {
+        let ip = end.parse::<IpAddr>().ok()?.to_canonical();
+        self.interfaces.iter().find(|interface| interface.ip == ip)
+    }
+
+    /// `before` is what its rails had carried when the row began.
+    pub fn path_to(&self, peer: &Peer, before: &[farwrite::Rail]) -> Path {
+        let rails = peer.rails().unwrap_or_default();
+        let device = peer.devices().map(|(near, _)| near);
+        let interface = rails.first().and_then(|rail| self.interface(&rail.local));
+        // As in `200 Gb/sec (4X HDR)`.
+        let rate_of = |name: &str| self.port(name)?.rate.as_ref()?.split(' ').next()?.parse().ok();
+        let speed = interface.and_then(Interface::speed).map(|megabits| f64::from(megabits) / 1e3);
+        let rail = |(now, before): (&farwrite::Rail, &farwrite::Rail)| Rail {
+            src: self.interface(&now.local).map_or(&now.local, |interface| &interface.name).clone(),
+            dst: now.remote.clone(),
+            up: now.up,
+            bytes: now.bytes.saturating_sub(before.bytes),
+        };
+        Path {
+            transport: peer.transport().name().into(),
+            fallback: peer.fallback_reason().map(str::to_owned),
+            link_gbit_per_s: device.as_deref().and_then(rate_of).or(speed),
+            device,
+            interface: interface.map(|interface| interface.name.clone()),
+            rails: rails.iter().zip(before).filter(|_| rails.len() > 1).map(rail).collect(),
+        }
+    }
+
+    /// Shared memory has none.
+    pub fn counters_of(&self, peer: &Peer) -> Option<Source> {
+        let ends: BTreeSet<_> = peer.rails().ok()?.into_iter().map(|rail| rail.local).collect();
+        match peer.transport() {
+            Transport::Verbs => {
+                Some(Source::Ports(ends.iter().filter_map(|end| Some(self.port(end)?.directory.clone())).collect()))
+            }
+            Transport::Tcp => {
+                Some(Source::Tcp(ends.iter().filter_map(|end| Some(self.interface(end)?.name.clone())).collect()))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Those that the settings admit, whether or not they are up.
+fn ports_of(config: &Config) -> Vec<(String, PortSurvey)> {
+    let mut found = Vec::new();
+    for device in survey_devices(config).map(|(devices, _)| devices).unwrap_or_default() {
+        let ports = (1..).zip(device.ports.into_iter().flatten());
+        found.extend(ports.filter_map(|(number, port)| Some((format!("{}:{number}", device.name), port.ok()?))));
+    }
+    found
+}
+
+fn subnet(address: Ipv6Addr, bits: u8) -> String {
+    let mask = u128::MAX.checked_shl(128 - u32::from(bits)).unwrap_or(0);
+    format!("{}/{bits}", Ipv6Addr::from_bits(address.to_bits() & mask))
+}

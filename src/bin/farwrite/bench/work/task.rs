@@ -1,0 +1,188 @@
+//! One rank's part in one row, from connecting to reporting.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use farwrite::{Deadline, Job, Node, Peer, Result, interruptible};
+
+use super::Station;
+use crate::bench::counters::Source;
+use crate::bench::messages::{Cause, Failure, Outcome, Report, Role, Sample};
+use crate::bench::plan::Case;
+use crate::bench::post::spawn;
+use crate::bench::traffic::{self, Allocator, Checker, Leader, Meter, Work};
+
+thread_local!(static IS_CANCELLED: RefCell<Arc<AtomicBool>> = RefCell::default());
+
+pub struct Task {
+    pub station: Arc<Station>,
+    pub id: u64,
+    pub case: Case,
+    pub role: Role,
+    pub job: Result<Job>,
+}
+
+/// The worker's hold on a task that runs.
+pub struct Remote {
+    thread: JoinHandle<()>,
+    start: mpsc::Sender<()>,
+    is_cancelled: Arc<AtomicBool>,
+}
+
+impl Remote {
+    pub fn start_stream(&self) {
+        let _ = self.start.send(());
+    }
+
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+impl Task {
+    pub fn start(self) -> Result<Remote> {
+        let ((start, starts), is_cancelled) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let flag = is_cancelled.clone();
+        let thread = spawn("bench-row", move || {
+            IS_CANCELLED.set(flag);
+            let run = || interruptible(|| IS_CANCELLED.with_borrow(|flag| flag.load(Relaxed)), || self.run(&starts));
+            // Rank 0 waits for an outcome, whatever happens here.
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run))
+                .unwrap_or_else(|_| Err(Failure { text: "its thread panicked".into(), cause: Cause::Local }));
+            let outcome = outcome.unwrap_or_else(|failure| Outcome { failure: Some(failure), ..Outcome::default() });
+            self.report(Report::Done(self.id, outcome));
+        })?;
+        Ok(Remote { thread, start, is_cancelled })
+    }
+
+    fn report(&self, report: Report) {
+        (self.station.reports)(report);
+    }
+
+    /// The node to measure with, the peer whose path stands for the row, and whether this rank leads.
+    fn connect(&self) -> Result<(&Node, Peer, bool)> {
+        let station = &*self.station;
+        match &self.role {
+            Role::Pair { leads, nic, other: (rank, address), .. } => {
+                let node = nic.and_then(|nic| station.nics.node(nic)).unwrap_or(&station.node);
+                let peer = node.connect_known(address)?;
+                peer.set_label(format!("rank {rank}"));
+                Ok((node, peer, *leads))
+            }
+            Role::Collective => {
+                let job = self.job.clone()?;
+                let other = if job.rank() == 0 { job.size() - 1 } else { (job.rank() + 1) % job.size() };
+                Ok((&station.node, job.peer(other)?, job.rank() == 0))
+            }
+        }
+    }
+
+    fn run(&self, starts: &mpsc::Receiver<()>) -> Result<Outcome, Failure> {
+        let Self { station, id, .. } = self;
+        let (node, peer, leads) = self.connect().map_err(|error| {
+            let failure = Failure::from(error);
+            Failure { cause: failure.cause.max(Cause::Link), ..failure }
+        })?;
+        let (rails_before, source) = (peer.rails()?, station.nics.counters_of(&peer));
+        self.report(Report::Path(*id, station.nics.path_to(&peer, &rails_before)));
+        let counters_before = source.as_ref().map(Source::read);
+
+        let meter = Arc::new(Meter::new());
+        // Started before this thread is pinned, so that it has other CPUs to run on.
+        let sampler = station.plan.interval.filter(|_| leads).map(|interval| self.sample(interval, &meter, &source));
+        let (soak, sampler) = sampler.transpose()?.unzip();
+        let wait_for_start = || self.wait_for_start(starts);
+        let on_soak = || soak.iter().for_each(|soak| _ = soak.send(Instant::now()));
+        let tell = |wrong| self.report(Report::Wrong(*id, wrong));
+        let checker = Checker::new(station.rank, &tell);
+        let work = Work {
+            id: *id,
+            plan: &station.plan,
+            case: self.case,
+            allocator: &Allocator::new(node, station.plan.memory, station.local_rank),
+            checker: &checker,
+            leader: leads.then_some(Leader { meter: &meter, wait_for_start: &wait_for_start, on_soak: &on_soak }),
+        };
+        let ended = self.move_bytes(&work, &peer);
+        drop(soak);
+        let _ = sampler.map(JoinHandle::join);
+
+        self.report(Report::Path(*id, station.nics.path_to(&peer, &rails_before)));
+        Ok(Outcome {
+            timings: leads.then(|| meter.whole()),
+            counters: source.zip(counters_before).and_then(|(source, before)| source.read().since(&before)),
+            wrong_messages: checker.wrong_messages(),
+            failure: ended.err().map(Failure::from),
+        })
+    }
+
+    fn move_bytes(&self, work: &Work<'_>, peer: &Peer) -> Result<()> {
+        if !matches!(self.role, Role::Pair { crowd: 2.., .. }) {
+            self.station.pinner.pin(peer);
+        }
+        match self.role {
+            Role::Pair { crowd, .. } => traffic::between(work, peer, crowd),
+            Role::Collective => {
+                let job = self.job.clone()?;
+                traffic::among(work, job.group(&(0..job.size()).collect::<Vec<_>>(), self.id)?)
+            }
+        }
+    }
+
+    fn wait_for_start(&self, starts: &mpsc::Receiver<()>) -> Result<()> {
+        if self.station.plan.competes() && !self.case.op.is_collective() {
+            self.report(Report::Ready(self.id));
+            while starts.recv_timeout(Duration::from_millis(50)).is_err() {
+                Deadline::after(Duration::MAX).check(String::new)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the thread that reports a soak's intervals. It is sent the soak's start, and ends with that channel.
+    fn sample(
+        &self,
+        interval: Duration,
+        meter: &Arc<Meter>,
+        source: &Option<Source>,
+    ) -> Result<(mpsc::Sender<Instant>, JoinHandle<()>)> {
+        let (id, reports, meter, source) = (self.id, self.station.reports.clone(), meter.clone(), source.clone());
+        let (sender, soak) = mpsc::channel::<Instant>();
+        let thread = spawn("bench-sampler", move || {
+            let Ok(start) = soak.recv() else { return };
+            let (mut from, mut before) = (Duration::ZERO, source.as_ref().map(Source::read));
+            loop {
+                let next = interval.mul_f64(start.elapsed().div_duration_f64(interval).floor() + 1.0);
+                let waited = soak.recv_timeout(next.saturating_sub(start.elapsed()));
+                let is_over = waited != Err(mpsc::RecvTimeoutError::Timeout);
+                let until = if is_over { start.elapsed() } else { next };
+                if is_over && until < from + interval / 2 {
+                    return;
+                }
+                let sample = meter.take_interval(Instant::now()).map(|timings| {
+                    let now = source.as_ref().map(Source::read);
+                    let counters = now.as_ref().zip(before.as_ref()).and_then(|(now, before)| now.since(before));
+                    before = now;
+                    Sample {
+                        span: [std::mem::replace(&mut from, until), until],
+                        timings,
+                        counters,
+                        whole: meter.whole(),
+                    }
+                });
+                reports(Report::Interval(id, sample.map(Box::new)));
+                if is_over {
+                    return;
+                }
+            }
+        })?;
+        Ok((sender, thread))
+    }
+}

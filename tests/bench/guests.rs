@@ -1,0 +1,50 @@
+//! On soft-RoCE, in both of two guests that have two wires between them.
+
+use std::process::Command;
+
+use crate::{Run, bench, number};
+
+fn shell(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+/// The run at guest 0, which is rank 0. Each run has a `port` of its own.
+fn between_guests(port: u16, arguments: &str) -> Option<Run> {
+    let variable = |name| std::env::var(name).expect("this is one of two guests");
+    let rank = variable("RXE_GUEST");
+    let leader = variable(if rank == "0" { "RXE_ADDRESS" } else { "RXE_PEER_ADDRESS" });
+    let mut command = bench(&format!("--json --transport verbs {arguments}"));
+    command
+        .env("FARWRITE_RANK", &rank)
+        .env("FARWRITE_SIZE", "2")
+        .env("FARWRITE_RENDEZVOUS", format!("{leader}:{port}"));
+    let run = Run::from(command.output().unwrap());
+    (rank == "0").then_some(run)
+}
+
+#[test]
+#[ignore = "needs two guests: run ci/heavy bench"]
+fn the_link_that_loses_packets_is_named_for_its_retries() {
+    shell("tc qdisc add dev eth1 root netem loss 1%");
+    // Each row has over 1,000 packets, however slow the guests are.
+    let run = between_guests(7000, "--each-device --size 1M --duration 0.2 --verify all");
+    shell("tc qdisc delete dev eth1 root");
+    let Some(run) = run else { return };
+    let rows = run.says(&["WARNING: rank 0 (guest0 rxe1:1) to rank 1 (guest1 rxe1:1)", "retries"]).rows();
+    assert!(rows.len() == 4 && rows.iter().all(|row| row["verified"] == true), "{rows:#?}");
+    for row in rows.iter().filter(|row| row["src"]["device"] == "rxe1:1") {
+        assert!(number(&row["counters"], "out_of_seq_request") > 0.0, "{row}");
+    }
+}
+
+#[test]
+#[ignore = "needs two guests: run ci/heavy bench"]
+fn sound_wires_pass_alone_and_as_rails() {
+    let alone = between_guests(7001, "--each-device --size 64K");
+    let striped = between_guests(7002, "write --rails all --size 2M --verify all");
+    let Some((alone, striped)) = alone.zip(striped) else { return };
+    let rows = alone.exits(0).says(&["rxe1:1 at", "Gb/s on guest0, guest1"]).never_says("such as rxe").rows();
+    assert!(rows.len() == 4 && rows.iter().all(|row| row["src"]["device"] == row["dst"]["device"]), "{rows:#?}");
+    let rails = striped.exits(0).rows()[0]["rails"].as_array().unwrap().clone();
+    assert!(rails.len() == 2 && rails.iter().all(|rail| number(rail, "bytes") > 0.0), "{rails:?}");
+}
