@@ -70,8 +70,11 @@ struct Readme;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing {
+    pub use crate::collective::fuzz::*;
     pub use crate::control::fuzz::*;
     pub use crate::protocol::channel::fuzz::*;
+    #[cfg(feature = "train")]
+    pub use crate::train::rpc::fuzz::*;
     pub use crate::transport::fuzz::*;
     pub use crate::transport::sim::*;
 }

@@ -12,6 +12,8 @@ mod compressed;
 mod copies;
 mod direct;
 pub(crate) mod encoding;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod group;
 mod inbox;
 mod links;

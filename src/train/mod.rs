@@ -5,7 +5,7 @@ pub mod dataset;
 mod disk;
 pub(crate) mod overlap;
 mod pending;
-mod rpc;
+pub(crate) mod rpc;
 pub mod service;
 pub mod table;
 mod threads;

@@ -84,7 +84,10 @@ fn a_slow_host_is_in_the_headline_and_fails_a_least_percentage() {
 #[test]
 #[ignore = "needs namespaces: run ci/heavy bench"]
 fn a_slow_host_fails_a_least_rate_and_a_most_latency() {
-    let refused = on_four_hosts("shape port1 512kbit", "--all-pairs --size 16K --min-gb-per-s 0.0003 --max-p99 80ms --transport tcp");
+    let refused = on_four_hosts(
+        "shape port1 512kbit",
+        "--all-pairs --size 16K --min-gb-per-s 0.0003 --max-p99 80ms --transport tcp",
+    );
     let refused = refused.exits(1).says(&["FAILED: rank 1 (n1): 3 of the 3 links to it are under --min-gb-per-s"]);
     refused.says(&["FAILED: rank 1 (n1)", "over --max-p99"]);
 }

@@ -23,7 +23,7 @@ fn six_ranks_with_no_pattern_are_told_what_was_not_covered() {
 
 #[test]
 fn the_least_rate_judges_the_largest_size_and_the_most_latency_the_smallest() {
-    let slow = run("read --size 8,4K --min-gb-per-s 100000").exits(1).says(&["Verdict: FAILED"]);
+    let slow = run("read --size 8,4K --min-gb-per-s 100000").exits(1).never_says("farwrite run");
     slow.says(&["FAILED:", "read of 4 KiB", "under 100000"]).never_says("read of 8 B").never_says("more row");
     let late = run("read --size 8,4K --max-p99 1ns").exits(1);
     late.says(&["FAILED:", "read of 8 B", "p99", "over 1.00 ns"]).never_says("read of 4 KiB").never_says("more row");

@@ -1,15 +1,18 @@
-//! Ranks run every operation on checked data while they are killed, stopped and replaced, and release their names.
+//! Ranks run and cancel every operation on checked data. Meanwhile they are killed, stopped and replaced, release their
+//! names, and lose rails.
 //!
 //! The seed fixes the faults and the operations, though not how they interleave. `CHAOS_FAULTS` and `CHAOS_SEED` set
 //! the length and the seed. The first hang, wrong byte or unexpected error fails the run. Rank 0 keeps one node
 //! throughout, and must end with the descriptors, mappings, threads and device objects that it had at the start.
 
+mod cut;
 #[cfg(feature = "train")]
 mod jobs;
+mod notices;
 mod rank;
 mod traffic;
 
-use farwrite::Transport;
+use farwrite::{Rails, Transport};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::holdings::is_within;
@@ -72,6 +75,7 @@ struct Run {
     nodes: usize,
     stopped: Option<usize>,
     operations: u64,
+    has_rails_to_cut: bool,
 }
 
 impl Run {
@@ -123,10 +127,16 @@ impl Run {
         self.stopped.take().inspect(|&rank| self.members[rank].signal(Signal::CONT));
     }
 
+    /// Says whether that rank had a connection to cut.
+    fn cut_at(&mut self, rank: usize) -> bool {
+        self.members[rank].ask(format!("cut {}", self.random.next())) == "true"
+    }
+
     fn inflict_fault(&mut self) -> &'static str {
         let (anyone, victim) = (self.random.below(RANKS), 1 + self.random.below(RANKS - 1));
         let was_stopped = self.stopped;
-        let kind = match self.random.below(8) {
+        let kind = match self.random.below(if self.has_rails_to_cut { 12 } else { 8 }) {
+            8.. if was_stopped != Some(anyone) && self.cut_at(anyone) => "cut",
             0 | 1 if was_stopped.is_none() => {
                 self.members[anyone].signal(Signal::STOP);
                 self.stopped = Some(anyone);
@@ -180,13 +190,14 @@ fn length_and_seed(default_faults: u64) -> (u64, u64) {
     (setting("CHAOS_FAULTS", default_faults), setting("CHAOS_SEED", 1))
 }
 
-fn chaos(transport: Transport, default_faults: u64) {
+fn chaos(transport: Transport, rails: Rails, default_faults: u64) {
     if depth() > 0 {
-        return rank::obey(transport);
+        return rank::obey(transport, rails);
     }
     let (faults, seed) = length_and_seed(default_faults);
     let members = (0..RANKS).map(|_| Member::new()).collect();
-    let mut run = Run { members, random: Random(seed), nodes: 0, stopped: None, operations: 0 };
+    let has_rails_to_cut = transport == Transport::Tcp && rails != Rails::Auto;
+    let mut run = Run { members, random: Random(seed), nodes: 0, stopped: None, operations: 0, has_rails_to_cut };
     (0..RANKS).for_each(|rank| run.start(rank));
     let before = run.census("");
     println!("rank 0 holds {before}");
@@ -203,21 +214,32 @@ fn chaos(transport: Transport, default_faults: u64) {
     println!("rank 0 holds {after}");
     assert!(is_within(&after, &before), "rank 0 held {before} and now holds {after}");
     assert_eq!(run.members[0].ask("finish"), "nothing", "the closed node has left something behind");
-    println!("{transport}, seed {seed}: {kinds:?}, at least {} checked operations", run.operations);
+    println!("{transport}, rails {rails}, seed {seed}: {kinds:?}, at least {} checked operations", run.operations);
 }
 
 #[test]
 fn shm_ranks_survive_chaos() {
-    chaos(Transport::Shm, 40);
+    chaos(Transport::Shm, Rails::Auto, 40);
 }
 
 #[test]
 fn tcp_ranks_survive_chaos() {
-    chaos(Transport::Tcp, 40);
+    chaos(Transport::Tcp, Rails::Auto, 40);
+}
+
+#[test]
+fn tcp_ranks_survive_chaos_on_rails() {
+    chaos(Transport::Tcp, Rails::Count(2), 40);
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn verbs_ranks_survive_chaos() {
-    chaos(Transport::Verbs, 6);
+    chaos(Transport::Verbs, Rails::Auto, 6);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn verbs_ranks_survive_chaos_on_rails() {
+    chaos(Transport::Verbs, Rails::Count(2), 6);
 }

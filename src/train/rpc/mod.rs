@@ -5,6 +5,8 @@ mod accept;
 mod blocking;
 mod error;
 mod framing;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 
 pub(crate) use accept::{accept_clients, hang_up};
 pub(crate) use blocking::{Inbox, Outbox};

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Poster;
 use super::conduit::Conduit;
+pub use super::pipe::fuzz::fuzz_pipe;
 use super::responder::Responder;
 use super::tcp::Tcp;
 use crate::memory::SpanMut;

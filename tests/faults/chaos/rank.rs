@@ -6,8 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use farwrite::{ErrorKind, Node, Options, Segment, Transport};
+use farwrite::{ErrorKind, Node, Options, Rails, Segment, Transport};
 
+use super::cut::cut_a_data_connection;
+use super::notices::Reader;
 use super::traffic::{self, DATA, DATA_LEN, Identity, MAX_NODES};
 use crate::holdings::{holdings, holdings_at_rest, is_within};
 use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
@@ -15,6 +17,7 @@ use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
 const POISON: u64 = 0xdead_dead_dead_dead;
 
 struct Rank {
+    _notices: Reader,
     node: Node,
     identity: Identity,
     generations: u64,
@@ -25,22 +28,25 @@ struct Rank {
 }
 
 /// Only the departure of one end may stop a thread. If a living peer's stops, the next order to progress fails.
-fn tolerate(outcome: Outcome) {
+pub fn tolerate(outcome: Outcome) {
     if let Err(error) = outcome {
         assert!(matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Closed), "{error:?}");
     }
 }
 
 impl Rank {
-    fn start(transport: Transport, identity: Identity) -> farwrite::Result<Self> {
+    fn start(transport: Transport, rails: Rails, identity: Identity) -> farwrite::Result<Self> {
         // An address of its own, so that a call to a rank that has died reaches no other program.
         let [.., high, low] = std::process::id().to_be_bytes();
-        let node = Node::listen_with(&format!("127.77.{high}.{}:0", low.max(1)), &config(transport))?;
+        let mut config = config(transport);
+        config.rails = Some(rails);
+        let node = Node::listen_with(&format!("127.77.{high}.{}:0", low.max(1)), &config)?;
         // One arena then has room for the whole run.
-        node.pool().alloc::<u8>("arena", 4 << 20).and(node.pool().release("arena"))?;
+        node.pool().alloc::<u8>("arena", 32 << 20).and(node.pool().release("arena"))?;
         node.pool().alloc_with::<u64>("tallies", MAX_NODES, Options::new().counters(MAX_NODES as u32))?;
         let (threads, releases, operations) = Default::default();
-        let mut rank = Self { node, identity, generations: 0, threads, releases, operations };
+        let mut rank =
+            Self { _notices: Reader::start(&node)?, node, identity, generations: 0, threads, releases, operations };
         rank.publish(0).and(rank.publish(1))?;
         Ok(rank)
     }
@@ -107,7 +113,7 @@ impl Rank {
     }
 }
 
-pub fn obey(transport: Transport) {
+pub fn obey(transport: Transport, rails: Rails) {
     abort_on_panic();
     let (mut line, mut rank) = (Line::to_parent(), None::<Rank>);
     let at_first = holdings(transport);
@@ -117,12 +123,13 @@ pub fn obey(transport: Transport) {
         match (verb, &mut rank) {
             ("start", _) => {
                 let identity = Identity { number: numbers[0], lane: numbers[1] as usize, seed: numbers[2] };
-                let node = &rank.insert(Rank::start(transport, identity).unwrap()).node;
+                let node = &rank.insert(Rank::start(transport, rails, identity).unwrap()).node;
                 line.say(format!("{}#{:x}", node.address(), node.id()));
             }
             ("meet", Some(rank)) => rank.meet(numbers[0], rest.split_once(' ').unwrap().1),
             ("progress", Some(rank)) => line.say(rank.progress(&numbers)),
             ("release", Some(rank)) => line.say(rank.release(numbers[0] as usize).map(|()| "").unwrap()),
+            ("cut", _) => line.say(cut_a_data_connection(numbers[0] as usize)),
             ("close" | "abort", Some(rank)) => {
                 if verb == "close" {
                     rank.node.close()

@@ -28,8 +28,14 @@ const WORDS: [(Kind, &[&str]); 3] = [
 ];
 
 fn kind_of(name: &str) -> Option<Kind> {
-    let name = name.to_ascii_lowercase();
-    WORDS.iter().find(|(_, words)| words.iter().any(|word| name.contains(word))).map(|&(kind, _)| kind)
+    // A word starts after an underscore, or at a capital as in `InProtoErrors`. So `ack_deferred` is no error.
+    let is_start = |at: usize| {
+        let (before, rest) = name.as_bytes().split_at(at);
+        before.last().is_none_or(|&last| last == b'_' || rest[0].is_ascii_uppercase())
+    };
+    let lower = name.to_ascii_lowercase();
+    let has = |word: &&str| lower.match_indices(word).any(|(at, _)| is_start(at));
+    WORDS.iter().find(|(_, words)| words.iter().any(has)).map(|&(kind, _)| kind)
 }
 
 /// Those of `counters` that are of this kind and mean something.
@@ -154,6 +160,12 @@ mod tests {
         // Someone has reset them.
         assert_eq!(before.since(&after), Some(Counters::new()));
         assert_eq!(Source::Ports(vec![port.path().join("none")]).read().since(&before), None);
+    }
+
+    #[test]
+    fn only_the_start_of_a_word_tells_a_counters_kind() {
+        let kinds = ["ack_deferred", "bytes_transferred", "InProtoErrors", "RxECNMrkd", "RetransSegs"].map(kind_of);
+        assert_eq!(kinds, [None, None, Some(Kind::Error), Some(Kind::Congestion), Some(Kind::Retry)]);
     }
 
     #[test]

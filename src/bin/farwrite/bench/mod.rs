@@ -72,7 +72,7 @@ fn start_ranks(args: &Args, config: &Config) -> Result<u8> {
     let program = std::env::current_exe().map_err(failed)?;
     let mut command = Command::new(&program);
     command
-        .args(["run", "-n", &args.ranks.unwrap_or(2).to_string(), "--"])
+        .args(["run", "--rank-0-judges", "-n", &args.ranks.unwrap_or(2).to_string(), "--"])
         .arg(&program)
         .args(std::env::args_os().skip(1));
     Err(failed(command.exec()))

@@ -42,6 +42,7 @@ struct Supervisor {
     stage: Stage,
     grace: Duration,
     keeps_going: bool,
+    rank_0_judges: bool,
     losses: Losses,
 }
 
@@ -79,6 +80,7 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
         stage: Stage::Running,
         grace: args.grace,
         keeps_going: args.keep_going,
+        rank_0_judges: args.rank_0_judges,
         losses,
     };
     while Pid::as_raw(getppid()) == front {
@@ -215,7 +217,9 @@ impl Supervisor {
         let failures = std::mem::take(&mut self.failures);
         let others = match (self.code, failures.as_slice()) {
             (None, [(rank, status), others @ ..]) => {
-                say(format_args!("rank {rank} failed first: it {}", how(*status)));
+                if !(self.rank_0_judges && *rank == 0 && status.code() == Some(1)) {
+                    say(format_args!("rank {rank} failed first: it {}", how(*status)));
+                }
                 self.code = Some(exit_code(*status));
                 others
             }

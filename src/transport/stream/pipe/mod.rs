@@ -260,5 +260,7 @@ fn corrupt() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "a position or a length in the pipe is out of range")
 }
 
+#[cfg(feature = "testing")]
+pub(super) mod fuzz;
 #[cfg(test)]
 mod tests;

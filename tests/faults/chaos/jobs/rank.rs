@@ -32,7 +32,7 @@ impl Open {
         let value = random.below(1 << 30) as i64;
         let (own, sum) = (value + job.rank() as i64, (0..RANKS as i64).map(|rank| value + rank).sum::<i64>());
         let mut values = vec![own; [1, 3000, 40_000][random.below(3)]];
-        match (random.below(8), self.dense.last_mut(), self.sparse.last_mut()) {
+        match (random.below(9), self.dense.last_mut(), self.sparse.last_mut()) {
             (0, ..) => {
                 job.allreduce(&mut values, Reduce::Sum)?;
                 assert!(values.iter().all(|&got| got == sum), "an allreduce is wrong");
@@ -55,6 +55,12 @@ impl Open {
                 }
                 job.barrier()?;
                 assert_eq!(*ends.rx.peek()?, [value + from as i64]);
+            }
+            (8, ..) => {
+                let (parts, len) = (values.repeat(RANKS), values.len());
+                let mut got = vec![0; parts.len()];
+                job.all_to_all(&parts, &mut got, None, None)?;
+                assert!((0..got.len()).all(|at| got[at] == value + (at / len) as i64), "an all-to-all is wrong");
             }
             (3 | 4, Some((table, total)), _) => {
                 *total += sum;
