@@ -64,7 +64,9 @@ TRANSFERS = [
 
 def checked(command: list[str], env: dict[str, str] | None = None) -> Timing:
     """Runs a program whose last line is a row of `farwrite bench --json`."""
-    ended = subprocess.run(command, env=os.environ | (env or {}), stdout=subprocess.PIPE, check=True, timeout=LIMIT)
+    ended = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=LIMIT)
+    if ended.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{ended.stderr}")
     row = json.loads(ended.stdout.splitlines()[-1])
     if not row["verified"]:
         sys.exit(f"wrong data from {' '.join(command)}")

@@ -45,7 +45,7 @@ def seconds_per_write(queue: fw.Queue, source: object, remote: fw.RemoteSegment,
 def rust_gb_per_s(command: str, transport: str, size: int) -> float:
     outside_the_job = {name: value for name, value in os.environ.items() if not name.startswith("FARWRITE_")}
     line = [command, "bench", "write", "--transport", transport, "--size", str(size), "--duration", "0.3", "--json"]
-    row = json.loads(subprocess.run(line, env=outside_the_job, check=True, stdout=subprocess.PIPE).stdout)
+    row = json.loads(subprocess.run(line, env=outside_the_job, check=True, capture_output=True).stdout)
     assert row["verified"]
     return float(row["gb_per_s"])
 
