@@ -84,7 +84,7 @@ def copy(to: Memory, source: Memory) -> None:
         # numpy lacks the other's type, so an array of its bits stands for it.
         if not plain.segment and other.dtype.numpy is None and plain.dtype.numpy == other.dtype.bits:
             plain.dtype = other.dtype
-    _copy(to.buffer(), source.buffer(), seconds(None))
+    _copy(source.buffer(), to.buffer(), seconds(None))
 
 
 def download(memory: Memory, what: str) -> NDArray[Any]:

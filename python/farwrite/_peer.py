@@ -139,7 +139,7 @@ class Peer(Handle):
     @property
     def rails(self) -> list[Rail]:
         """The rails that lead to it as they are now, the preferred one first. Over shm there are none."""
-        facts = take_strings(output(_rails, self._handle))
+        facts = take_strings(output(_rails, self._handle, None))
         rows = (facts[start : start + 4] for start in range(0, len(facts), 4))
         return [Rail(local, remote, state == "up", int(carried)) for local, remote, state, carried in rows]
 

@@ -114,6 +114,7 @@ class Subscriber(Closing):
     def fetch(
         self,
         state_dict: Mapping[str, Any],
+        *,
         newer_than: int | None = None,
         version: int | None = None,
         timeout: float | None = None,

@@ -211,7 +211,7 @@ impl fw_buffer {
 ///
 /// This is how the host reads and writes a segment on a GPU. It comes after the work on the thread's stream.
 #[unsafe(no_mangle)]
-pub extern "C" fn fw_copy(to: Option<&fw_buffer>, from: Option<&fw_buffer>, timeout: f64) -> fw_status {
+pub extern "C" fn fw_copy(from: Option<&fw_buffer>, to: Option<&fw_buffer>, timeout: f64) -> fw_status {
     blocking(timeout, || {
         const NAME: &str = "the destination";
         let (to, from) = (required(to, NAME)?, required(from, "the source")?);

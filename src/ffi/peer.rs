@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::arguments::{fw_string, required};
+use super::arguments::{fw_string, give, required};
 use super::call::{blocking, call, fw_status};
 use super::future::{place, start};
 use super::handle::{Blob, Object, Remains, create, create_if_any, drop_inside, fw_handle, get, insert};
@@ -71,14 +71,16 @@ pub extern "C" fn fw_peer_describe(peer: fw_handle, blob: Option<&mut fw_handle>
     })
 }
 
-/// Gives a blob that lists four strings for each rail to the peer: its end here, its end there, `up` or `down`, and in
-/// decimal the bytes that it has carried. Over shm there are none.
+/// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four: its
+/// end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
 #[unsafe(no_mangle)]
-pub extern "C" fn fw_peer_rails(peer: fw_handle, blob: Option<&mut fw_handle>) -> fw_status {
+pub extern "C" fn fw_peer_rails(peer: fw_handle, count: Option<&mut usize>, blob: Option<&mut fw_handle>) -> fw_status {
     call(|| {
         let facts =
             |rail: Rail| [rail.local, rail.remote, if rail.up { "up" } else { "down" }.into(), rail.bytes.to_string()];
-        let facts: Vec<_> = get::<Peer>(peer)?.rails()?.into_iter().flat_map(facts).collect();
+        let rails = get::<Peer>(peer)?.rails()?;
+        give(count, rails.len());
+        let facts: Vec<_> = rails.into_iter().flat_map(facts).collect();
         create(blob, || Ok(Blob::list(facts.iter().map(String::as_str))))
     })
 }

@@ -72,8 +72,9 @@ pub(super) fn start(
 /// that of a wait that can be tried again. It may be NULL.
 ///
 /// Such a call runs on a thread of the group's, after the earlier calls and before the later ones. It matches the
-/// blocking form at other ranks, and its time-out counts from its start. Its memory, and the handles of its segments,
-/// must stay valid until it has ended or `pending` is freed. Freeing it sooner cancels it, which fails the group.
+/// blocking form at other ranks, and its time-out counts from when it is made. Its memory, and the handles of its
+/// segments, must stay valid until it has ended or `pending` is freed. Freeing it sooner cancels it, which fails the
+/// group.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_group_wait(pending: fw_handle, timeout: f64, ended: Option<&mut bool>) -> fw_status {
     let mut has_ended = false;

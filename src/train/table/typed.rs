@@ -101,12 +101,12 @@ impl<T: Value> ArrayTable<T> {
     }
 
     /// As [`get`](Self::get), into a segment or a part of one. That may be on a GPU, and is filled through a copy.
-    pub fn get_to(&mut self, values: Slice<'_, T>) -> Result<()> {
+    pub fn get_into_segment(&mut self, values: Slice<'_, T>) -> Result<()> {
         through_copy(values, |copy| self.get_into(copy))
     }
 
     /// As [`add`](Self::add), of a copy of a segment or a part of one, which may be on a GPU.
-    pub fn add_from(&mut self, gradient: Slice<'_, T>, step: Step) -> Result<()> {
+    pub fn add_from_segment(&mut self, gradient: Slice<'_, T>, step: Step) -> Result<()> {
         self.add(&copy_of(gradient)?, step)
     }
 
@@ -179,13 +179,13 @@ impl<K: Key, T: Value> KvTable<K, T> {
         self.handle.get(&widen(keys)?, cast_slice_mut(rows))
     }
 
-    /// As [`get`](Self::get), into a segment or a part of one. See [`ArrayTable::get_to`].
-    pub fn get_to(&mut self, keys: &[K], rows: Slice<'_, T>) -> Result<()> {
+    /// As [`get`](Self::get), into a segment or a part of one. See [`ArrayTable::get_into_segment`].
+    pub fn get_into_segment(&mut self, keys: &[K], rows: Slice<'_, T>) -> Result<()> {
         through_copy(rows, |copy| self.get_into(keys, copy))
     }
 
     /// As [`add`](Self::add), of a copy of a segment or a part of one, which may be on a GPU.
-    pub fn add_from(&mut self, keys: &[K], gradients: Slice<'_, T>, step: Step) -> Result<()> {
+    pub fn add_from_segment(&mut self, keys: &[K], gradients: Slice<'_, T>, step: Step) -> Result<()> {
         self.add(keys, &copy_of(gradients)?, step)
     }
 

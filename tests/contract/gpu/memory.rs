@@ -147,9 +147,9 @@ fn collectives_and_tables_take_gpu_memory(r: &mut Rank) -> Outcome {
     {
         use farwrite::train::table::{Step, TableOptions};
         let mut table = job.array_table::<f32>("table", LEN, TableOptions::new())?;
-        table.add_from(values.slice(..), Step::default())?;
+        table.add_from_segment(values.slice(..), Step::default())?;
         job.barrier()?;
-        table.get_to(all.slice(..LEN))?;
+        table.get_into_segment(all.slice(..LEN))?;
         assert!(all.to_vec()?[..LEN] == table.get()? && all.get(1)?.abs() == 6.0);
         table.close()?;
     }
