@@ -2,10 +2,13 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crate::{Run, bench, listening, run};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{Run, bench, listening};
 
 const BIT: u8 = 0x10;
 
@@ -31,14 +34,21 @@ fn carry(mut from: TcpStream, mut to: TcpStream, left: &AtomicUsize) {
     let _ = to.shutdown(Shutdown::Write);
 }
 
-/// Measures through a relay that does harm so many times. Both ends must come to the same verdict.
 fn through_relay(harms: usize, arguments: &str) -> Run {
+    through_relay_with(harms, arguments, |_, _| {})
+}
+
+/// Measures through a relay that does harm so many times. Both ends must come to the same verdict.
+///
+/// `meanwhile` gets the caller, and the harm that is left to do.
+fn through_relay_with(harms: usize, arguments: &str, meanwhile: impl FnOnce(&Child, &AtomicUsize)) -> Run {
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = relay.local_addr().unwrap().to_string();
     // The relay holds this port on 127.0.0.1, so nothing has it on all addresses or on this one.
     let behind = address.replace("127.0.0.1", "127.79.0.1");
     let (listener, _) = listening(bench(&format!("--listen {behind}")).env("FARWRITE_ADVERTISE", &address));
     let left = Arc::new(AtomicUsize::new(harms));
+    let watched = left.clone();
     std::thread::spawn(move || {
         for caller in relay.incoming().map(Result::unwrap) {
             let Ok(callee) = TcpStream::connect(&behind) else { continue };
@@ -49,7 +59,9 @@ fn through_relay(harms: usize, arguments: &str) -> Run {
             }
         }
     });
-    let caller = run(&format!("{arguments} --size 64K --transport tcp --connect {address}"));
+    let caller = bench(&format!("{arguments} --size 64K --transport tcp --connect {address}")).spawn().unwrap();
+    meanwhile(&caller, &watched);
+    let caller = Run::from(caller.wait_with_output().unwrap());
     Run::from(listener.wait_with_output().unwrap()).exits(caller.status.unwrap());
     caller
 }
@@ -76,6 +88,18 @@ fn sampling_finds_a_link_that_damages_every_message() {
     for op in ["write", "write-notify", "read", "channel", "blocks", "allreduce", "broadcast"] {
         through_relay(usize::MAX, op).exits(1).says(&[op, "WRONG"]).says(&["Verdict: FAILED"]);
     }
+}
+
+#[test]
+fn wrong_data_in_a_row_that_is_interrupted_is_still_told() {
+    let interrupt = |caller: &Child, left: &AtomicUsize| {
+        // Many rounds have been checked by then.
+        while left.load(SeqCst) > 0 {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        kill_process(Pid::from_child(caller), Signal::INT).unwrap();
+    };
+    through_relay_with(3000, "read --verify all --duration 200", interrupt).exits(130).says(&["FAILED:", "wrong data"]);
 }
 
 #[test]

@@ -40,6 +40,7 @@ const ALL_PAIRS: &str = "--all-pairs --size 32K --duration 0.6 --transport tcp";
 fn on_four_hosts_with(before: &str, after_a_row: &str, arguments: &str) -> Run {
     let mut command = Command::new("unshare");
     command.args(["--map-root-user", "--net", "--mount", "sh", "-ec", HOSTS]);
+    let arguments = &*format!("{arguments} {}", if after_a_row.is_empty() { "--outage 100" } else { "" });
     command.envs([("FARWRITE", FARWRITE), ("BEFORE", before), ("AFTER_A_ROW", after_a_row), ("ARGUMENTS", arguments)]);
     command.output().unwrap().into()
 }
@@ -56,7 +57,12 @@ fn failed(rows: &[Value]) -> Vec<[u64; 2]> {
 #[ignore = "needs namespaces: run ci/heavy bench"]
 fn a_healthy_fabric_passes_every_limit() {
     let limits = "--verify all --min-percent 30 --min-gb-per-s 0.0005 --max-p99 2s --join-timeout 60";
-    let passed = on_four_hosts("", &format!("write allreduce {ALL_PAIRS} --each-device {limits}")).exits(0);
+    // Each host also has a bridge for containers, all with one address.
+    let bridges = "for n in 0 1 2 3; do
+            ip -n n$n link add docker0 up type veth peer name container; ip -n n$n link set container up
+            ip -n n$n address add 203.0.113.1/24 dev docker0
+        done";
+    let passed = on_four_hosts(bridges, &format!("write allreduce {ALL_PAIRS} --each-device {limits}")).exits(0);
     let rows = passed.says(&["Verdict: PASSED"]).says(&["eth1 at 10 Gb/s on n0, n1, n2, n3"]).rows();
     for nic in ["eth0", "eth1"] {
         let on_it = |row: &&Value| row["src"]["device"] == nic && row["dst"]["device"] == nic;
@@ -103,6 +109,27 @@ fn a_slow_or_dead_second_nic_is_found_only_by_testing_each() {
 
 #[test]
 #[ignore = "needs namespaces: run ci/heavy bench"]
+fn a_host_that_lacks_a_nic_is_named_and_no_other() {
+    let each = "--each-device --size 8 --duration 0.05";
+    let refused = on_four_hosts("ip -n n2 link delete eth1", &format!("{each} --transport tcp")).exits(1);
+    let rows =
+        refused.says(&["Verdict: FAILED, with 1 fault"]).says(&["rank 2 (n2) has 1 NIC, and others have 2"]).rows();
+    assert!(rows.len() == 18 && rows.iter().all(|row| row["src"]["device"] == row["dst"]["device"]), "{rows:#?}");
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy bench"]
+fn no_way_of_measuring_is_faster_than_the_link_or_leaves_it_idle() {
+    let rows = on_four_hosts("", "broadcast scatter --size 48K --verify all --transport tcp").exits(0).rows();
+    assert!(rows.iter().all(|row| number(row, "gb_per_s") < 0.01), "{rows:#?}");
+    // On links this slow the CPUs have no say.
+    let slow = "for n in 0 1 2 3; do shape port$n 2mbit; done";
+    let soak = "--pattern bisection --size 16K --interval 1 --duration 4 --transport tcp --min-gb-per-s 0.00015";
+    on_four_hosts(slow, soak).exits(0);
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy bench"]
 fn a_host_that_has_got_slower_is_found_against_a_baseline() {
     let (old, arguments) = (tempfile::NamedTempFile::new().unwrap(), "--size 32K --transport tcp write");
     std::fs::write(&old, on_four_hosts("", arguments).exits(0).stdout).unwrap();
@@ -140,6 +167,15 @@ fn an_outage_fails_a_run_that_is_no_soak() {
     let outage = "sleep 1; ip link set port3 nomaster; sleep 4; ip link set port3 master hub0";
     let run = on_four_hosts_with("", outage, "write --size 8,32K --duration 4 --transport tcp");
     run.exits(1).says(&["FAILED:", "rank 3 (n3)", "write of 32 KiB stood still for"]);
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy bench"]
+fn an_outage_fails_a_run_whose_rows_are_all_set_up_and_first_rounds() {
+    let sizes: Vec<_> = (1..150).map(|size| size.to_string()).collect();
+    let outage = "ip link set port3 nomaster; sleep 4; ip link set port3 master hub0";
+    let run = on_four_hosts_with("", outage, &format!("write --size {} --duration 0 --transport tcp", sizes.join(",")));
+    run.exits(1).says(&["FAILED:", "rank 3 (n3)", "stood still for"]);
 }
 
 #[test]
@@ -190,4 +226,7 @@ fn a_fall_back_from_verbs_fails_the_run() {
     let refused = on_four_hosts("", "--all-pairs --size 8 --duration 0.05 --device nothing0").exits(1);
     let rows = refused.says(&["FAILED: 12 of 12 links fell back from verbs"]).rows();
     assert!(rows.iter().all(|row| row["transport"] == "tcp" && row["verified"] == true));
+    // No device is seen under this.
+    let no_devices = "[ ! -d /sys/class/infiniband_verbs ] || mount -t tmpfs none /sys/class/infiniband_verbs";
+    on_four_hosts(no_devices, "--each-device --size 8 --duration 0.05").exits(1).says(&["fell back from verbs"]);
 }

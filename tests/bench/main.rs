@@ -21,7 +21,11 @@ fn bench(arguments: &str) -> Command {
     if !arguments.contains("--duration") {
         command.args(["--duration", "0.01"]);
     }
-    command.env("FARWRITE_SECRET", "bench").env("FARWRITE_TIMEOUT", "240").env("FARWRITE_LIVENESS", "120");
+    command
+        .args(["--outage", "100"])
+        .env("FARWRITE_SECRET", "bench")
+        .env("FARWRITE_TIMEOUT", "240")
+        .env("FARWRITE_LIVENESS", "120");
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -46,6 +46,7 @@ fn what_cannot_run_exits_with_2_and_names_the_cause() {
         ("--pin 1000", "CPU 1000"),
         ("--connect 127.0.0.1", "host:port"),
         ("--pattern ring", "incast"),
+        ("allreduce --pattern incast", "another operation"),
         ("--min-percent 101", "101"),
         ("--max-p99 50", "50us"),
         ("--interval 1", "--duration"),
@@ -77,6 +78,13 @@ fn two_hosts_need_no_launcher_and_the_caller_chooses_what_is_measured() {
 }
 
 #[test]
+fn a_listener_fails_with_its_caller() {
+    let (listener, address) = listening(&mut bench("--listen 127.0.0.1:0"));
+    run(&format!("write --size 8 --min-gb-per-s 100000 --connect {address}")).exits(1);
+    Run::from(listener.wait_with_output().unwrap()).exits(1).says(&["FAILED: the caller found", "under 100000"]);
+}
+
+#[test]
 fn a_baseline_names_what_has_got_worse_and_what_it_lacks() {
     let old = tempfile::NamedTempFile::new().unwrap();
     let mut rows = run("write read --json --size 4K").exits(0).rows();
@@ -92,7 +100,7 @@ fn a_baseline_names_what_has_got_worse_and_what_it_lacks() {
 #[test]
 fn ranks_that_never_come_are_named_and_the_rest_are_measured() {
     let rank = r#"case $FARWRITE_RANK in 1 | 4) exit ;; esac
-        exec "$0" bench write allreduce --json --all-pairs --size 8 --duration 0.01 --join-timeout 8"#;
+        exec "$0" bench write allreduce --json --all-pairs --size 8 --duration 0.01 --join-timeout 8 --outage 100"#;
     let output = Command::new(FARWRITE).args(["run", "-n", "5", "--", "sh", "-c", rank, FARWRITE]).output().unwrap();
     let mut rows = Run::from(output).exits(1).says(&["FAILED: ranks 1, 4 never came"]).rows();
     assert_eq!(rows.pop().unwrap()["ranks"], 3);
@@ -131,6 +139,30 @@ fn a_run_that_is_killed_leaves_the_earlier_report_whole() {
     let (_, page) = cut_short(&format!("{SOAK} --connect {address}"), |pid| kill_process(pid, Signal::KILL).unwrap());
     assert_eq!(page, "an earlier report");
     Run::from(listener.wait_with_output().unwrap()).exits(2).says(&["lost rank 0"]);
+}
+
+/// The process among the descendants of `parent` that is that rank.
+fn find_rank(parent: &str, rank: usize) -> Option<Pid> {
+    let (environment, variable) = (fs::read(format!("/proc/{parent}/environ")).ok()?, format!("FARWRITE_RANK={rank}"));
+    if environment.split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes()) {
+        return Pid::from_raw(parent.parse().unwrap());
+    }
+    let is_child = |name: &String| {
+        fs::read_to_string(format!("/proc/{name}/status"))
+            .is_ok_and(|text| text.contains(&format!("PPid:\t{parent}\n")))
+    };
+    let names = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    names.filter(is_child).find_map(|child| find_rank(&child, rank))
+}
+
+#[test]
+fn the_ranks_that_it_started_go_on_without_one_that_dies() {
+    let kill =
+        |front: Pid| kill_process(find_rank(&front.as_raw_nonzero().to_string(), 2).unwrap(), Signal::KILL).unwrap();
+    let (ended, _) = cut_short("--json --pattern serial -n 3 --size 8 --interval 0.05 --duration 1", kill);
+    let rows = ended.exits(1).says(&["FAILED: rank 2", "was lost"]).rows();
+    let is_whole = |row: &&serde_json::Value| row["verified"] == true && row.get("interval_s").is_none();
+    assert!(links(rows.iter().filter(is_whole)).contains(&[1, 0]), "{rows:#?}");
 }
 
 #[test]

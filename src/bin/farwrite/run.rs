@@ -46,7 +46,7 @@ pub struct Args {
     /// Let the other ranks go on when one fails
     #[arg(long)]
     keep_going: bool,
-    /// Say nothing if rank 0 exits with 1, since that is its verdict
+    /// Keep going while rank 0 runs, and take its exit status as the verdict
     #[arg(long, hide = true)]
     rank_0_judges: bool,
     /// Be the supervisor of the front with this process id

@@ -94,7 +94,7 @@ pub struct Args {
     /// Which of the bytes to check
     #[arg(long, value_name = "V", default_value = "sampled", ignore_case = true, help_heading = "Verdict")]
     verify: Verify,
-    /// Fail if an operation's rate at its largest size is under this
+    /// Fail if an operation's rate at its largest size is under this. In a soak it is the average
     #[arg(long, value_name = "X", value_parser = rate, help_heading = "Verdict")]
     pub min_gb_per_s: Option<f64>,
     /// Fail if that rate is under P percent of the median link's, or of the baseline's
@@ -103,6 +103,9 @@ pub struct Args {
     /// Fail if an operation's 99th percentile at its smallest size is over this, as in 50us or 2ms
     #[arg(long, value_name = "TIME", value_parser = latency, help_heading = "Verdict")]
     pub max_p99: Option<Duration>,
+    /// The shortest stall that fails a run. Tests lengthen it, so as not to depend on their machine's load
+    #[arg(long, value_name = "S", value_parser = seconds, hide = true)]
+    pub outage: Option<Duration>,
     /// Name what has got worse since the run that printed this with --json
     #[arg(long, value_name = "OLD.jsonl", help_heading = "Verdict")]
     pub baseline: Option<PathBuf>,
@@ -123,6 +126,12 @@ impl Args {
         }
         if self.each_device && transport == Some(Transport::Shm) {
             return refuse("shm uses no NIC, so --each-device needs verbs or TCP");
+        }
+        let only_collectives = !self.ops.is_empty() && self.ops.iter().all(|op| op.is_collective());
+        if only_collectives && (self.pattern.is_some() || self.each_device) {
+            return refuse(
+                "a collective uses all ranks and their rails, so --pattern and --each-device need another operation",
+            );
         }
         let duration = self.duration.unwrap_or(if self.interval.is_some() { SOAK_DURATION } else { USUAL_DURATION });
         if self.interval.is_some_and(|interval| interval < SHORTEST_INTERVAL || interval > duration) {

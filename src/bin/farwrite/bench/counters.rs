@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::row::Counters;
 
-const RETRANSMISSIONS: &str = "tcp_retransmissions";
+pub const RETRANSMISSIONS: &str = "tcp_retransmissions";
 /// What retransmissions are a share of. It is given only beside them.
 const SEGMENTS: &str = "tcp_segments_sent";
 /// A sound TCP path retransmits now and then. It takes this many, and this share of the segments, to mean loss.

@@ -1,6 +1,6 @@
 //! What rank 0 and the workers say to each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use farwrite::{Error, ErrorKind};
@@ -17,8 +17,8 @@ pub enum Order {
     /// The addresses of the ranks that the next collectives are among, and this rank's place there.
     Group(Vec<String>, usize),
     Measure(u64, Case, Role),
-    /// Every row of the step is ready to stream.
-    Start(u64),
+    /// Every row of the step has arrived.
+    Proceed(u64),
     /// The row has failed at another rank.
     Cancel(u64),
     /// For a listener, which prints what its caller does.
@@ -49,8 +49,8 @@ pub enum Report {
     Here,
     Hello(Result<Member, String>),
     Path(u64, Path),
-    /// The leader of a row waits to start its stream.
-    Ready(u64),
+    /// A row that competes is ready to stream, or has been timed.
+    Arrived(u64),
     Wrong(u64, Wrong),
     /// An interval of a soak has passed. It has no sample if it is merged with the next.
     Interval(u64, Option<Box<Sample>>),
@@ -63,7 +63,7 @@ impl Report {
     /// The number of the row that it is about.
     pub fn row(&self) -> Option<u64> {
         match self {
-            Self::Path(id, _) | Self::Ready(id) | Self::Wrong(id, _) | Self::Interval(id, _) | Self::Done(id, _) => {
+            Self::Path(id, _) | Self::Arrived(id) | Self::Wrong(id, _) | Self::Interval(id, _) | Self::Done(id, _) => {
                 Some(*id)
             }
             Self::Here | Self::Hello(_) | Self::Interrupted(_) => None,
@@ -82,7 +82,7 @@ pub struct Member {
     pub ips: Vec<std::net::IpAddr>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Nic {
     pub name: String,
     pub subnet: Option<String>,
@@ -90,8 +90,16 @@ pub struct Nic {
     pub ip: Option<String>,
     /// Why it cannot be used.
     pub fault: Option<String>,
+    /// Another host has its address too, as with a bridge for containers. So it leads to no other host.
+    pub is_private: bool,
     /// That of the node which uses it alone, under `--each-device`.
     pub address: Option<String>,
+}
+
+impl Nic {
+    pub fn works(&self) -> bool {
+        self.fault.is_none() && !self.is_private
+    }
 }
 
 /// How one end of a row reaches the other.
@@ -123,6 +131,7 @@ pub struct Outcome {
     pub timings: Option<Timings>,
     /// `None` if its ports have none that can be read.
     pub counters: Option<Counters>,
+    pub connecting: Duration,
     pub wrong_messages: u64,
     pub failure: Option<Failure>,
 }
@@ -164,9 +173,25 @@ pub struct Account {
     pub absent: Option<String>,
     /// The ranks that came, and then could not take part or were lost, each with what happened.
     pub lost: BTreeMap<usize, String>,
-    /// Long waits that fell between the rounds of the rows.
-    pub pauses: Vec<String>,
+    /// The links that took long to connect, as text.
+    pub slow_connects: Vec<String>,
+    /// For a listener: why its caller has failed the run.
+    pub callers_failure: Option<String>,
     /// The signal that ended the run early.
     pub signal: Option<i32>,
     pub planned_rows: usize,
+}
+
+impl Account {
+    pub fn mark_private_nics(&mut self) {
+        let mut hosts = BTreeMap::<_, BTreeSet<_>>::new();
+        for Member { host, ips, nics, .. } in self.members.values() {
+            for ip in nics.iter().filter_map(|nic| nic.ip.clone()) {
+                hosts.entry(ip).or_default().insert((host.clone(), ips.clone()));
+            }
+        }
+        for nic in self.members.values_mut().flat_map(|member| &mut member.nics) {
+            nic.is_private = nic.ip.as_ref().is_some_and(|ip| hosts[ip].len() > 1);
+        }
+    }
 }

@@ -101,7 +101,15 @@ impl Results {
 
 /// The upper one, if there are two.
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    quartile(values, 2)
+}
+
+pub fn upper_quartile(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    quartile(values, 3)
+}
+
+fn quartile(values: impl IntoIterator<Item = f64>, number: usize) -> Option<f64> {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
+    values.get(values.len() * number / 4).copied()
 }

@@ -43,6 +43,8 @@ struct Supervisor {
     grace: Duration,
     keeps_going: bool,
     rank_0_judges: bool,
+    /// The exit status of a rank 0 that judges.
+    verdict: Option<u8>,
     losses: Losses,
 }
 
@@ -79,7 +81,8 @@ pub fn main(args: &Args, front: i32) -> io::Result<u8> {
         code: None,
         stage: Stage::Running,
         grace: args.grace,
-        keeps_going: args.keep_going,
+        keeps_going: args.keep_going || args.rank_0_judges,
+        verdict: None,
         rank_0_judges: args.rank_0_judges,
         losses,
     };
@@ -160,8 +163,11 @@ impl Supervisor {
         let children_left = loop {
             match reap() {
                 Reaped::Ended(pid, status) => {
-                    let rank = self.running.remove(&pid).filter(|_| !status.success());
-                    self.failures.extend(rank.map(|rank| (rank, status)));
+                    let rank = self.running.remove(&pid);
+                    if self.rank_0_judges && rank == Some(0) {
+                        (self.keeps_going, self.verdict) = (false, Some(exit_code(status)));
+                    }
+                    self.failures.extend(rank.filter(|_| !status.success()).map(|rank| (rank, status)));
                 }
                 Reaped::AllRunning => break true,
                 Reaped::NoChildren => break false,
@@ -191,7 +197,7 @@ impl Supervisor {
             }
         }
         self.report();
-        Some(self.code.unwrap_or(0))
+        Some(self.verdict.or(self.code).unwrap_or(0))
     }
 
     /// A rank that left the job before the failure may be its cause, and gets the time of grace to exit by itself.
@@ -217,7 +223,7 @@ impl Supervisor {
         let failures = std::mem::take(&mut self.failures);
         let others = match (self.code, failures.as_slice()) {
             (None, [(rank, status), others @ ..]) => {
-                if !(self.rank_0_judges && *rank == 0 && status.code() == Some(1)) {
+                if !(self.rank_0_judges && *rank == 0 && status.code().is_some()) {
                     say(format_args!("rank {rank} failed first: it {}", how(*status)));
                 }
                 self.code = Some(exit_code(*status));

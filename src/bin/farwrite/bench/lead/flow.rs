@@ -1,7 +1,7 @@
 //! A row while it is measured: what each of its ranks has reported.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::bench::counters;
 use crate::bench::messages::{Account, Cause, Failure, Member, Outcome, Path, Sample};
@@ -33,8 +33,11 @@ pub struct Flow {
     pub failure: Option<Failure>,
     pub wrong: Option<Wrong>,
     wrong_messages: u64,
-    /// Its leader waits to start the stream.
-    pub is_ready: bool,
+    /// How often its leader has arrived at a point where it meets the rows that compete with it.
+    pub arrivals: u32,
+    /// The longest that a rank took to connect, and how long after the step's start the last one was done.
+    pub connecting: Duration,
+    pub took: Duration,
     /// When its leader last reported an interval, unless its silence since has been remarked on.
     pub last_heard: Option<Instant>,
 }
@@ -42,8 +45,8 @@ pub struct Flow {
 impl Flow {
     pub fn new(case: Case, ends: &[End], ranks: usize) -> Self {
         let parts = ends.iter().map(|&end| Part { end, path: None, counters: None, is_done: false }).collect();
-        let (timings, failure, wrong, last_heard) = Default::default();
-        Self { case, parts, ranks, timings, failure, wrong, wrong_messages: 0, is_ready: false, last_heard }
+        let (timings, failure, wrong, wrong_messages, arrivals, connecting, took, last_heard) = Default::default();
+        Self { case, parts, ranks, timings, failure, wrong, wrong_messages, arrivals, connecting, took, last_heard }
     }
 
     pub fn ends(&self) -> impl Iterator<Item = End> {
@@ -84,6 +87,7 @@ impl Flow {
         let Some(part) = self.part(rank) else { return false };
         (part.is_done, part.counters) = (true, outcome.counters);
         self.timings = outcome.timings.or(self.timings);
+        self.connecting = self.connecting.max(outcome.connecting);
         self.wrong_messages += outcome.wrong_messages;
         let Some(mut failure) = outcome.failure else { return false };
         if failure.cause == Cause::Local {

@@ -9,17 +9,18 @@ use std::time::{Duration, Instant};
 
 use farwrite::{Node, Result};
 
-use super::messages::{Cause, Failure, Order, Outcome, Report, Role};
+use super::messages::{Account, Cause, Failure, Order, Outcome, Report, Role};
 use super::output::{Output, format};
 use super::plan::{Case, Plan};
 use super::row::Row;
+use super::traffic::SET_UP_BYTES_PER_SECOND;
 use super::work::Seat;
 use flow::{End, Flow};
 use team::{News, Team};
 
-/// A step that takes this much longer than its rounds, and than setting up its memory explains, has paused.
-const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
-const SET_UP_BYTES_PER_SECOND: f64 = 20e6;
+/// A row that takes this much longer than its rounds, and than setting up its memory explains, has stood still.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const SLOW_CONNECT: Duration = Duration::from_secs(2);
 
 /// Leads the ranks that have `addresses`. If the other one `is_listener`, it prints the rows too.
 pub fn run(
@@ -39,14 +40,15 @@ pub fn run(
     }
     output.begin(&plan);
     let (size, next_id, dead_links) = (addresses.len(), 0, HashMap::new());
-    let mut leader = Leader { plan, size, team, output, is_listener, next_id, dead_links };
+    let mut leader = Leader { plan, size, team, output, is_listener, next_id, dead_links, printing: Duration::ZERO };
     leader.measure_all();
     let Leader { team, output, .. } = leader;
     // Printed first, because a launcher may end this rank as soon as another has exited.
-    let status = output.finish(&team.account);
-    let account = is_listener.then(|| team.account.clone());
+    let ending = output.finish(&team.account);
+    let callers_failure = ending.as_ref().ok().and_then(|ending| ending.failure.clone());
+    let account = is_listener.then(|| Account { callers_failure, ..team.account.clone() });
     team.dismiss(account);
-    status
+    ending.map(|ending| ending.status)
 }
 
 struct Leader {
@@ -59,6 +61,8 @@ struct Leader {
     next_id: u64,
     /// Pairs that have failed for good, so that their other rows need not wait to fail too.
     dead_links: HashMap<Vec<End>, Failure>,
+    /// The time that this step has spent on output, for which a slow reader may be to blame.
+    printing: Duration,
 }
 
 impl Leader {
@@ -134,9 +138,14 @@ impl Leader {
     fn measure(&mut self, case: Case, links: &[Vec<End>]) -> bool {
         let began = Instant::now();
         let mut flows = self.assign(case, links);
-        let mut has_started = false;
+        let mut meetings = 0;
+        self.printing = Duration::ZERO;
         while flows.values().any(|flow| !flow.is_done()) && self.team.account.signal.is_none() {
-            match self.team.news() {
+            let news = self.team.news();
+            for flow in flows.values_mut().filter(|flow| !flow.is_done()) {
+                flow.took = began.elapsed().saturating_sub(self.printing);
+            }
+            match news {
                 // What fails after a signal is no fault of the fabric's.
                 _ if self.team.account.signal.is_some() => {}
                 Some(News::Report(rank, report)) => self.hear(&mut flows, rank, report),
@@ -147,15 +156,16 @@ impl Leader {
                 }
                 None => {}
             }
-            if !has_started && flows.values().all(|flow| flow.is_ready || flow.failure.is_some()) {
-                flows.iter().for_each(|(&id, flow)| self.team.tell(flow.leader(), Order::Start(id)));
-                has_started = true;
+            let sound = || flows.iter().filter(|(_, flow)| flow.failure.is_none());
+            if sound().all(|(_, flow)| flow.arrivals > meetings) {
+                sound().for_each(|(&id, flow)| self.team.tell(flow.leader(), Order::Proceed(id)));
+                meetings += 1;
             }
             self.remark_on_silence(&mut flows);
         }
-        // An interrupted soak keeps what it has measured.
-        flows.retain(|_, flow| flow.is_done() || flow.timings.is_some());
-        self.conclude(case, &flows, began.elapsed());
+        // An interrupted soak keeps what it has measured, and any row its wrong data.
+        flows.retain(|_, flow| flow.is_done() || flow.timings.is_some() || flow.wrong.is_some());
+        self.conclude(case, &flows);
         self.team.account.signal.is_none()
     }
 
@@ -199,7 +209,7 @@ impl Leader {
         let Some((id, flow)) = report.row().and_then(|id| Some((id, flows.get_mut(&id)?))) else { return };
         match report {
             Report::Path(_, path) => flow.note_path(rank, path),
-            Report::Ready(_) => flow.is_ready = true,
+            Report::Arrived(_) => flow.arrivals += 1,
             // Each rank tells of its own first, and the reports may cross.
             Report::Wrong(_, wrong) if flow.wrong.is_none_or(|known| wrong.message < known.message) => {
                 flow.wrong = Some(wrong);
@@ -238,8 +248,8 @@ impl Leader {
         }
     }
 
-    /// Prints the rows of a step that took `time`.
-    fn conclude(&mut self, case: Case, flows: &BTreeMap<u64, Flow>, time: Duration) {
+    /// Prints the rows of a step.
+    fn conclude(&mut self, case: Case, flows: &BTreeMap<u64, Flow>) {
         let mut rows: Vec<_> = flows.values().map(|flow| flow.row(&self.plan, &self.team.account)).collect();
         if self.plan.competes() && !case.op.is_collective() {
             let total = rows.iter().filter_map(|row| row.gb_per_s).sum();
@@ -251,22 +261,37 @@ impl Leader {
             }
         }
         if self.team.account.signal.is_none() && flows.values().all(|flow| flow.failure.is_none()) {
-            let busy = flows.values().filter_map(|flow| flow.timings).map(|timings| timings.busy).max();
-            let bytes = case.bytes * self.plan.queues * self.plan.blocks(case).unwrap_or(1);
-            let allowed = busy.unwrap_or(time) + Duration::from_secs_f64(bytes as f64 / SET_UP_BYTES_PER_SECOND);
-            if let Some(pause) = time.checked_sub(allowed).filter(|&pause| pause > SHORTEST_PAUSE) {
-                let (pause, case, date) = (format::time(pause.as_nanos() as f64), format::case(case), &rows[0].date);
-                self.team.account.pauses.push(format!("{pause} in setting up or ending {case}, before {date}"));
-            }
+            self.note_pauses(case, flows, &mut rows);
         }
         rows.into_iter().for_each(|row| self.publish(row));
+    }
+
+    /// A link may also stand still while a row is set up or ended, where its leader's clock does not look.
+    fn note_pauses(&mut self, case: Case, flows: &BTreeMap<u64, Flow>, rows: &mut [Row]) {
+        let bytes = case.bytes * self.plan.queues * self.plan.blocks(case).unwrap_or(1);
+        let set_up = Duration::from_secs_f64(bytes as f64 / SET_UP_BYTES_PER_SECOND);
+        let explained = |flow: &Flow| flow.connecting + flow.timings.map_or(flow.took, |timings| timings.busy);
+        // Rows that compete wait for each other before they stream, and then stream until the last is done.
+        let longest = flows.values().map(explained).max().filter(|_| self.plan.competes());
+        for (flow, row) in flows.values().zip(rows) {
+            let pause = flow.took.saturating_sub(longest.unwrap_or(explained(flow)) + set_up);
+            if pause > SHORTEST_PAUSE {
+                row.max_ns = row.max_ns.max(Some(pause.as_nanos() as u64));
+            }
+            if flow.connecting > SLOW_CONNECT {
+                let time = format::time(flow.connecting.as_nanos() as f64);
+                self.team.account.slow_connects.push(format!("{} took {time} to connect", row.ends()));
+            }
+        }
     }
 
     fn publish(&mut self, row: Row) {
         if self.is_listener {
             self.team.tell(1, Order::Row(Box::new(row.clone())));
         }
+        let began = Instant::now();
         self.output.row(row);
+        self.printing += began.elapsed();
     }
 }
 

@@ -52,17 +52,19 @@ pub fn pair_nics(near: &[Nic], far: &[Nic]) -> Vec<(usize, usize)> {
     pairs
 }
 
-/// Rails are often separate networks. So a NIC meets one in its subnet, else its namesake, else the one in its place.
+/// Rails are often separate networks. So a NIC meets one in its subnet, else its namesake. It meets the one in its place
+/// only if the two hosts have no subnet or name in common, since otherwise its fellow is missing.
 fn partner(own: &[Nic], index: usize, others: &[Nic]) -> Option<usize> {
-    let nic = own.get(index).filter(|nic| nic.fault.is_none())?;
-    if others.iter().any(|other| other.name == nic.name && other.fault.is_some()) {
+    let nic = own.get(index).filter(|nic| nic.works())?;
+    if others.iter().any(|other| other.name == nic.name && !other.works()) {
         return None;
     }
-    let merit = |&other: &usize| {
-        let shares_subnet = nic.subnet.is_some() && others[other].subnet == nic.subnet;
-        (shares_subnet, others[other].name == nic.name, other == index % others.len())
-    };
-    (0..others.len()).filter(|&other| others[other].fault.is_none()).max_by_key(merit)
+    let likeness = |a: &Nic, b: &Nic| (a.subnet.is_some() && a.subnet == b.subnet, a.name == b.name);
+    let is_alike = |a: &Nic, b: &Nic| a.works() && b.works() && likeness(a, b) != (false, false);
+    let are_alike = own.iter().any(|a| others.iter().any(|b| is_alike(a, b)));
+    let fits = |&other: &usize| if are_alike { is_alike(nic, &others[other]) } else { others[other].works() };
+    let merit = |&other: &usize| (likeness(nic, &others[other]), other == index % others.len());
+    (0..others.len()).filter(fits).max_by_key(merit)
 }
 
 #[cfg(test)]
@@ -115,8 +117,7 @@ mod tests {
                 name: name.into(),
                 subnet: Some(subnet.into()),
                 fault: subnet.is_empty().then(String::new),
-                ip: None,
-                address: None,
+                ..Nic::default()
             };
             list.iter().map(nic).collect()
         };
@@ -125,5 +126,7 @@ mod tests {
         assert_eq!(pairs(&[("a", "x"), ("b", "x")], &[("b", "x"), ("a", "x")]), [(0, 1), (1, 0)]);
         assert_eq!(pairs(&[("a", "x")], &[("c", "x"), ("d", "x")]), [(0, 0), (0, 1)]);
         assert_eq!(pairs(&[("a", "x"), ("b", "y")], &[("a", "x"), ("b", "")]), [(0, 0)]);
+        assert_eq!(pairs(&[("a", "x"), ("b", "y")], &[("a", "x")]), [(0, 0)]);
+        assert_eq!(pairs(&[("a", "w"), ("b", "x")], &[("c", "y"), ("d", "z")]), [(0, 0), (1, 1)]);
     }
 }

@@ -98,6 +98,7 @@ impl Team {
             let silent = expected.into_iter().map(|rank| (rank, format!("came, and was not ready after {HELLO:?}")));
             self.account.lost.extend(silent);
         }
+        self.account.mark_private_nics();
         Ok(())
     }
 

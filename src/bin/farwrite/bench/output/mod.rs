@@ -28,6 +28,12 @@ use table::Table;
 /// The most failures, and the most warnings, that the terminal lists.
 const LISTED: usize = 20;
 
+pub struct Ending {
+    pub status: u8,
+    /// The gravest.
+    pub failure: Option<String>,
+}
+
 pub struct Output {
     is_json: bool,
     limits: Limits,
@@ -42,10 +48,10 @@ pub struct Output {
 
 impl Output {
     pub fn open(args: &Args) -> Result<Self> {
-        let Args { min_gb_per_s, min_percent, max_p99, .. } = *args;
+        let Args { min_gb_per_s, min_percent, max_p99, outage, .. } = *args;
         Ok(Self {
             is_json: args.json,
-            limits: Limits { min_gb_per_s, min_percent, max_p99, has_baseline: args.baseline.is_some() },
+            limits: Limits { min_gb_per_s, min_percent, max_p99, outage, has_baseline: args.baseline.is_some() },
             baseline: args.baseline.as_deref().map(read_baseline).transpose()?,
             report: args.report.as_deref().map(Report::at).transpose()?,
             bar: ProgressBar::hidden(),
@@ -80,7 +86,7 @@ impl Output {
         } else {
             if !std::mem::replace(&mut self.has_heading, true) {
                 self.remark(&record::heading(&row, &self.began));
-                if results.plan.pattern.is_none() {
+                if results.plan.pattern.is_none() && !row.op.is_collective() {
                     self.remark(&format!("{} to {}", row.src, row.dst));
                 }
                 self.remark(&table.heading());
@@ -106,8 +112,7 @@ impl Output {
         let _ = self.bar.suspend(|| std::io::stderr().write_all(format!("{}\n", plain(text)).as_bytes()));
     }
 
-    /// Gives the exit status.
-    pub fn finish(self, account: &Account) -> Result<u8> {
+    pub fn finish(self, account: &Account) -> Result<Ending> {
         self.bar.finish_and_clear();
         let (results, table) = self.run.as_ref().ok_or_else(|| Error::Protocol("rank 0 has sent no plan".into()))?;
         let (verdict, ranking) =
@@ -118,7 +123,8 @@ impl Output {
         let written = report.map(|report| report.write(&page::page(results, table, &verdict, &ranking, &self.began)));
         self.summarise(results, &verdict, &ranking);
         written.transpose()?;
-        Ok(verdict.status())
+        let failure = verdict.findings.first().filter(|first| first.kind.fails()).map(|first| first.text.clone());
+        Ok(Ending { status: verdict.status(), failure })
     }
 
     /// Ends with the verdict, because the end is what a terminal shows.

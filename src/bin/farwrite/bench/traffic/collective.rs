@@ -151,10 +151,17 @@ impl Traffic for Calls<'_> {
     fn run(&mut self, round: Round, laps: &mut Laps) -> Result<()> {
         self.calls += round.count;
         let (op, Self { group, input, output, .. }) = (self.work.case.op, self);
-        repeat(round, laps, || match input.segment.as_ref().zip(output.segment.as_ref()) {
-            Some((input, output)) => call(group, op, input, output),
-            None => call(group, op, &input.plain, &mut output.plain),
-        })
+        // These return at their root before the bytes have arrived. Only a long run of them hides that.
+        let only_sends = matches!(op, Op::Broadcast | Op::Scatter);
+        let await_arrival = |group: &mut Group, must: bool| if only_sends && must { group.barrier() } else { Ok(()) };
+        repeat(round, laps, || {
+            match input.segment.as_ref().zip(output.segment.as_ref()) {
+                Some((input, output)) => call(group, op, input, output),
+                None => call(group, op, &input.plain, &mut output.plain),
+            }?;
+            await_arrival(group, round.count == 1)
+        })?;
+        await_arrival(group, round.count > 1)
     }
 
     fn check(&mut self, round: Round) -> Result<()> {

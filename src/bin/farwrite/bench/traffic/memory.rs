@@ -11,13 +11,14 @@ use crate::bench::plan::Memory;
 pub struct Allocator {
     node: Node,
     memory: Memory,
-    local_rank: usize,
+    /// Which GPU, counted round and round.
+    gpu: usize,
     names: RefCell<Vec<String>>,
 }
 
 impl Allocator {
-    pub fn new(node: &Node, memory: Memory, local_rank: usize) -> Self {
-        Self { node: node.clone(), memory, local_rank, names: RefCell::default() }
+    pub fn new(node: &Node, memory: Memory, gpu: usize) -> Self {
+        Self { node: node.clone(), memory, gpu, names: RefCell::default() }
     }
 
     /// Publishes `len` zeros.
@@ -26,7 +27,7 @@ impl Allocator {
         let segment = match self.memory {
             Memory::Pool => pool.alloc(&name, len)?,
             Memory::Own => pool.adopt(&name, zeros(len)?)?,
-            Memory::Cuda => pool.alloc_with(&name, len, on_gpu(self.local_rank)?)?,
+            Memory::Cuda => pool.alloc_with(&name, len, on_gpu(self.gpu)?)?,
         };
         self.names.borrow_mut().push(name);
         Ok(segment)
@@ -71,14 +72,14 @@ fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
 }
 
 /// Fails if this host has no such memory. A node that has published on a GPU connects through the ports nearest to that.
-pub fn prepare(node: &Node, memory: Memory, local_rank: usize) -> Result<()> {
+pub fn prepare(node: &Node, memory: Memory, gpu: usize) -> Result<()> {
     if memory == Memory::Cuda {
-        node.pool().alloc_with::<u8>("gpu", 1, on_gpu(local_rank)?)?;
+        node.pool().alloc_with::<u8>("gpu", 1, on_gpu(gpu)?)?;
     }
     Ok(())
 }
 
-fn on_gpu(local_rank: usize) -> Result<Options> {
+fn on_gpu(gpu: usize) -> Result<Options> {
     let count = farwrite::__private::count_gpus()?;
-    Ok(Options::new().device(Device::Cuda(local_rank.checked_rem(count).unwrap_or(0) as u32)))
+    Ok(Options::new().device(Device::Cuda(gpu.checked_rem(count).unwrap_or(0) as u32)))
 }

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 /// A round has stalled once it has taken this many times as long as it should, and `SHORTEST_STALL` more.
 const STALL_FACTOR: u32 = 4;
 const SHORTEST_STALL: Duration = Duration::from_millis(100);
+/// Checks that take this much more than `STALL_FACTOR` times their allowance have stalled too.
+const CHECK_SLACK: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Timings {
@@ -61,11 +63,14 @@ struct Current {
 }
 
 impl Current {
-    /// By how much a round that has taken `took` is late, if that is a stall.
     fn stall(&self, took: Duration) -> Option<Duration> {
-        let expected = self.expected?;
-        (took > expected.saturating_mul(STALL_FACTOR).saturating_add(SHORTEST_STALL)).then(|| took - expected)
+        stall(took, self.expected?)
     }
+}
+
+/// By how much a round that has taken `took` is late, if that is a stall.
+fn stall(took: Duration, expected: Duration) -> Option<Duration> {
+    (took > expected.saturating_mul(STALL_FACTOR).saturating_add(SHORTEST_STALL)).then(|| took - expected)
 }
 
 struct State {
@@ -101,7 +106,8 @@ impl Meter {
         let state = &mut *self.state();
         let current = state.current.take().expect("a round has begun");
         let took = now - current.began;
-        let stall = current.stall(took.saturating_sub(reading.excused)).unwrap_or_default();
+        let excused = Some(reading.excused).filter(|&time| time <= current.allowance * STALL_FACTOR + CHECK_SLACK);
+        let stall = current.stall(took.saturating_sub(excused.unwrap_or_default())).unwrap_or_default();
         let longest_lap = Duration::from_nanos(reading.laps.iter().copied().max().unwrap_or(0));
         state.busy += took;
         for (tally, charged) in [(&mut state.whole, Duration::ZERO), (&mut state.interval, current.charged)] {
@@ -114,6 +120,12 @@ impl Meter {
                 tally.spent += spent.max(stall).saturating_sub(charged);
             }
         }
+    }
+
+    /// Judges a round that had none before it, now that the next has shown what it should have taken.
+    pub(super) fn look_back(&self, took: Duration, expected: Duration) {
+        let whole = &mut self.state().whole;
+        whole.worst = whole.worst.max(stall(took, expected).unwrap_or_default());
     }
 
     /// Forgets the warm-up of a soak.
@@ -142,7 +154,9 @@ impl Meter {
 
     pub fn whole(&self) -> Timings {
         let state = self.state();
-        state.timings(&state.whole)
+        let stalled = state.current.as_ref().map_or(Duration::ZERO, |current| current.charged);
+        let per_second = state.whole.messages as f64 / (state.whole.spent + stalled).as_secs_f64().max(1e-9);
+        Timings { per_second, ..state.timings(&state.whole) }
     }
 }
 
@@ -181,6 +195,24 @@ mod tests {
         meter.end(start + 3050 * MS, &stream(305, 3050 * MS, Duration::ZERO));
         assert_eq!(meter.take_interval(start + 4000 * MS).unwrap().per_second, 3050.0);
         assert_eq!((meter.whole().per_second.round(), meter.whole().max_ns), (100.0, 3_000_000_000));
+    }
+
+    #[test]
+    fn a_stall_that_has_not_ended_lowers_the_whole_rate() {
+        let (meter, start) = (Meter::new(), Instant::now());
+        meter.begin(start, None, Duration::ZERO);
+        meter.end(start + 1000 * MS, &stream(100, 1000 * MS, Duration::ZERO));
+        meter.begin(start, Some(50 * MS), Duration::ZERO);
+        meter.take_interval(start + 3050 * MS);
+        assert_eq!(meter.whole().per_second, 25.0);
+    }
+
+    #[test]
+    fn a_rank_that_freezes_while_it_checks_has_stalled() {
+        let (meter, start) = (Meter::new(), Instant::now());
+        meter.begin(start, Some(MS), 160 * MS);
+        meter.end(start + 3001 * MS, &stream(2, MS, 3000 * MS));
+        assert_eq!(meter.whole().max_ns, 3_000_000_000);
     }
 
     #[test]

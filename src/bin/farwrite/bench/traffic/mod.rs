@@ -15,7 +15,7 @@ use farwrite::{Group, Peer, Result};
 pub use check::{Checker, Wrong};
 pub use memory::{Allocator, prepare};
 pub use meter::{Meter, Timings};
-pub use pace::Leader;
+pub use pace::{Leader, SET_UP_BYTES_PER_SECOND};
 
 use super::plan::{Case, Op, Plan, Verify};
 

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use farwrite::{GpuRoute, Result, within};
+use farwrite::{Error, GpuRoute, Result, within};
 
 use super::Work;
 use super::meter::{Meter, Reading};
@@ -19,6 +19,8 @@ const SHORTEST_ROUND: u64 = 2;
 const SHORTEST_HALF: u64 = 4;
 /// A soak spends this part of its time on latency.
 const SOAK_LAPS_SHARE: u32 = 20;
+/// Memory is made, touched and registered at well over this rate.
+pub const SET_UP_BYTES_PER_SECOND: f64 = 20e6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Round {
@@ -88,8 +90,10 @@ impl Laps {
 /// What only the leading rank has.
 pub struct Leader<'a> {
     pub meter: &'a Meter,
-    /// Returns when the stream may start.
-    pub wait_for_start: &'a dyn Fn() -> Result<()>,
+    /// Says that this row has come to a point at which it meets those that compete with it.
+    pub arrive: &'a dyn Fn(),
+    /// Whether they have come to the last such point, after waiting for up to this long.
+    pub have_all_arrived: &'a dyn Fn(Duration) -> Result<bool>,
     /// Called when the timed part of a soak starts.
     pub on_soak: &'a dyn Fn(),
 }
@@ -108,19 +112,29 @@ pub(super) fn run(work: &Work<'_>, traffic: &mut dyn Traffic) -> Result<()> {
     };
     leader.meter.set_route(shape.route);
     let competes = work.plan.competes() && !work.case.op.is_collective();
-    let mut pacer = Pacer { player, meter: leader.meter, shape, speeds: [None; 2], competes };
+    let mut pacer = Pacer { player, meter: leader.meter, shape, speeds: [None; 2], first_rounds: [None; 2], competes };
+    let wait_for_start = || {
+        (leader.arrive)();
+        while !(leader.have_all_arrived)(ROUND)? {}
+        Ok::<_, Error>(())
+    };
     let (warmup, duration) = (work.plan.warmup, work.plan.duration);
     match work.plan.interval {
         None => {
             pacer.warm(false, warmup)?;
             pacer.half(false, duration / 2)?;
-            (leader.wait_for_start)()?;
+            wait_for_start()?;
             pacer.warm(true, warmup)?;
             pacer.half(true, duration / 2)?;
+            // The rows that are still being timed must not lose a competitor.
+            (leader.arrive)();
+            while !(leader.have_all_arrived)(Duration::ZERO)? {
+                pacer.warm(true, ROUND / 5)?;
+            }
         }
         Some(interval) => {
             pacer.warm(false, Duration::ZERO)?;
-            (leader.wait_for_start)()?;
+            wait_for_start()?;
             pacer.warm(true, warmup)?;
             leader.meter.begin_intervals();
             (leader.on_soak)();
@@ -185,6 +199,8 @@ struct Pacer<'a> {
     shape: Shape,
     /// Of single exchanges, and of the stream.
     speeds: [Option<Speed>; 2],
+    /// Likewise the first round's count and time, until a second has run.
+    first_rounds: [Option<(u64, Duration)>; 2],
     /// Other rows gain whenever this one rests, so the rates add up only if its rests are charged too.
     competes: bool,
 }
@@ -230,10 +246,15 @@ impl Pacer<'_> {
     /// Streams, with a few single exchanges between rounds, and checks once in each interval.
     fn soak(&mut self, time: Duration, interval: Duration) -> Result<()> {
         let (end, round) = (Instant::now() + time, ROUND.min(interval / 10));
-        let mut last_check = Instant::now();
+        let (mut last_check, mut next_laps) = (Instant::now(), Instant::now());
         loop {
-            let count = self.fit(false, round / SOAK_LAPS_SHARE);
-            self.lead(Round { count, is_stream: false, is_checked: false }, Purpose::Soak)?;
+            // On a slow link even the fewest take longer than their share of one round.
+            let began = Instant::now();
+            if began >= next_laps {
+                let count = self.fit(false, round / SOAK_LAPS_SHARE);
+                self.lead(Round { count, is_stream: false, is_checked: false }, Purpose::Soak)?;
+                next_laps = began + (began.elapsed() * SOAK_LAPS_SHARE).min(10 * interval);
+            }
             let count = self.fit(true, round);
             let is_last = self.expected(true, count) >= Some(time_until(end));
             let is_checked = is_last || last_check.elapsed() >= interval;
@@ -244,6 +265,19 @@ impl Pacer<'_> {
             if is_checked {
                 last_check = Instant::now();
             }
+        }
+    }
+
+    /// Takes the speed of a round whose traffic `took` so long, and which took `in_all` without its checks.
+    fn learn(&mut self, round: Round, took: Duration, in_all: Duration) {
+        let kind = usize::from(round.is_stream);
+        let longest = self.speeds[kind].map_or(0, |speed| speed.longest).max(round.count);
+        let speed = Speed { seconds: took.as_secs_f64().max(1e-9) / round.count as f64, longest };
+        if self.speeds[kind].replace(speed).is_none() {
+            let set_up = Duration::from_secs_f64(self.shape.footprint as f64 / SET_UP_BYTES_PER_SECOND);
+            self.first_rounds[kind] = Some((round.count, in_all.saturating_sub(set_up)));
+        } else if let Some((count, time)) = self.first_rounds[kind].take() {
+            self.meter.look_back(time, Duration::from_secs_f64(speed.seconds * count as f64));
         }
     }
 
@@ -258,9 +292,7 @@ impl Pacer<'_> {
             within(player.limit, || player.traffic.most(round.encode()).and_then(|_| player.play(round)))?;
         let now = Instant::now();
 
-        let speed = &mut self.speeds[usize::from(round.is_stream)];
-        let longest = speed.map_or(0, |speed| speed.longest).max(round.count);
-        *speed = Some(Speed { seconds: took.as_secs_f64().max(1e-9) / round.count as f64, longest });
+        self.learn(round, took, (now - began).saturating_sub(excused));
 
         let (messages, own_time) =
             if round.is_stream { (round.count * self.shape.weight, took) } else { Default::default() };
@@ -278,4 +310,53 @@ impl Pacer<'_> {
 
 fn time_until(end: Instant) -> Duration {
     end.saturating_duration_since(Instant::now())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Idle;
+
+    impl Traffic for Idle {
+        fn shape(&self) -> Shape {
+            Shape { window: None, is_round_trip: false, weight: 1, footprint: 20_000_000, route: None }
+        }
+
+        fn most(&mut self, value: u64) -> Result<u64> {
+            Ok(value)
+        }
+
+        fn prepare(&mut self, _: Round) -> Result<()> {
+            Ok(())
+        }
+
+        fn run(&mut self, _: Round, _: &mut Laps) -> Result<()> {
+            Ok(())
+        }
+
+        fn check(&mut self, _: Round) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_stall_in_the_first_round_shows_after_the_second_but_setting_up_does_not() {
+        for (first, stall_ns) in [(2, 0), (7, 5_000_000_000)] {
+            let (meter, player) =
+                (&Meter::new(), Player { traffic: &mut Idle, laps: Laps::new(), limit: Duration::MAX });
+            let mut pacer = Pacer {
+                player,
+                meter,
+                shape: Idle.shape(),
+                speeds: [None; 2],
+                first_rounds: [None; 2],
+                competes: false,
+            };
+            for time in [first, 1].map(Duration::from_secs) {
+                pacer.learn(Round { count: 2, is_stream: true, is_checked: false }, time, time);
+            }
+            assert_eq!(meter.whole().max_ns, stall_ns);
+        }
+    }
 }

@@ -47,7 +47,7 @@ fn on_the_fabric(kind: Kind, bad: &mut BadLinks<'_>, links: usize) -> Option<Fin
     }
     let (bad_count, worst) = (bad.len(), gravest(std::mem::take(bad).into_values().map(|(fault, _)| fault)));
     let text = format!("{bad_count} of {links} links {}. From {}, {}", kind.of_links(), worst.row.ends(), worst.text);
-    Some(Finding { kind, host: None, text })
+    Some(Finding { kind, hosts: Vec::new(), text })
 }
 
 /// How many of `links` each end sends on, and how many it receives on.
@@ -80,12 +80,13 @@ fn on_hosts<'a>(kind: Kind, bad: &mut BadLinks<'a>, links: &BTreeSet<Link<'a>>) 
             (_, [sends, receives]) => format!("{} of its {} links", own.len(), sends + receives),
         };
         let text = format!("{place}: {share} {}. From {}, {}", kind.of_links(), worst.row.ends(), worst.text);
-        findings.push(Finding { kind, host: Some(place.host.clone()), text });
+        findings.push(Finding { kind, hosts: vec![place.host.clone()], text });
     }
 }
 
 fn on_a_link(fault: &Fault<'_>, rows: usize) -> Finding {
     let more = if rows > 1 { format!(" (and {})", count(rows - 1, "more row")) } else { String::new() };
-    let host = (!fault.row.op.is_collective()).then(|| fault.row.src.host.clone());
-    Finding { kind: fault.kind, host, text: format!("{}: {}{more}", fault.row.ends(), fault.text) }
+    let ends = [&fault.row.src, &fault.row.dst].into_iter().filter(|_| !fault.row.op.is_collective());
+    let hosts = ends.map(|end| end.host.clone()).collect();
+    Finding { kind: fault.kind, hosts, text: format!("{}: {}{more}", fault.row.ends(), fault.text) }
 }

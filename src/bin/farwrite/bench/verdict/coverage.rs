@@ -11,8 +11,8 @@ use crate::bench::results::Results;
 pub fn gaps(results: &Results, account: &Account, limits: &Limits) -> Vec<String> {
     let (plan, rows) = (&results.plan, &results.rows);
     let unless = |is_covered: bool, text: &str| (!is_covered).then(|| text.to_owned());
-    let has_counters =
-        rows.iter().all(|row| row.transport == "shm" || row.error.is_some() || row.src.counters.is_some());
+    let has_counters = account.signal.is_some()
+        || rows.iter().all(|row| row.transport == "shm" || row.error.is_some() || row.src.counters.is_some());
     let has_floor = limits.min_gb_per_s.is_some() || limits.has_baseline;
     let gaps = [
         (rows.len() < account.planned_rows)
@@ -34,6 +34,9 @@ fn links(results: &Results, account: &Account) -> Option<String> {
     let ranks = account.members.len();
     let all = ranks * ranks.saturating_sub(1);
     let measured = results.pair_rows().map(|row| (row.src.rank, row.dst.rank)).collect::<BTreeSet<_>>().len();
+    if results.pair_rows().next().is_none() {
+        return Some("Single links. Name an operation such as write, with --all-pairs.".into());
+    }
     let advice = if results.plan.each_device { "--each-device takes one rank of each host" } else { "See --all-pairs" };
     (measured < all).then(|| format!("{} of the {all} links between the {ranks} ranks. {advice}.", all - measured))
 }
@@ -43,6 +46,8 @@ fn nics(results: &Results, account: &Account) -> Option<String> {
     if hosts.len() == 1 {
         return Some("The network: all ranks are on one host.".into());
     }
+    // A collective's row names only two of its ranks.
+    results.pair_rows().next()?;
     let mut used = BTreeSet::new();
     for row in results.rows.iter().filter(|row| row.error.is_none()) {
         used.extend([&row.src, &row.dst].into_iter().filter_map(|place| Some((&place.host, place.nic()?))));
@@ -54,7 +59,9 @@ fn nics(results: &Results, account: &Account) -> Option<String> {
     let is_used = |host, name: &str| used.contains(&(host, name));
     let unused: BTreeSet<_> = of_members
         .filter(|(member, nic)| {
-            !is_used(&member.host, &nic.name) && !nic.ip.as_ref().is_some_and(|ip| is_used(&member.host, ip))
+            !nic.is_private
+                && !is_used(&member.host, &nic.name)
+                && !nic.ip.as_ref().is_some_and(|ip| is_used(&member.host, ip))
         })
         .map(|(member, nic)| (&member.host, &nic.name))
         .collect();

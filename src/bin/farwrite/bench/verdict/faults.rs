@@ -1,12 +1,16 @@
 //! What is wrong with single rows.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use super::Limits;
 use super::kind::Kind;
 use super::median::{latency_ratios, rate_shares};
 use crate::bench::baseline::Baseline;
 use crate::bench::counters;
 use crate::bench::output::format::{self, digits, percent, time};
-use crate::bench::results::{Results, median};
+use crate::bench::plan::{Op, Pattern};
+use crate::bench::results::{Results, upper_quartile};
 use crate::bench::row::Row;
 
 /// A link under this share of the median rate, or over this many times the median latency, is an outlier.
@@ -14,10 +18,10 @@ pub const SLOW: f64 = 0.7;
 const LAGGING: f64 = 3.0;
 /// A row under this share of its baseline's speed has got worse.
 const WORSE: f64 = 0.8;
-/// An interval under this share of its row's median is a dip.
+/// An interval under this share of its row's upper quartile is a dip. A median would miss one that lasts.
 const DIP: f64 = 0.5;
 /// A stall this long is an outage.
-const OUTAGE_NS: u64 = 2_000_000_000;
+const OUTAGE: Duration = Duration::from_secs(2);
 
 pub struct Fault<'a> {
     pub kind: Kind,
@@ -30,8 +34,9 @@ pub struct Fault<'a> {
 #[derive(Default)]
 pub struct Faults<'a> {
     pub list: Vec<Fault<'a>>,
-    /// How many rows had a median or a baseline to be held against, and how many the baseline lacks.
-    pub compared: usize,
+    /// The operations that had a median or a baseline to be held against.
+    pub compared: BTreeSet<Op>,
+    /// How many rows the baseline lacks.
     pub not_in_baseline: usize,
 }
 
@@ -40,11 +45,11 @@ impl<'a> Faults<'a> {
         let mut faults = Self::default();
         for row in &results.rows {
             faults.of_outcome(row);
-            faults.of_timeline(row, results);
+            faults.of_timeline(row, results, limits.outage.unwrap_or(OUTAGE));
             faults.of_counters(row);
         }
         let largest = results.largest();
-        largest.values().for_each(|rows| faults.of_rates(rows, results, limits));
+        largest.values().for_each(|rows| faults.of_rates(rows, limits));
         results.smallest().values().for_each(|rows| faults.of_latencies(rows, results, limits));
         for (row, baseline) in results.rows.iter().filter(|row| row.verified).filter_map(|row| Some((row, baseline?))) {
             let is_largest = largest.get(&row.op).is_some_and(|rows| rows[0].bytes == row.bytes);
@@ -83,10 +88,10 @@ impl<'a> Faults<'a> {
         }
     }
 
-    fn of_timeline(&mut self, row: &'a Row, results: &Results) {
+    fn of_timeline(&mut self, row: &'a Row, results: &Results, outage: Duration) {
         let moments = results.moments(row);
         if let Some(ns) = row.stall_ns() {
-            let kind = if ns >= OUTAGE_NS { Kind::Outage } else { Kind::Stall };
+            let kind = if Duration::from_nanos(ns) >= outage { Kind::Outage } else { Kind::Stall };
             let when = match moments.iter().max_by_key(|moment| moment.max_ns) {
                 Some(moment) => format!("until about {} s into the row that ended at", moment.span[1]),
                 None => "in the row that ended at".into(),
@@ -98,7 +103,7 @@ impl<'a> Faults<'a> {
                 format!("stood still for {}, {when} {}", time(ns as f64), row.date),
             );
         }
-        let usual = median(moments.iter().map(|moment| moment.gb_per_s)).unwrap_or(0.0);
+        let usual = upper_quartile(moments.iter().map(|moment| moment.gb_per_s)).unwrap_or(0.0);
         let slowest = moments.iter().min_by(|a, b| a.gb_per_s.total_cmp(&b.gb_per_s));
         if let Some(dip) = slowest.filter(|moment| moment.gb_per_s < DIP * usual) {
             let (share, [from, to]) = (dip.gb_per_s / usual, dip.span);
@@ -115,7 +120,9 @@ impl<'a> Faults<'a> {
         for (kind, counted, verb) in
             [(Kind::Errors, counters::Kind::Error, "counts errors"), (Kind::Retries, counters::Kind::Retry, "retries")]
         {
-            let notable = counters::notable(&row.counters, counted);
+            let mut notable = counters::notable(&row.counters, counted);
+            // TCP finds its share of a link by losing packets.
+            notable.retain(|name, _| name != counters::RETRANSMISSIONS || !row.pattern.is_some_and(Pattern::competes));
             if !notable.is_empty() {
                 let sum = notable.values().sum::<u64>() as f64;
                 self.note(kind, row, sum, format!("{verb}: {}", counters::describe(&notable)));
@@ -123,15 +130,15 @@ impl<'a> Faults<'a> {
         }
     }
 
-    fn of_rates(&mut self, rows: &[&'a Row], results: &Results, limits: &Limits) {
-        for (&row, share) in rows.iter().zip(rate_shares(rows, results)) {
+    fn of_rates(&mut self, rows: &[&'a Row], limits: &Limits) {
+        for (&row, share) in rows.iter().zip(rate_shares(rows)) {
             let Some(rate) = row.rate() else { continue };
             let reached = format!("reached {} GB/s", digits(rate));
             if let Some(least) = limits.min_gb_per_s.filter(|&least| rate < least) {
                 self.note(Kind::UnderRate, row, -rate, format!("{reached}, under {least}"));
             }
             let Some(share) = share else { continue };
-            self.compared += 1;
+            self.compared.insert(row.op);
             let is_refused = limits.min_percent.is_some_and(|least| share * 100.0 < least);
             if is_refused || share < SLOW {
                 let kind = if is_refused { Kind::UnderMedian } else { Kind::Slow };
@@ -143,8 +150,8 @@ impl<'a> Faults<'a> {
     fn of_latencies(&mut self, rows: &[&'a Row], results: &Results, limits: &Limits) {
         // A slow link takes long over a long message, and that need not be said twice.
         let outliers = self.list.iter().filter(|fault| fault.kind.is_outlier() && fault.row.op == rows[0].op);
-        let slow: std::collections::HashSet<_> = outliers.map(|fault| results.link(fault.row)).collect();
-        for (&row, ratio) in rows.iter().zip(latency_ratios(rows, results)) {
+        let slow: BTreeSet<_> = outliers.map(|fault| results.link(fault.row)).collect();
+        for (&row, ratio) in rows.iter().zip(latency_ratios(rows)) {
             let Some((p50, p99)) = row.p50_ns.zip(row.p99_ns).map(|(p50, p99)| (p50 as f64, p99 as f64)) else {
                 continue;
             };
@@ -165,7 +172,7 @@ impl<'a> Faults<'a> {
     fn against_baseline(&mut self, row: &'a Row, baseline: &Baseline, min_percent: Option<f64>) {
         let line = serde_json::to_value(row).and_then(serde_json::from_value).expect("a row is a baseline's line");
         let Some(earlier) = baseline.counterpart(&line) else { return self.not_in_baseline += 1 };
-        self.compared += usize::from(min_percent.is_some());
+        self.compared.extend(min_percent.map(|_| row.op));
         let then = match earlier.transport == row.transport {
             true => "in the baseline".into(),
             false => format!("in the baseline, over {}", earlier.transport),

@@ -12,16 +12,17 @@ pub enum Kind {
     UnderRate,
     UnderMedian,
     UnderBaseline,
+    AtCaller,
     OverLatency,
     Slow,
     Lagging,
     Worse,
     Stall,
     Dip,
-    Errors,
-    Retries,
     RailDown,
     FewerNics,
+    Errors,
+    Retries,
     Unjudged,
 }
 
@@ -51,7 +52,9 @@ impl Kind {
             Self::Errors => "count errors",
             Self::Retries => "retry",
             Self::RailDown => "have a rail down",
-            Self::Failed | Self::Missing | Self::NicDown | Self::FewerNics | Self::Unjudged => "failed",
+            Self::Failed | Self::Missing | Self::NicDown | Self::FewerNics | Self::AtCaller | Self::Unjudged => {
+                "failed"
+            }
         }
     }
 
@@ -61,6 +64,7 @@ impl Kind {
                 "Take these hosts out of service. Run them with --verify all against a sound host, to learn whether \
                  the fault follows a host or a path."
             }
+            Self::AtCaller => "See the output of the host that has connected.",
             Self::Missing => "Look at that rank's own output, and check that its host can reach rank 0.",
             Self::NicDown | Self::FewerNics | Self::RailDown => {
                 "Check the NIC's cable, switch port and driver. farwrite doctor on that host says what it sees."
@@ -69,8 +73,7 @@ impl Kind {
                 "Run farwrite doctor on these hosts. It tests each step from the address to the first write."
             }
             Self::Outage | Self::Stall | Self::Dip => {
-                "Look in the hosts' and switches' logs for a link that went down, or for other load. A soak with \
-                 --interval shows when it happens."
+                "Look in the hosts' and switches' logs for a link that went down, or for other load, at that time."
             }
             Self::Fallback => "Run farwrite doctor on these hosts. To measure TCP, pass --transport tcp.",
             Self::UnderRate | Self::UnderMedian | Self::Slow => {

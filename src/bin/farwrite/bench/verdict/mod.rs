@@ -32,14 +32,15 @@ pub struct Limits {
     pub min_gb_per_s: Option<f64>,
     pub min_percent: Option<f64>,
     pub max_p99: Option<Duration>,
+    pub outage: Option<Duration>,
     pub has_baseline: bool,
 }
 
 #[derive(Debug)]
 pub struct Finding {
     pub kind: Kind,
-    /// The host that it is laid on. For a link, that is the sender's.
-    pub host: Option<String>,
+    /// The host that it is laid on, or both of a link. One of the whole run has none.
+    pub hosts: Vec<String>,
     pub text: String,
 }
 
@@ -57,12 +58,15 @@ impl Verdict {
         let faults = Faults::find(results, limits, baseline);
         let mut findings = members::findings(account, &results.plan);
         findings.extend(blame::findings(&faults.list, results));
-        let mut note = |kind, text: &str| findings.push(Finding { kind, host: None, text: text.into() });
+        let mut note = |kind, text: &str| findings.push(Finding { kind, hosts: Vec::new(), text: text.into() });
         if results.rows.is_empty() && account.signal.is_none() {
             note(Kind::Failed, "nothing could be measured");
         }
-        if limits.min_percent.is_some() && faults.compared == 0 {
-            note(Kind::Unjudged, "--min-percent had nothing to compare with");
+        let uncompared = results.largest().into_keys().filter(|op| !faults.compared.contains(op));
+        let uncompared: Vec<_> = uncompared.map(|op| op.to_string()).collect();
+        if limits.min_percent.is_some() && (faults.compared.is_empty() || !uncompared.is_empty()) {
+            let what = if uncompared.is_empty() { "anything".into() } else { uncompared.join(", ") };
+            note(Kind::Unjudged, &format!("--min-percent had nothing to compare {what} with"));
         }
         if limits.min_gb_per_s.is_some() && results.largest().is_empty() {
             note(Kind::Unjudged, "--min-gb-per-s had no rate to judge");
@@ -70,9 +74,19 @@ impl Verdict {
         if faults.not_in_baseline > 0 {
             note(Kind::Unjudged, &format!("the baseline lacks {}", count(faults.not_in_baseline, "row")));
         }
+        if let Some(text) =
+            account.callers_failure.as_ref().filter(|_| !findings.iter().any(|found| found.kind.fails()))
+        {
+            findings.push(Finding {
+                kind: Kind::AtCaller,
+                hosts: Vec::new(),
+                text: format!("the caller found that {text}"),
+            });
+        }
         findings.sort_by_key(|finding| finding.kind);
-        let data = if results.plan.verify == Verify::All { "every byte checked" } else { "their data sampled" };
-        let extent = format!("{}, with {data}.", count(results.rows.len(), "measurement"));
+        let data = if results.plan.verify == Verify::All { "every byte checked" } else { "the data sampled" };
+        let measured = results.rows.iter().filter(|row| row.error.is_none()).count();
+        let extent = format!("{}, with {data}.", count(measured, "measurement"));
         Self { findings, gaps: coverage::gaps(results, account, limits), extent, signal: account.signal }
     }
 

@@ -26,7 +26,7 @@ fn an_even_fabric_passes_every_limit() {
     let limits = Limits { min_gb_per_s: Some(8.0), max_p99: Some(Duration::from_nanos(3)), ..min_percent(80.0) };
     let verdict = judge(Row::all_pairs(10, |src, _| 9.0 + src as f64 / 10.0), limits);
     assert_eq!((verdict.title().as_str(), verdict.status()), ("PASSED", 0));
-    assert_eq!(verdict.headline(), ["90 measurements, with their data sampled."]);
+    assert_eq!(verdict.headline(), ["90 measurements, with the data sampled."]);
 }
 
 #[test]
@@ -41,6 +41,26 @@ fn a_slow_host_is_one_outlier_in_the_headline_and_fails_only_a_limit() {
         assert_eq!(judge(rows.clone(), min_percent(11.0)).title(), "FAILED, with 1 outlier");
         assert_eq!(judge(rows, min_percent(9.0)).status(), 0);
     }
+}
+
+#[test]
+fn slow_hosts_that_have_most_of_the_links_are_outliers_all_the_same() {
+    let two_of_four = Row::all_pairs(4, |src, dst| if src.max(dst) >= 2 { 1.0 } else { 4.0 });
+    assert_eq!(judge(two_of_four, min_percent(85.0)).title(), "FAILED, with 2 outliers");
+    // Three hosts of three ranks each.
+    let mut rows = Row::all_pairs(9, |src, dst| if src.max(dst) >= 6 { 1.0 } else { 5.0 });
+    rows.iter_mut().flat_map(|row| [&mut row.src, &mut row.dst]).for_each(|end| end.host = (end.rank / 3).to_string());
+    rows.retain(|row| row.src.host != row.dst.host);
+    let verdict = judge(rows, min_percent(85.0));
+    assert!(verdict.has_failed() && verdict.findings.iter().all(|finding| finding.hosts == ["2"]));
+}
+
+#[test]
+fn a_leader_that_has_lost_all_others_is_named_before_them() {
+    let members = (0..3).map(|rank| (rank, Member::default())).collect();
+    let account = Account { members, lost: [1, 2].map(|rank| (rank, "was lost".into())).into(), ..Account::default() };
+    let verdict = Verdict::of(&Results::sample(Vec::new()), &account, &Limits::default(), None);
+    assert!(verdict.headline()[0].starts_with("rank 0"), "{:?}", verdict.findings);
 }
 
 #[test]
@@ -93,7 +113,7 @@ fn a_long_wait_is_a_warning_and_then_an_outage_unless_the_message_explains_it() 
 #[test]
 fn a_soak_that_slows_down_for_a_while_says_when() {
     let mut results = Results::sample(vec![Row::sample(0, 1, 8.0)]);
-    for (second, rate) in [10.0, 10.0, 2.0, 10.0].into_iter().enumerate() {
+    for (second, rate) in [10.0, 10.0, 2.0, 2.5, 2.5, 2.5].into_iter().enumerate() {
         results.add(Row { interval_s: Some([second as f64, second as f64 + 1.0]), ..Row::sample(0, 1, rate) });
     }
     let verdict = judge_results(&results, Limits::default());
@@ -110,5 +130,8 @@ fn shared_memory_does_not_make_the_network_an_outlier() {
 #[test]
 fn a_limit_with_nothing_to_judge_and_a_run_with_no_rows_do_not_pass_in_silence() {
     assert_eq!(kinds(&judge(vec![Row::sample(0, 1, 1.0)], min_percent(80.0))), [Kind::Unjudged]);
+    let mut rows = Row::all_pairs(3, |_, _| 1.0);
+    rows.push(Row { op: Op::Allreduce, ..Row::sample(0, 2, 1.0) });
+    assert_eq!(judge(rows, min_percent(80.0)).headline()[0], "--min-percent had nothing to compare allreduce with");
     assert_eq!(judge(Vec::new(), Limits::default()).status(), 1);
 }

@@ -33,7 +33,7 @@ impl Standing<'_> {
 impl<'a> Ranking<'a> {
     pub fn of(results: &'a Results) -> Self {
         let rows = results.ranked();
-        let shares = rate_shares(&rows, results);
+        let shares = rate_shares(&rows);
         let link = |(row, share): (&'a Row, Option<f64>)| (row, row.rate().map(|_| share.unwrap_or(1.0)));
         let mut links: Vec<_> = rows.into_iter().zip(shares).map(link).collect();
         links.sort_by(|(_, a), (_, b)| a.unwrap_or(-1.0).total_cmp(&b.unwrap_or(-1.0)));

@@ -41,7 +41,6 @@ pub struct Seat {
 struct Station {
     plan: Plan,
     rank: usize,
-    local_rank: usize,
     node: Node,
     nics: Nics,
     pinner: Pinner,
@@ -57,8 +56,7 @@ impl Station {
         let cpus = seat.cpus.clone().or((plan.memory == Memory::Cuda).then(Vec::new));
         let pinner = Pinner::new(seat, cpus)?;
         let member = Member { host: host_name(), address, nics: nics.list(), ips: nics.ips() };
-        let Seat { rank, local_rank, .. } = *seat;
-        Ok((Self { plan: plan.clone(), rank, local_rank, node, nics, pinner, reports: reports.clone() }, member))
+        Ok((Self { plan: plan.clone(), rank: seat.rank, node, nics, pinner, reports: reports.clone() }, member))
     }
 }
 
@@ -101,7 +99,7 @@ impl Worker {
                     }
                 }
             }
-            (Order::Start(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::start_stream),
+            (Order::Proceed(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::proceed),
             (Order::Cancel(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::cancel),
             _ => {}
         }
@@ -167,7 +165,7 @@ fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Outp
         }
     };
     let status = match (ending, output) {
-        (Ok(Some(account)), Some(output)) => output.finish(&account),
+        (Ok(Some(account)), Some(output)) => output.finish(&account).map(|ending| ending.status),
         (Ok(None), Some(_)) => Err(Error::Unavailable("the other host could not run".into())),
         (ending, _) => ending.map(|_| 0),
     };

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use farwrite::__private::{Interface, PortSurvey, survey_devices, survey_interfaces};
+use farwrite::__private::{Interface, PortSurvey, survey_devices, survey_gpus, survey_interfaces};
 use farwrite::{Config, Node, Peer, Rails, Result, Transport};
 
 use super::Seat;
 use crate::bench::counters::Source;
 use crate::bench::messages::{Nic, Path};
-use crate::bench::plan::Plan;
+use crate::bench::plan::{Memory, Plan};
 use crate::bench::row::Rail;
 use crate::bench::{post, traffic};
 
@@ -18,6 +18,11 @@ pub struct Nics {
     interfaces: Vec<Interface>,
     /// Those that a run could test, each with its own node under `--each-device`.
     testable: Vec<(Nic, Option<Node>)>,
+    /// Under `--each-device` on GPU memory, the ports that are nearest to each GPU.
+    near_gpus: Vec<Vec<String>>,
+    local_rank: usize,
+    /// Why each NIC is tested over TCP, though the settings did not ask for that.
+    fallback: Option<String>,
 }
 
 impl Nics {
@@ -25,9 +30,13 @@ impl Nics {
         let config = node.config();
         let may_use_verbs = matches!(config.transport, None | Some(Transport::Auto | Transport::Verbs));
         let ports = if may_use_verbs { ports_of(config) } else { Vec::new() };
-        let mut nics = Self { ports, interfaces: survey_interfaces(node), testable: Vec::new() };
         // A device that was named and is not there must not pass as a test of TCP.
-        let uses_verbs = may_use_verbs && (!nics.ports.is_empty() || config.device.is_some());
+        let uses_verbs = may_use_verbs && (!ports.is_empty() || config.device.is_some());
+        let fallback = (plan.each_device && may_use_verbs && !uses_verbs).then(|| "a host has no RDMA port".into());
+        let gpus = if plan.each_device && plan.memory == Memory::Cuda { survey_gpus(config)? } else { Vec::new() };
+        let near_gpus = gpus.into_iter().map(|gpu| gpu.nearest_ports).collect();
+        let (interfaces, local_rank) = (survey_interfaces(node), seat.local_rank);
+        let mut nics = Self { ports, interfaces, testable: Vec::new(), near_gpus, local_rank, fallback };
         let candidates =
             if uses_verbs { nics.port_candidates(config, seat) } else { nics.interface_candidates(config, seat) };
         for (mut nic, listen, mut config) in candidates {
@@ -39,7 +48,7 @@ impl Nics {
                     Err(error) => nic.fault = Some(error.to_string()),
                 }
             }
-            own.iter().try_for_each(|node| traffic::prepare(node, plan.memory, seat.local_rank))?;
+            own.iter().try_for_each(|node| traffic::prepare(node, plan.memory, nics.gpu_near(&nic.name)))?;
             nic.address = own.as_ref().map(post::address_of);
             nics.testable.push((nic, own));
         }
@@ -53,7 +62,7 @@ impl Nics {
             (config.transport, config.device) = (Some(Transport::Verbs), Some(name.clone()));
             let subnet =
                 port.choice.as_ref().ok().and_then(|choice| choice.subnet).map(|(gid, bits)| subnet(gid, bits));
-            let nic = Nic { name: name.clone(), subnet, ip: None, fault: port.choice.clone().err(), address: None };
+            let nic = Nic { name: name.clone(), subnet, fault: port.choice.clone().err(), ..Nic::default() };
             (nic, if seat.is_on_loopback { "127.0.0.1:0" } else { "[::]:0" }.into(), config)
         };
         self.ports.iter().map(candidate).collect()
@@ -72,7 +81,8 @@ impl Nics {
                 IpAddr::V6(ip) => subnet(*ip, *prefix),
             };
             let fault = (!is_up).then(|| "its link is down".into());
-            let nic = Nic { name: name.clone(), subnet: Some(subnet), ip: Some(ip.to_string()), fault, address: None };
+            let nic =
+                Nic { name: name.clone(), subnet: Some(subnet), ip: Some(ip.to_string()), fault, ..Nic::default() };
             (nic, SocketAddr::new(*ip, 0).to_string(), config)
         };
         interfaces.filter(|interface| seen.insert(&interface.name)).map(candidate).collect()
@@ -88,6 +98,15 @@ impl Nics {
 
     pub fn node(&self, nic: usize) -> Option<&Node> {
         self.testable.get(nic)?.1.as_ref()
+    }
+
+    /// The GPU to measure with, on that NIC alone or on all.
+    pub fn gpu(&self, nic: Option<usize>) -> usize {
+        nic.and_then(|nic| self.testable.get(nic)).map_or(self.local_rank, |(nic, _)| self.gpu_near(&nic.name))
+    }
+
+    fn gpu_near(&self, port: &String) -> usize {
+        self.near_gpus.iter().position(|ports| ports.contains(port)).unwrap_or(self.local_rank)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
@@ -120,7 +139,10 @@ impl Nics {
         };
         Path {
             transport: peer.transport().name().into(),
-            fallback: peer.fallback_reason().map(str::to_owned),
+            fallback: peer
+                .fallback_reason()
+                .or(self.fallback.as_deref().filter(|_| peer.transport() == Transport::Tcp))
+                .map(str::to_owned),
             link_gbit_per_s: device.as_deref().and_then(rate_of).or(speed),
             device,
             interface: interface.map(|interface| interface.name.clone()),
@@ -156,4 +178,17 @@ fn ports_of(config: &Config) -> Vec<(String, PortSurvey)> {
 fn subnet(address: Ipv6Addr, bits: u8) -> String {
     let mask = u128::MAX.checked_shl(128 - u32::from(bits)).unwrap_or(0);
     format!("{}/{bits}", Ipv6Addr::from_bits(address.to_bits() & mask))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nic_that_is_tested_alone_moves_the_memory_of_a_gpu_near_it() {
+        let testable = ["a:1", "b:1", "c:1"].map(|name| (Nic { name: name.into(), ..Nic::default() }, None)).into();
+        let near_gpus = vec![vec!["b:1".into()], vec!["a:1".into()]];
+        let nics = Nics { ports: vec![], interfaces: vec![], testable, near_gpus, local_rank: 5, fallback: None };
+        assert_eq!([Some(0), Some(1), Some(2), None].map(|nic| nics.gpu(nic)), [1, 0, 5, 5]);
+    }
 }

@@ -33,7 +33,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub fn start_stream(&self) {
+    pub fn proceed(&self) {
         let _ = self.start.send(());
     }
 
@@ -86,10 +86,12 @@ impl Task {
 
     fn run(&self, starts: &mpsc::Receiver<()>) -> Result<Outcome, Failure> {
         let Self { station, id, .. } = self;
+        let began = Instant::now();
         let (node, peer, leads) = self.connect().map_err(|error| {
             let failure = Failure::from(error);
             Failure { cause: failure.cause.max(Cause::Link), ..failure }
         })?;
+        let connecting = began.elapsed();
         let (rails_before, source) = (peer.rails()?, station.nics.counters_of(&peer));
         self.report(Report::Path(*id, station.nics.path_to(&peer, &rails_before)));
         let counters_before = source.as_ref().map(Source::read);
@@ -98,7 +100,17 @@ impl Task {
         // Started before this thread is pinned, so that it has other CPUs to run on.
         let sampler = station.plan.interval.filter(|_| leads).map(|interval| self.sample(interval, &meter, &source));
         let (soak, sampler) = sampler.transpose()?.unzip();
-        let wait_for_start = || self.wait_for_start(starts);
+        let competes = station.plan.competes() && !self.case.op.is_collective();
+        let arrive = || {
+            if competes {
+                self.report(Report::Arrived(*id));
+            }
+        };
+        let have_all_arrived = |limit| {
+            Deadline::after(Duration::MAX).check(String::new)?;
+            Ok(!competes || starts.recv_timeout(limit).is_ok())
+        };
+        let nic = if let Role::Pair { nic, .. } = self.role { nic } else { None };
         let on_soak = || soak.iter().for_each(|soak| _ = soak.send(Instant::now()));
         let tell = |wrong| self.report(Report::Wrong(*id, wrong));
         let checker = Checker::new(station.rank, &tell);
@@ -106,9 +118,14 @@ impl Task {
             id: *id,
             plan: &station.plan,
             case: self.case,
-            allocator: &Allocator::new(node, station.plan.memory, station.local_rank),
+            allocator: &Allocator::new(node, station.plan.memory, station.nics.gpu(nic)),
             checker: &checker,
-            leader: leads.then_some(Leader { meter: &meter, wait_for_start: &wait_for_start, on_soak: &on_soak }),
+            leader: leads.then_some(Leader {
+                meter: &meter,
+                arrive: &arrive,
+                have_all_arrived: &have_all_arrived,
+                on_soak: &on_soak,
+            }),
         };
         let ended = self.move_bytes(&work, &peer);
         drop(soak);
@@ -118,6 +135,7 @@ impl Task {
         Ok(Outcome {
             timings: leads.then(|| meter.whole()),
             counters: source.zip(counters_before).and_then(|(source, before)| source.read().since(&before)),
+            connecting,
             wrong_messages: checker.wrong_messages(),
             failure: ended.err().map(Failure::from),
         })
@@ -134,16 +152,6 @@ impl Task {
                 traffic::among(work, job.group(&(0..job.size()).collect::<Vec<_>>(), self.id)?)
             }
         }
-    }
-
-    fn wait_for_start(&self, starts: &mpsc::Receiver<()>) -> Result<()> {
-        if self.station.plan.competes() && !self.case.op.is_collective() {
-            self.report(Report::Ready(self.id));
-            while starts.recv_timeout(Duration::from_millis(50)).is_err() {
-                Deadline::after(Duration::MAX).check(String::new)?;
-            }
-        }
-        Ok(())
     }
 
     /// Starts the thread that reports a soak's intervals. It is sent the soak's start, and ends with that channel.

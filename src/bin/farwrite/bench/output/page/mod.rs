@@ -3,7 +3,7 @@
 mod heat_map;
 mod plots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::record;
 use super::table::Table;
@@ -68,7 +68,12 @@ fn banner(verdict: &Verdict) -> String {
 /// The host with the gravest finding comes first.
 fn by_host(findings: &[Finding]) -> String {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
-    findings.iter().for_each(|finding| hosts.entry(finding.host.as_deref()).or_default().push(finding));
+    for finding in findings {
+        let named = finding.hosts.iter().map(|host| Some(host.as_str())).collect::<BTreeSet<_>>();
+        for host in if named.is_empty() { [None].into() } else { named } {
+            hosts.entry(host).or_default().push(finding);
+        }
+    }
     let mut hosts = Vec::from_iter(hosts);
     hosts.sort_by_key(|(_, findings)| findings[0].kind);
     let mut html = String::new();
@@ -146,6 +151,12 @@ mod tests {
         assert!(!page.contains("<svg") && !page.contains("Against size"));
         let place = |text| page.find(text).unwrap();
         assert!(place("Outlier: rank 2") < place("What to do") && place("What to do") < place("<h3>host2"));
+    }
+
+    #[test]
+    fn a_links_fault_is_listed_under_both_its_hosts() {
+        let page = page_of(&Results::sample(vec![Row { error: Some("no route".into()), ..Row::sample(0, 1, 1.0) }]));
+        assert!(page.contains("<h3>host0") && page.contains("<h3>host1"));
     }
 
     #[test]
