@@ -313,7 +313,7 @@ extern "C" {
 // Copies `from` to `to`, of which at least one is in a segment. They have one type and one count, and may overlap.
 //
 // This is how the host reads and writes a segment on a GPU. It comes after the work on the thread's stream.
-fw_status fw_copy(const struct fw_buffer *to, const struct fw_buffer *from, double timeout);
+fw_status fw_copy(const struct fw_buffer *from, const struct fw_buffer *to, double timeout);
 
 // The message of this thread's last call that failed. It is valid until the next one fails.
 const char *fw_last_error(void);
@@ -602,8 +602,9 @@ fw_status fw_compressed_read_remote(fw_handle receiver,
 // that of a wait that can be tried again. It may be NULL.
 //
 // Such a call runs on a thread of the group's, after the earlier calls and before the later ones. It matches the
-// blocking form at other ranks, and its time-out counts from its start. Its memory, and the handles of its segments,
-// must stay valid until it has ended or `pending` is freed. Freeing it sooner cancels it, which fails the group.
+// blocking form at other ranks, and its time-out counts from when it is made. Its memory, and the handles of its
+// segments, must stay valid until it has ended or `pending` is freed. Freeing it sooner cancels it, which fails the
+// group.
 fw_status fw_group_wait(fw_handle pending, double timeout, bool *ended);
 
 // Creates a RecordIO file. `compressor` is "none", "snappy" or "gzip", and 1 MiB is a good `chunk_size`.
@@ -929,9 +930,11 @@ fw_status fw_peer_get_state(fw_handle peer, struct fw_peer_state *state, size_t 
 // the RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
 fw_status fw_peer_describe(fw_handle peer, fw_handle *blob);
 
-// Gives a blob that lists four strings for each rail to the peer: its end here, its end there, `up` or `down`, and in
-// decimal the bytes that it has carried. Over shm there are none.
-fw_status fw_peer_rails(fw_handle peer, fw_handle *blob);
+// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four: its
+// end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
+fw_status fw_peer_rails(fw_handle peer,
+                        size_t *count,
+                        fw_handle *blob);
 
 // Gives the peer a name for errors and logs.
 fw_status fw_peer_set_label(fw_handle peer, fw_string label);

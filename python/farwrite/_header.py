@@ -290,7 +290,7 @@ FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "fw_peer_id": (c_int32, [c_uint64, POINTER(c_uint64)]),
     "fw_peer_get_state": (c_int32, [c_uint64, POINTER(fw_peer_state), c_size_t]),
     "fw_peer_describe": (c_int32, [c_uint64, POINTER(c_uint64)]),
-    "fw_peer_rails": (c_int32, [c_uint64, POINTER(c_uint64)]),
+    "fw_peer_rails": (c_int32, [c_uint64, POINTER(c_size_t), POINTER(c_uint64)]),
     "fw_peer_set_label": (c_int32, [c_uint64, c_char_p]),
     "fw_peer_segment": (c_int32, [c_uint64, c_char_p, c_double, POINTER(c_uint64)]),
     "fw_peer_segment_async": (c_int32, [c_uint64, c_char_p, c_double, POINTER(c_uint64), c_uint64, POINTER(c_uint64)]),

@@ -157,6 +157,7 @@ fn an_outage_fails_a_soak_and_shows_when_it_happens() {
     let rows = soak.says(&["FAILED:", "rank 3 (n3)", "stood still for", "s into the row"]).rows();
     let (whole, intervals) = rows.split_last().unwrap();
     let idle = intervals.iter().filter(|row| number(row, "gb_per_s") == 0.0).count();
+    assert!(intervals.last().unwrap()["interval_s"][1].as_f64() > Some(9.4), "it has ended early: {rows:#?}");
     assert!(idle >= 3 && number(whole, "max_ns") > 3e9 && whole["verified"] == true, "{rows:#?}");
 }
 

@@ -156,7 +156,7 @@ impl Row {
         [self.min_ns, self.p50_ns, self.p99_ns, self.p999_ns] = timings.latency_ns.map_or([None; 4], |ns| ns.map(Some));
         let rate = timings.per_second * self.bytes as f64 / 1e9;
         (self.gb_per_s, self.gbit_per_s, self.msgs_per_s) = (Some(rate), Some(rate * 8.0), Some(timings.per_second));
-        self.max_ns = Some(timings.max_ns);
+        self.max_ns = Some(timings.max_ns).filter(|&ns| ns > 0);
         self.bus_gb_per_s = self.op.bus_factor(self.ranks).map(|factor| factor * rate);
         self.route = timings.route.map(|route| route.to_string());
         self.verified = self.wrong.is_none();

@@ -256,7 +256,8 @@ impl Pacer<'_> {
                 next_laps = began + (began.elapsed() * SOAK_LAPS_SHARE).min(10 * interval);
             }
             let count = self.fit(true, round);
-            let is_last = self.expected(true, count) >= Some(time_until(end));
+            // After a stall, the last round says nothing of the next.
+            let is_last = self.expected(true, count).min(Some(round)) >= Some(time_until(end));
             let is_checked = is_last || last_check.elapsed() >= interval;
             self.lead(Round { count, is_stream: true, is_checked }, Purpose::Soak)?;
             if is_last {

@@ -32,7 +32,9 @@ pub fn findings<'a>(faults: &'a [Fault<'a>], results: &'a Results) -> Vec<Findin
             findings.extend(on_the_fabric(kind, &mut bad, links.len()));
             findings.extend(on_hosts(kind, &mut bad, &links));
         }
-        findings.extend(bad.into_values().map(|(fault, rows)| on_a_link(fault, rows)));
+        let mut rest = Vec::from_iter(bad.into_values());
+        rest.sort_by(|(a, _), (b, _)| b.gravity.total_cmp(&a.gravity));
+        findings.extend(rest.into_iter().map(|(fault, rows)| on_a_link(fault, rows)));
     }
     findings
 }

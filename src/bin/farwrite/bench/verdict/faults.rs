@@ -148,9 +148,10 @@ impl<'a> Faults<'a> {
     }
 
     fn of_latencies(&mut self, rows: &[&'a Row], results: &Results, limits: &Limits) {
-        // A slow link takes long over a long message, and that need not be said twice.
+        // A ping-pong over a slow link takes long from either end, and that need not be said too.
         let outliers = self.list.iter().filter(|fault| fault.kind.is_outlier() && fault.row.op == rows[0].op);
-        let slow: BTreeSet<_> = outliers.map(|fault| results.link(fault.row)).collect();
+        let slow: BTreeSet<_> =
+            outliers.map(|fault| results.link(fault.row)).flat_map(|[a, b]| [[a, b], [b, a]]).collect();
         for (&row, ratio) in rows.iter().zip(latency_ratios(rows)) {
             let Some((p50, p99)) = row.p50_ns.zip(row.p99_ns).map(|(p50, p99)| (p50 as f64, p99 as f64)) else {
                 continue;

@@ -38,8 +38,8 @@ pub fn page(results: &Results, table: &Table, verdict: &Verdict, ranking: &Ranki
         format!("<title>{}: farwrite bench</title><link rel=icon href=\"data:,\">\n", escape(verdict.title())),
         format!("<style>{}</style>\n", include_str!("style.css")),
         banner(verdict),
-        section("Findings by host", &by_host(&verdict.findings)),
         section("Links", &heat_map::maps(results, ranking)),
+        section("Findings by host", &by_host(&verdict.findings)),
         section("Over time", &plots::over_time(results)),
         section("Against size", &plots::against_size(&results.rows)),
         section("Not covered", &format!("<ul>{}</ul>", each("li", &verdict.gaps))),
@@ -65,26 +65,25 @@ fn banner(verdict: &Verdict) -> String {
     format!("<header class={class}><h1>{title}</h1>{headline}<p><b>What to do:</b> {}</p></header>\n", escape(remedy))
 }
 
-/// The host with the gravest finding comes first.
+/// The host with the gravest finding comes first. Each remedy is given once.
 fn by_host(findings: &[Finding]) -> String {
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
-    for finding in findings {
+    for (place, finding) in findings.iter().enumerate() {
         let named = finding.hosts.iter().map(|host| Some(host.as_str())).collect::<BTreeSet<_>>();
         for host in if named.is_empty() { [None].into() } else { named } {
-            hosts.entry(host).or_default().push(finding);
+            hosts.entry(host).or_default().push((place, finding));
         }
     }
     let mut hosts = Vec::from_iter(hosts);
-    hosts.sort_by_key(|(_, findings)| findings[0].kind);
-    let mut html = String::new();
+    hosts.sort_by_key(|(_, own)| own[0].0);
+    let (mut html, mut remedies) = (String::new(), BTreeSet::new());
     for (host, findings) in hosts {
         html += &format!("<h3>{}</h3><ul>", escape(host.unwrap_or("The whole run")));
-        let mut last_remedy = "";
-        for finding in findings.iter().take(MOST_FINDINGS_OF_A_HOST) {
+        for (_, finding) in findings.iter().take(MOST_FINDINGS_OF_A_HOST) {
             let word = if finding.kind.fails() { "<b class=bad>Failed</b>" } else { "<b>Warning</b>" };
             html += &format!("<li>{word} {}", escape(&finding.text));
-            if std::mem::replace(&mut last_remedy, finding.kind.remedy()) != last_remedy {
-                html += &format!("<br><span class=quiet>{}</span>", escape(last_remedy));
+            if remedies.insert(finding.kind.remedy()) {
+                html += &format!("<br><span class=quiet>{}</span>", escape(finding.kind.remedy()));
             }
         }
         if findings.len() > MOST_FINDINGS_OF_A_HOST {
@@ -157,6 +156,17 @@ mod tests {
     fn a_links_fault_is_listed_under_both_its_hosts() {
         let page = page_of(&Results::sample(vec![Row { error: Some("no route".into()), ..Row::sample(0, 1, 1.0) }]));
         assert!(page.contains("<h3>host0") && page.contains("<h3>host1"));
+    }
+
+    #[test]
+    fn a_bad_host_is_listed_first_and_then_the_hosts_of_the_worst_link() {
+        let rate = |src, dst| match (src, dst) {
+            (_, 7) | (4, 5) => 1.0,
+            (0, 1) => 6.0,
+            _ => 10.0,
+        };
+        let page = page_of(&Results::sample(Row::all_pairs(8, rate)));
+        assert!([7, 4, 0].map(|host| page.find(&format!("<h3>host{host}")).unwrap()).is_sorted());
     }
 
     #[test]
