@@ -80,7 +80,9 @@ impl Source {
             Self::Tcp(interfaces) => {
                 let read = |file| fs::read_to_string(Path::new("/proc/self/net").join(file)).unwrap_or_default();
                 counters.extend(tcp_counters(&read("snmp")));
-                interfaces.iter().for_each(|name| add(&mut counters, &interface_counters(&read("dev"), name)));
+                for name in interfaces {
+                    add(&mut counters, &interface_counters(&read("dev"), name));
+                }
             }
         }
         Snapshot(counters)

@@ -75,7 +75,9 @@ impl Results {
             least.entry(row.op).and_modify(|bytes| *bytes = row.bytes.min(*bytes)).or_insert(row.bytes);
         }
         let mut rows = self.at_size(|_| true);
-        rows.iter_mut().for_each(|(op, rows)| rows.retain(|row| row.bytes == least[op]));
+        for (op, rows) in &mut rows {
+            rows.retain(|row| row.bytes == least[op]);
+        }
         rows
     }
 

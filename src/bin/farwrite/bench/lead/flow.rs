@@ -69,7 +69,9 @@ impl Flow {
     /// Ends it before it has begun.
     pub fn skip(&mut self, failure: Failure) {
         self.failure = Some(failure);
-        self.parts.iter_mut().for_each(|part| part.is_done = true);
+        for part in &mut self.parts {
+            part.is_done = true;
+        }
     }
 
     fn part(&mut self, rank: usize) -> Option<&mut Part> {

@@ -158,7 +158,9 @@ impl Leader {
             }
             let sound = || flows.iter().filter(|(_, flow)| flow.failure.is_none());
             if sound().all(|(_, flow)| flow.arrivals > meetings) {
-                sound().for_each(|(&id, flow)| self.team.tell(flow.leader(), Order::Proceed(id)));
+                for (&id, flow) in sound() {
+                    self.team.tell(flow.leader(), Order::Proceed(id));
+                }
                 meetings += 1;
             }
             self.remark_on_silence(&mut flows);
@@ -176,7 +178,9 @@ impl Leader {
 
     fn assign(&mut self, case: Case, links: &[Vec<End>]) -> BTreeMap<u64, Flow> {
         let mut rows_at = HashMap::<usize, usize>::new();
-        links.iter().flatten().for_each(|end| *rows_at.entry(end.rank).or_default() += 1);
+        for end in links.iter().flatten() {
+            *rows_at.entry(end.rank).or_default() += 1;
+        }
         let mut flows = BTreeMap::new();
         for ends in links {
             self.next_id += 1;
@@ -228,7 +232,9 @@ impl Leader {
 
     fn end_part(&self, id: u64, flow: &mut Flow, rank: usize, outcome: Outcome) {
         if flow.note_outcome(rank, outcome) {
-            flow.busy_ranks().for_each(|other| self.team.tell(other, Order::Cancel(id)));
+            for other in flow.busy_ranks() {
+                self.team.tell(other, Order::Cancel(id));
+            }
         }
     }
 
@@ -253,7 +259,9 @@ impl Leader {
         let mut rows: Vec<_> = flows.values().map(|flow| flow.row(&self.plan, &self.team.account)).collect();
         if self.plan.competes() && !case.op.is_collective() {
             let total = rows.iter().filter_map(|row| row.gb_per_s).sum();
-            rows.iter_mut().for_each(|row| row.total_gb_per_s = row.gb_per_s.and(Some(total)));
+            for row in &mut rows {
+                row.total_gb_per_s = row.gb_per_s.and(Some(total));
+            }
         }
         for flow in flows.values() {
             if let Some(failure) = flow.failure.clone().filter(|failure| failure.cause == Cause::Link) {
@@ -263,7 +271,9 @@ impl Leader {
         if self.team.account.signal.is_none() && flows.values().all(|flow| flow.failure.is_none()) {
             self.note_pauses(case, flows, &mut rows);
         }
-        rows.into_iter().for_each(|row| self.publish(row));
+        for row in rows {
+            self.publish(row);
+        }
     }
 
     /// A link may also stand still while a row is set up or ended, where its leader's clock does not look.

@@ -67,7 +67,9 @@ impl Team {
         });
         let own_worker = post::spawn("bench-worker", move || {
             let mut worker = Worker::new(seat, reports);
-            orders.into_iter().take_while(|order| !matches!(order, Order::End(_))).for_each(|order| worker.obey(order));
+            for order in orders.into_iter().take_while(|order| !matches!(order, Order::End(_))) {
+                worker.obey(order);
+            }
             worker.close();
         })?;
         Ok(Self { account: Account::default(), events, mailboxes: BTreeMap::new(), interruption, own_worker })

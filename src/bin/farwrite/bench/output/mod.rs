@@ -130,16 +130,24 @@ impl Output {
     /// Ends with the verdict, because the end is what a terminal shows.
     fn summarise(&self, results: &Results, verdict: &Verdict, ranking: &Ranking<'_>) {
         let list = |heading: &str, lines: &[String]| {
-            lines.first().into_iter().for_each(|_| self.remark(heading));
-            lines.iter().for_each(|line| self.remark(&format!("  {line}")));
+            if !lines.is_empty() {
+                self.remark(heading);
+            }
+            for line in lines {
+                self.remark(&format!("  {line}"));
+            }
         };
         self.remark("");
         list("Devices:", &record::devices(&results.rows));
-        ranking.describe().iter().for_each(|line| self.remark(line));
+        for line in &ranking.describe() {
+            self.remark(line);
+        }
         list("Not covered:", &verdict.gaps);
         for (word, fails) in [("WARNING", false), ("FAILED", true)] {
             let findings: Vec<_> = verdict.findings.iter().filter(|finding| finding.kind.fails() == fails).collect();
-            findings.iter().take(LISTED).for_each(|finding| self.complain(&format!("{word}: {}", finding.text)));
+            for finding in findings.iter().take(LISTED) {
+                self.complain(&format!("{word}: {}", finding.text));
+            }
             if findings.len() > LISTED {
                 self.complain(&format!("{word}: {} more, which --report lists", findings.len() - LISTED));
             }

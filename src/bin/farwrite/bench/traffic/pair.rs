@@ -1,6 +1,6 @@
 //! Two ranks that measure together: keeping step, and their memory and queues.
 
-use farwrite::{Duplex, Error, Peer, Queue, ReadGuard, RemoteSegment, Result, Segment};
+use farwrite::{Duplex, Error, Peer, Queue, RemoteSegment, Result, Segment};
 
 use super::Work;
 use super::check::Payload;
@@ -57,7 +57,9 @@ impl<'a> Pair<'a> {
         // A receiver that has never looked would leave its ring behind, for a next one that never comes.
         self.most(0)?;
         for channel in &mut channels {
-            channel.rx.try_peek()?.into_iter().for_each(ReadGuard::keep);
+            if let Some(message) = channel.rx.try_peek()? {
+                message.keep();
+            }
         }
         Ok(channels)
     }

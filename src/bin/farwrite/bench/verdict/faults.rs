@@ -49,8 +49,12 @@ impl<'a> Faults<'a> {
             faults.of_counters(row);
         }
         let largest = results.largest();
-        largest.values().for_each(|rows| faults.of_rates(rows, limits));
-        results.smallest().values().for_each(|rows| faults.of_latencies(rows, results, limits));
+        for rows in largest.values() {
+            faults.of_rates(rows, limits);
+        }
+        for rows in results.smallest().values() {
+            faults.of_latencies(rows, results, limits);
+        }
         for (row, baseline) in results.rows.iter().filter(|row| row.verified).filter_map(|row| Some((row, baseline?))) {
             let is_largest = largest.get(&row.op).is_some_and(|rows| rows[0].bytes == row.bytes);
             faults.against_baseline(row, baseline, limits.min_percent.filter(|_| is_largest));

@@ -99,8 +99,16 @@ impl Worker {
                     }
                 }
             }
-            (Order::Proceed(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::proceed),
-            (Order::Cancel(id), _) => self.tasks.get(&id).into_iter().for_each(Remote::cancel),
+            (Order::Proceed(id), _) => {
+                if let Some(task) = self.tasks.get(&id) {
+                    task.proceed();
+                }
+            }
+            (Order::Cancel(id), _) => {
+                if let Some(task) = self.tasks.get(&id) {
+                    task.cancel();
+                }
+            }
             _ => {}
         }
     }
@@ -155,7 +163,9 @@ fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Outp
             (Ok(Ok(Order::Row(row))), Some(output)) => output.row(*row),
             (Ok(Ok(Order::Remark(text))), Some(output)) => output.remark(&text),
             (Ok(Ok(Order::Plan(plan))), output) => {
-                output.iter_mut().for_each(|output| output.begin(&plan));
+                if let Some(output) = output {
+                    output.begin(&plan);
+                }
                 worker.obey(Order::Plan(plan));
             }
             (Ok(Ok(order)), _) => worker.obey(order),

@@ -48,7 +48,9 @@ impl Nics {
                     Err(error) => nic.fault = Some(error.to_string()),
                 }
             }
-            own.iter().try_for_each(|node| traffic::prepare(node, plan.memory, nics.gpu_near(&nic.name)))?;
+            if let Some(node) = &own {
+                traffic::prepare(node, plan.memory, nics.gpu_near(&nic.name))?;
+            }
             nic.address = own.as_ref().map(post::address_of);
             nics.testable.push((nic, own));
         }

@@ -111,7 +111,11 @@ impl Task {
             Ok(!competes || starts.recv_timeout(limit).is_ok())
         };
         let nic = if let Role::Pair { nic, .. } = self.role { nic } else { None };
-        let on_soak = || soak.iter().for_each(|soak| _ = soak.send(Instant::now()));
+        let on_soak = || {
+            if let Some(soak) = &soak {
+                let _ = soak.send(Instant::now());
+            }
+        };
         let tell = |wrong| self.report(Report::Wrong(*id, wrong));
         let checker = Checker::new(station.rank, &tell);
         let work = Work {

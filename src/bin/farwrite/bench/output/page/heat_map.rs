@@ -70,7 +70,9 @@ fn labels<'a>(results: &Results, ranking: &Ranking<'a>) -> BTreeMap<End<'a>, Str
     let named = ranking.ends.iter().map(|end| (results.end(end.place), name(&end.place.host, end.place.nic())));
     let mut labels: BTreeMap<_, _> = named.collect();
     if labels.values().collect::<BTreeSet<_>>().len() < labels.len() {
-        labels.iter_mut().for_each(|((rank, _), label)| *label = format!("{label}, rank {rank}"));
+        for ((rank, _), label) in &mut labels {
+            *label = format!("{label}, rank {rank}");
+        }
     }
     labels
 }

@@ -156,7 +156,9 @@ pub fn against_size(rows: &[Row]) -> String {
 pub fn over_time(results: &Results) -> String {
     let Some(interval) = results.plan.interval.map(|interval| interval.as_secs_f64()) else { return String::new() };
     let mut cases = BTreeMap::<_, Vec<_>>::new();
-    results.rows.iter().for_each(|row| cases.entry(row.case()).or_default().push(results.moments(row)));
+    for row in &results.rows {
+        cases.entry(row.case()).or_default().push(results.moments(row));
+    }
     let mut html = String::new();
     for (case, soaks) in cases {
         let moments = || soaks.iter().copied().flatten();
