@@ -1,6 +1,7 @@
 //! Writes to another process's GPU memory, each as a ratio to its limit in the same run. `ci/gpu` runs it.
 //!
-//! A round times the limit and then the write, with new bytes that the target checks. `--small` divides the sizes by 64.
+//! A round times the limit and then the write, with new bytes that the target checks. `--small` divides the sizes by
+//! 64.
 
 #[path = "../tests/cuda/driver.rs"]
 mod cuda;

@@ -109,7 +109,8 @@ typedef struct fw_tensor {
   const size_t *shape;
   // The step in elements along each dimension, or NULL if the elements lie row by row.
   const ptrdiff_t *strides;
-  // Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of that.
+  // Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of
+  // that.
   const size_t *start;
   size_t ndim;
   fw_dtype dtype;
@@ -687,7 +688,8 @@ fw_status fw_future_poll(fw_handle future, bool *done);
 // Makes `stream` this thread's stream on the GPU of that ordinal. NULL, the default, is the legacy default stream.
 //
 // A call that uses memory of that GPU comes after the work that is queued on the stream. The stream must be of the
-// GPU's primary context. It must exist until it is replaced, and until the futures that were started under it are done.
+// GPU's primary context. It must exist until it is replaced, and until the futures that were started under it are
+// done.
 //
 // It starts the driver, and fails if this process cannot use that GPU.
 fw_status fw_set_cuda_stream(uint32_t ordinal, void *stream);
@@ -930,11 +932,9 @@ fw_status fw_peer_get_state(fw_handle peer, struct fw_peer_state *state, size_t 
 // the RDMA device at this end and at that one, and why TCP took the place of verbs. The last three may be empty.
 fw_status fw_peer_describe(fw_handle peer, fw_handle *blob);
 
-// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four: its
-// end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
-fw_status fw_peer_rails(fw_handle peer,
-                        size_t *count,
-                        fw_handle *blob);
+// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four:
+// its end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
+fw_status fw_peer_rails(fw_handle peer, size_t *count, fw_handle *blob);
 
 // Gives the peer a name for errors and logs.
 fw_status fw_peer_set_label(fw_handle peer, fw_string label);

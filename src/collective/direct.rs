@@ -2,8 +2,8 @@
 //!
 //! A member offers its segment to the next, who accepts it or not, so each link decides for itself. Nobody writes to
 //! another's buffer, and so a member that has failed can reuse its own at once. A reader must then not trust what it
-//! has read. So it says when it is done, its owner waits for that, and the call ends with a barrier. That passes only if
-//! every owner was still in the call when its reader finished.
+//! has read. So it says when it is done, its owner waits for that, and the call ends with a barrier. That passes only
+//! if every owner was still in the call when its reader finished.
 
 use bytemuck::{Pod, Zeroable};
 

@@ -13,7 +13,8 @@ pub(super) const SMALL: usize = 32 << 10;
 /// elsewhere each should be worth its system call or work request.
 const SHM_PIECE: usize = 32 << 10;
 const NETWORK_PIECE: usize = 256 << 10;
-/// A neighbour takes 16 pieces of locked memory, and a member of a group of 16 has up to six. The rest is the program's.
+/// A neighbour takes 16 pieces of locked memory, and a member of a group of 16 has up to six. The rest is the
+/// program's.
 const PIECES_IN_LIMIT: u64 = 256;
 
 /// Who is in a group, and where this member stands.

@@ -17,8 +17,8 @@ use crate::transport::{GpuReach, Route};
 /// Each of the peer's allocations is mapped once, and for as long as some segment of it has not been revoked.
 ///
 /// Its owner may free an allocation once we have acknowledged, and CUDA forbids that while it is open here. So only
-/// this table and the copies in flight hold a mapping, never a handle of the program's, and one is opened only under the
-/// lock that an acknowledgement takes first.
+/// this table and the copies in flight hold a mapping, never a handle of the program's, and one is opened only under
+/// the lock that an acknowledgement takes first.
 pub(super) struct GpuImports {
     session: Arc<Session>,
     table: Mutex<Table>,
@@ -153,7 +153,8 @@ impl GpuImports {
         }
     }
 
-    /// Lets go of all, once the queues have stopped. The peer must hear of the end, so no kernel holds this up for long.
+    /// Lets go of all, once the queues have stopped. The peer must hear of the end, so no kernel holds this up for
+    /// long.
     pub fn detach(&self) {
         let mut table = lock(&self.table);
         // The last region stays listed, since what has left `segments` may not be unmapped yet.

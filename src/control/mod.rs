@@ -1,7 +1,7 @@
 //! Connections between nodes: the handshake, look-ups, revocation and liveness. No operation passes through here.
 //!
-//! Each pair of nodes has one [`Session`], with a [control socket](socket) on which both send [messages](message). Two threads
-//! serve all sessions: the progress thread, which never blocks, and the worker, which takes whatever might.
+//! Each pair of nodes has one [`Session`], with a [control socket](socket) on which both send [messages](message). Two
+//! threads serve all sessions: the progress thread, which never blocks, and the worker, which takes whatever might.
 //!
 //! The modules are listed from the bottom up, and each uses only those of its own group and of earlier ones.
 

@@ -37,7 +37,8 @@ pub(super) fn serve(core: &Arc<Core>, peer: &Arc<PeerState>, id: u64, request: R
             drop(slot);
         }
     };
-    // Dialling waits on the peer, as does resolving the address of a port that is cut off, and the worker must wait on none.
+    // Dialling waits on the peer, as does resolving the address of a port that is cut off, and the worker must wait on
+    // none.
     if !dials {
         core.context.worker.run(job);
     } else if let Err(error) = thread::spawn("farwrite-dial", job) {

@@ -18,7 +18,8 @@ pub const FW_ROUTE_STAGED: fw_route = 3;
 /// Makes `stream` this thread's stream on the GPU of that ordinal. NULL, the default, is the legacy default stream.
 ///
 /// A call that uses memory of that GPU comes after the work that is queued on the stream. The stream must be of the
-/// GPU's primary context. It must exist until it is replaced, and until the futures that were started under it are done.
+/// GPU's primary context. It must exist until it is replaced, and until the futures that were started under it are
+/// done.
 ///
 /// It starts the driver, and fails if this process cannot use that GPU.
 #[unsafe(no_mangle)]

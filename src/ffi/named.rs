@@ -20,7 +20,8 @@ pub struct fw_tensor {
     shape: *const usize,
     /// The step in elements along each dimension, or NULL if the elements lie row by row.
     strides: *const isize,
-    /// Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of that.
+    /// Where this block starts in each dimension of the peer's segment or the whole tensor, or NULL if it is all of
+    /// that.
     start: *const usize,
     ndim: usize,
     dtype: fw_dtype,

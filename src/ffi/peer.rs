@@ -71,8 +71,8 @@ pub extern "C" fn fw_peer_describe(peer: fw_handle, blob: Option<&mut fw_handle>
     })
 }
 
-/// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four: its
-/// end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
+/// Gives the `count` of the rails to the peer, and a blob that lists equally many strings for each, and at least four:
+/// its end here, its end there, `up` or `down`, and in decimal the bytes that it has carried. Over shm there are none.
 #[unsafe(no_mangle)]
 pub extern "C" fn fw_peer_rails(peer: fw_handle, count: Option<&mut usize>, blob: Option<&mut fw_handle>) -> fw_status {
     call(|| {

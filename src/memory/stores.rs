@@ -7,8 +7,8 @@ use super::{Span, SpanMut, opaque};
 
 /// Ordinary stores, or streaming ones, which go around the cache.
 ///
-/// Streaming stores need a fence before anyone is told of them, which would cost more than a small block's copy. So they
-/// exist only inside a [`scope`](Self::scope), which ends with one.
+/// Streaming stores need a fence before anyone is told of them, which would cost more than a small block's copy. So
+/// they exist only inside a [`scope`](Self::scope), which ends with one.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stores<'a> {
     kernel: Kernel,

@@ -18,8 +18,8 @@ pub(super) const SPIN: Duration = Duration::from_micros(100);
 /// soon after their sleep began, they spin for longer, up to this, and offer their core to others meanwhile.
 pub(super) const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
-/// A software device runs on the cores that its users spin on. Its round trip takes about `SPIN`, and through two sleeps
-/// more than `LONGEST_SPIN`, so a node with a device spins for this long after a wait of up to four times that.
+/// A software device runs on the cores that its users spin on. Its round trip takes about `SPIN`, and through two
+/// sleeps more than `LONGEST_SPIN`, so a node with a device spins for this long after a wait of up to four times that.
 const LONGEST_SPIN_ON_DEVICE: Duration = Duration::from_millis(2);
 
 /// How a wait spends its time before it sleeps.

@@ -74,7 +74,8 @@ impl Transports {
         Err(Error::Unavailable(format!("cannot connect to {}: {reason}", negotiator.peer_name())))
     }
 
-    /// A route whose first rail has carried a read, or why there is none. A port can be up and still not reach the peer.
+    /// A route whose first rail has carried a read, or why there is none. A port can be up and still not reach the
+    /// peer.
     async fn find_rdma_route(
         &self,
         rails: Rails,

@@ -109,7 +109,8 @@ pub(crate) trait Route: Send + Sync {
     }
 }
 
-/// The devices of a route, as holders of registrations. An entry's memory is registered when a key for it is first asked for.
+/// The devices of a route, as holders of registrations. An entry's memory is registered when a key for it is first
+/// asked for.
 pub(crate) trait Domain: Send + Sync {
     /// The first device's number within its node.
     fn device(&self) -> u32;

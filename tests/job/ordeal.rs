@@ -1,4 +1,5 @@
-//! Two ranks that write, read, notify, add and reduce without a pause, and check every byte and count, while links fail.
+//! Two ranks that write, read, notify, add and reduce without a pause, and check every byte and count, while links
+//! fail.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};

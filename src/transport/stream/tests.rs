@@ -97,7 +97,8 @@ fn a_bad_list_or_notice_ends_the_stream_before_a_byte_lands() {
     }
 }
 
-/// The replies to `count` reads of 64 bytes, which are all sent, and the stream ended, before the responder's first turn.
+/// The replies to `count` reads of 64 bytes, which are all sent, and the stream ended, before the responder's first
+/// turn.
 fn replies_before_the_end(count: usize, conduits: fn(Socket, Socket) -> (Conduit, Conduit)) -> usize {
     let registry = Arc::new(Registry::new().unwrap());
     let _segments = Guarded::all(&registry);

@@ -1,7 +1,7 @@
 //! Having a wire served when it has something to do.
 //!
-//! A TCP socket says so itself. A pipe is either armed, and then its other end signals its socket, or it is polled. It is
-//! polled while traffic is live, so that neither end makes a system call.
+//! A TCP socket says so itself. A pipe is either armed, and then its other end signals its socket, or it is polled. It
+//! is polled while traffic is live, so that neither end makes a system call.
 
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};

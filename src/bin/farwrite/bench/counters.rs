@@ -125,7 +125,8 @@ fn tcp_counters(snmp: &str) -> Counters {
     lines.next().into_iter().flatten().zip(lines.next().into_iter().flatten()).filter_map(counter).collect()
 }
 
-/// An interface has eight columns for receiving and eight for sending. In each the third is errors, and the fourth drops.
+/// An interface has eight columns for receiving and eight for sending. In each the third is errors, and the fourth
+/// drops.
 fn interface_counters(table: &str, interface: &str) -> Counters {
     let line = table.lines().find_map(|line| line.trim_start().strip_prefix(interface)?.strip_prefix(':'));
     let columns: Vec<u64> = line.unwrap_or_default().split_whitespace().map_while(|word| word.parse().ok()).collect();

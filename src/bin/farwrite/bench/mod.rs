@@ -78,7 +78,8 @@ fn start_ranks(args: &Args, config: &Config) -> Result<u8> {
     Err(failed(command.exec()))
 }
 
-/// One of a launcher's ranks. They take their orders over TCP, so that a broken fabric cannot keep them from reporting it.
+/// One of a launcher's ranks. They take their orders over TCP, so that a broken fabric cannot keep them from reporting
+/// it.
 fn join(args: &Args, launcher: &Launcher, config: &Config) -> Result<u8> {
     if let Some(ranks) = args.ranks.filter(|&ranks| ranks as usize != launcher.size()) {
         let (name, size) = (launcher.name(), launcher.size());

@@ -215,8 +215,8 @@ fn each(channels: &mut [Follower], mut step: impl FnMut(usize, &mut DoctorChanne
     }
 }
 
-/// Each rank visits one of the next host, so that a bad host shows on two links. That one has the next local rank, and so
-/// prefers another rail. On one host it visits the next rank.
+/// Each rank visits one of the next host, so that a bad host shows on two links. That one has the next local rank, and
+/// so prefers another rail. On one host it visits the next rank.
 fn plans(doors: &[Door]) -> HashMap<usize, Plan> {
     let mut hosts: Vec<Vec<&Door>> = Vec::new();
     for door in doors {

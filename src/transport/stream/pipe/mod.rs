@@ -1,7 +1,7 @@
 //! A stream's bytes between two processes on one host: a ring in shared memory for each direction.
 //!
-//! A ring holds records, each a length and that many bytes. The Unix socket beside it carries no data. A byte on it wakes
-//! the other end, if that has asked, and its closing says that the other end has gone.
+//! A ring holds records, each a length and that many bytes. The Unix socket beside it carries no data. A byte on it
+//! wakes the other end, if that has asked, and its closing says that the other end has gone.
 //!
 //! Neither end trusts the memory. Each keeps its own positions, and checks every word that it reads.
 

@@ -52,8 +52,8 @@ pub fn pair_nics(near: &[Nic], far: &[Nic]) -> Vec<(usize, usize)> {
     pairs
 }
 
-/// Rails are often separate networks. So a NIC meets one in its subnet, else its namesake. It meets the one in its place
-/// only if the two hosts have no subnet or name in common, since otherwise its fellow is missing.
+/// Rails are often separate networks. So a NIC meets one in its subnet, else its namesake. It meets the one in its
+/// place only if the two hosts have no subnet or name in common, since otherwise its fellow is missing.
 fn partner(own: &[Nic], index: usize, others: &[Nic]) -> Option<usize> {
     let nic = own.get(index).filter(|nic| nic.works())?;
     if others.iter().any(|other| other.name == nic.name && !other.works()) {

@@ -71,7 +71,8 @@ fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// Fails if this host has no such memory. A node that has published on a GPU connects through the ports nearest to that.
+/// Fails if this host has no such memory. A node that has published on a GPU connects through the ports nearest to
+/// that.
 pub fn prepare(node: &Node, memory: Memory, gpu: usize) -> Result<()> {
     if memory == Memory::Cuda {
         node.pool().alloc_with::<u8>("gpu", 1, on_gpu(gpu)?)?;

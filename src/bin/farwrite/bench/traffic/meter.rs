@@ -81,7 +81,8 @@ struct State {
     busy: Duration,
 }
 
-/// The measuring thread feeds it between rounds. In a soak another thread reads it, so that a stall is seen as it lasts.
+/// The measuring thread feeds it between rounds. In a soak another thread reads it, so that a stall is seen as it
+/// lasts.
 pub struct Meter(Mutex<State>);
 
 impl Meter {
