@@ -16,6 +16,8 @@ use crate::relay::Relay;
 use crate::support::depth;
 
 const RANKS: usize = 4;
+/// The seed of the job that runs before the first census.
+const FIRST_SEED: u64 = 0;
 
 struct Run {
     members: Vec<Member>,
@@ -47,6 +49,7 @@ impl Run {
             self.jobs += 1;
             self.ask_all("leave", 0..RANKS);
             let (seed, steps) = (self.random.next(), 1 + self.random.below(8));
+            let seed = if self.jobs == 1 { FIRST_SEED } else { seed };
             self.ask_all(&format!("join {seed} {addresses}"), 0..RANKS);
             if self.ask_all(&format!("steps {steps}"), 0..RANKS).iter().all(|answer| answer == "done") {
                 return;

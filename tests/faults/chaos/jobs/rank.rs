@@ -9,7 +9,7 @@ use std::time::Duration;
 use farwrite::train::table::{ArrayTable, KvTable, Mode, Step, TableOptions};
 use farwrite::{Error, ErrorKind, Group, Job, Node, Reduce, Transport};
 
-use super::{RANKS, Random};
+use super::{FIRST_SEED, RANKS, Random};
 use crate::holdings::holdings_at_rest;
 use crate::relay::node_behind;
 use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
@@ -24,6 +24,21 @@ struct Open {
     /// Each with the value that its elements should have.
     dense: Vec<(ArrayTable<i64>, i64)>,
     sparse: Vec<(KvTable<u64, i64>, i64)>,
+}
+
+fn all_to_all(job: &Job, value: i64, len: usize) -> Outcome {
+    let (parts, mut got) = (vec![value + job.rank() as i64; RANKS * len], vec![0; RANKS * len]);
+    job.all_to_all(&parts, &mut got, None, None)?;
+    assert!((0..got.len()).all(|at| got[at] == value + (at / len) as i64), "an all-to-all is wrong");
+    Ok(())
+}
+
+/// A pool keeps its newest arena for large segments and that for small ones, so the first census must include both.
+fn warm_up(job: &Job) -> Outcome {
+    all_to_all(job, 0, DENSE)?;
+    let mut table = job.array_table::<i64>("warm", DENSE, TableOptions::new().mode(Mode::Sync))?;
+    table.add_async(&[1; DENSE], Step::new())?.wait()?;
+    job.barrier()
 }
 
 impl Open {
@@ -56,12 +71,7 @@ impl Open {
                 job.barrier()?;
                 assert_eq!(*ends.rx.peek()?, [value + from as i64]);
             }
-            (8, ..) => {
-                let (parts, len) = (values.repeat(RANKS), values.len());
-                let mut got = vec![0; parts.len()];
-                job.all_to_all(&parts, &mut got, None, None)?;
-                assert!((0..got.len()).all(|at| got[at] == value + (at / len) as i64), "an all-to-all is wrong");
-            }
+            (8, ..) => all_to_all(job, value, values.len())?,
             (3 | 4, Some((table, total)), _) => {
                 *total += sum;
                 table.add_async(&[own; DENSE], Step::new())?.wait()?;
@@ -93,6 +103,9 @@ struct Work {
 
 impl Work {
     fn start(job: Job, seed: u64) -> Self {
+        if seed == FIRST_SEED {
+            warm_up(&job).unwrap();
+        }
         let steps = Arc::<AtomicU64>::default();
         let (own, counted) = (job.clone(), steps.clone());
         let thread = std::thread::spawn(move || {
