@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::links::Link;
-use super::open::{self, Place};
+use super::open::{self, Place, Unopened};
 use super::rails::{Bundle, BundleSpec, Group, RailTable, Width};
 use super::{PeerState, rejoin};
 use crate::error::{Error, ErrorKind, Result};
@@ -81,8 +81,8 @@ async fn open_path(peer: Arc<PeerState>, bundle: Arc<Bundle>, rail: usize, versi
     let BundleSpec { queue, credit, .. } = &bundle.spec;
     match open::on_rail(&peer, *queue, Place::of(table, rail), credit.clone(), tally.clone()).await {
         Ok(path) => bundle.add_path(rail, version, path, tally),
-        Err(error) => {
-            let Some(has_path) = bundle.on_failed_open(rail, &error) else { return };
+        Err(Unopened { error, is_undialled }) => {
+            let Some(has_path) = bundle.on_failed_open(rail, &error, is_undialled) else { return };
             let is_the_rails = match error.kind() {
                 ErrorKind::Exhausted => false,
                 // A session that is leaving gives this for every failure, and its queues must still find a rail.

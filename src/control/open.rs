@@ -9,7 +9,7 @@ use super::message::{Closing, DataSocket, Description, Message, Reply, Request, 
 use super::rails::RailTable;
 use super::session::Call;
 use super::{OpenQueue, PeerState, Session};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::reactor::Wait;
 use crate::registry::Entry;
 use crate::sys::{Deadline, Socket, within};
@@ -102,16 +102,20 @@ pub(super) async fn open_path(peer: &PeerState, queue: u64, offer: Offer, ring: 
     if !needs_call {
         return Opening { offer, socket: None, call: None }.connect(&peer.session);
     }
-    ask_for_far_end(peer, offer, None, request).await
+    let socket = socket_for(peer, &offer, None).await?;
+    ask_for_far_end(peer, offer, socket, request).await
+}
+
+async fn socket_for(peer: &PeerState, offer: &Offer, link: Option<usize>) -> Result<Option<NewSocket>> {
+    Ok(if offer.needs == Needs::Socket { Some(peer.data_sockets.connect(link).await?) } else { None })
 }
 
 async fn ask_for_far_end(
     peer: &PeerState,
     offer: Offer,
-    link: Option<usize>,
+    socket: Option<NewSocket>,
     request: impl FnOnce(Proposal, Option<DataSocket>) -> Request,
 ) -> Result<Opened> {
-    let socket = if offer.needs == Needs::Socket { Some(peer.data_sockets.connect(link).await?) } else { None };
     if socket.is_none() {
         peer.session.room_for_call().await?;
     }
@@ -146,6 +150,13 @@ impl<'a> Place<'a> {
     }
 }
 
+/// Why a path could not be opened on a rail.
+pub(super) struct Unopened {
+    pub error: Error,
+    /// Its socket could not be dialled, as when either node is far behind. The rail's probes tell when that has passed.
+    pub is_undialled: bool,
+}
+
 /// Opens a path of a striped queue. Its near end counts the credit that it receives in `tally`.
 pub(super) async fn on_rail(
     peer: &PeerState,
@@ -153,11 +164,13 @@ pub(super) async fn on_rail(
     place: Place<'_>,
     credit: Option<Arc<Entry>>,
     tally: Arc<Tally>,
-) -> Result<AnyPath> {
+) -> Result<AnyPath, Unopened> {
+    let unopened = |is_undialled| move |error| Unopened { error, is_undialled };
     let settings = PathSettings { patience: RAIL_PATIENCE, tally: Some(tally), ..path_settings(&peer.session, credit) };
-    let offer = place.offer(&peer.session, settings)?;
+    let offer = place.offer(&peer.session, settings).map_err(unopened(false))?;
+    let socket = socket_for(peer, &offer, place.link).await.map_err(unopened(true))?;
     let request = |proposal, socket| Request::OpenPath { queue, rail: place.rail, proposal, socket };
-    Ok(ask_for_far_end(peer, offer, place.link, request).await?.path)
+    Ok(ask_for_far_end(peer, offer, socket, request).await.map_err(unopened(false))?.path)
 }
 
 /// Sees whether a rail carries an operation to the peer and back.
@@ -176,7 +189,8 @@ async fn round_trip(peer: &PeerState, queue: u64, place: Place<'_>) -> Result<()
         None if place.route.rails().len() > 1 => Request::ProbePort { queue, proposal },
         socket => Request::Open { queue, proposal: Some(proposal), socket, ring: None },
     };
-    let mut path = ask_for_far_end(peer, offer, place.link, request).await?.path;
+    let socket = socket_for(peer, &offer, place.link).await?;
+    let mut path = ask_for_far_end(peer, offer, socket, request).await?.path;
     path.ping();
     let mut flush = None;
     let poll = |last| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farwrite::{Config, ErrorKind, Node, Reduce, Transport, within};
+use farwrite::{Config, ErrorKind, Node, Rails, Reduce, Transport, within};
 
 use crate::relay::Relay;
 use crate::support::{Outcome, assert_mentions, comes_true, config, each, jobs_of};
@@ -49,6 +49,22 @@ fn a_slow_path_and_a_reader_that_pauses_are_not_dead() -> Outcome {
     let mut rx = far.accept()?.connect_rx::<u8>(0, 1)?;
     (0..unread).try_for_each(|_| rx.peek().map(drop))?;
     assert!(peer.is_alive());
+    Ok(())
+}
+
+#[test]
+fn a_new_queue_outlasts_rails_that_pass_their_probes_and_then_do_not_answer() -> Outcome {
+    let mut config = config(Transport::Tcp);
+    config.rails = Some(Rails::Count(2));
+    let relay = Relay::new(Duration::ZERO);
+    let (near, far) = (Node::listen_with("127.0.0.1:0", &config)?, relay.node(&config));
+    let (dialler, dialled) = (near.connect(far.address())?, far.accept()?);
+    for (peer, owner) in [(dialler, &far), (dialled, &near)] {
+        let inbox = owner.pool().alloc::<u8>("inbox", 1)?;
+        relay.refuse_in_bursts(16);
+        peer.queue()?.write(&[7u8], &peer.segment("inbox")?)?;
+        assert_eq!(inbox.to_vec()?, [7]);
+    }
     Ok(())
 }
 

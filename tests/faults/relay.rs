@@ -2,10 +2,10 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use farwrite::{Config, Node};
 
@@ -46,7 +46,13 @@ impl Flow {
 struct Shared {
     target: Mutex<String>,
     flows: Mutex<Vec<Weak<Flow>>>,
+    refusals: AtomicUsize,
 }
+
+/// A burst of calls ends with a pause of this length.
+const PAUSE: Duration = Duration::from_millis(100);
+/// The calls that open a burst when two rails are down: one for the control connection, and a probe of each.
+const PROBES: usize = 3;
 
 /// It takes calls until it is dropped.
 pub struct Relay {
@@ -60,7 +66,13 @@ impl Relay {
         let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Shared>::default());
         let (address, weak) = (listener.local_addr().unwrap().to_string(), Arc::downgrade(&shared));
         std::thread::spawn(move || {
+            let (mut last_call, mut in_burst) = (Instant::now(), PROBES);
             while let (Ok((caller, _)), Some(shared)) = (listener.accept(), weak.upgrade()) {
+                let has_paused = std::mem::replace(&mut last_call, Instant::now()).elapsed() > PAUSE;
+                in_burst = if has_paused { 1 } else { in_burst + 1 };
+                if in_burst > PROBES && shared.refusals.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1)).is_ok() {
+                    continue;
+                }
                 let Ok(callee) = TcpStream::connect(&*shared.target.lock().unwrap()) else { continue };
                 let flow = Arc::new(Flow { ends: [caller, callee], is_silenced: false.into(), is_over: false.into() });
                 shared.flows.lock().unwrap().push(Arc::downgrade(&flow));
@@ -75,6 +87,11 @@ impl Relay {
 
     pub fn lead_to(&self, address: &str) {
         *self.shared.target.lock().unwrap() = address.into();
+    }
+
+    /// Hangs up on the next `count` calls that come late in a burst, as a node that is far behind seems to.
+    pub fn refuse_in_bursts(&self, count: usize) {
+        self.shared.refusals.store(count, SeqCst);
     }
 
     /// Starts a node whose callers all come through this relay.

@@ -71,7 +71,7 @@ struct State {
     slots: Vec<Slot>,
     /// It is in the reactor's backlog.
     is_listed: bool,
-    /// The last failure of a path, and how many could not be opened.
+    /// The last failure of a path, and how many could not be opened although their rail answered.
     error: Option<Error>,
     errors: usize,
 }
@@ -287,12 +287,12 @@ impl Bundle {
     }
 
     /// Says whether it has another path, unless its queue has stopped, which may be the cause.
-    pub fn on_failed_open(&self, rail: usize, error: &Error) -> Option<bool> {
+    pub fn on_failed_open(&self, rail: usize, error: &Error, is_undialled: bool) -> Option<bool> {
         let noted = self.with(|state| {
             let not_before = matches!(error, Error::Exhausted(_)).then(|| Instant::now() + SHORTAGE);
             state.slots[rail - self.first] = Slot { not_before, ..Slot::default() };
             state.error = Some(error.clone());
-            state.errors += 1;
+            state.errors += usize::from(!is_undialled);
             state.striped.has_path()
         });
         self.session.context.news().wake();
