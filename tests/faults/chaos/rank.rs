@@ -10,7 +10,7 @@ use farwrite::{ErrorKind, Node, Options, Rails, Segment, Transport};
 
 use super::cut::cut_a_data_connection;
 use super::notices::Reader;
-use super::traffic::{self, DATA, DATA_LEN, Identity, MAX_NODES};
+use super::traffic::{self, DATA, DATA_LEN, Identity, LANE, MAX_NODES};
 use crate::holdings::{holdings, holdings_at_rest, is_within};
 use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
 
@@ -41,8 +41,6 @@ impl Rank {
         let mut config = config(transport);
         config.rails = Some(rails);
         let node = Node::listen_with(&format!("127.77.{high}.{}:0", low.max(1)), &config)?;
-        // One arena then has room for the whole run.
-        node.pool().alloc::<u8>("arena", 32 << 20).and(node.pool().release("arena"))?;
         node.pool().alloc_with::<u64>("tallies", MAX_NODES, Options::new().counters(MAX_NODES as u32))?;
         let (threads, releases, operations) = Default::default();
         let mut rank =
@@ -106,6 +104,16 @@ impl Rank {
         total
     }
 
+    /// Memory is registered at its first use, which the few operations before the first census may not include.
+    fn pin_all(&self) -> Outcome {
+        let pool = self.node.pool();
+        pool.alloc::<u64>("staging", LANE)?;
+        for name in [DATA[0], DATA[1], "staging"] {
+            pool.find::<u64>(name)?.unwrap().pin()?;
+        }
+        pool.release("staging")?.wait()
+    }
+
     /// Waits for all that depended on peers that have gone, or on a node that has stopped.
     fn settle(&mut self) {
         self.threads.drain(..).for_each(|thread| thread.join().unwrap());
@@ -141,6 +149,7 @@ pub fn obey(transport: Transport, rails: Rails) {
             }
             ("census", Some(rank)) => {
                 rank.settle();
+                rank.pin_all().unwrap();
                 while rank.node.try_accept().unwrap().is_some() {}
                 line.say(holdings_at_rest(transport, rest));
             }
