@@ -68,6 +68,14 @@ impl Lookups {
     }
 }
 
+/// What a look-up learns of one name.
+enum Found {
+    Target(Arc<Target>),
+    /// The peer described a segment, and has revoked it since.
+    Revoked,
+    Nothing,
+}
+
 impl Imports {
     pub(super) fn new(session: &Arc<Session>) -> Self {
         let (mappings, on_gpus) = (Mappings::new(session), Arc::new(GpuImports::new(session)));
@@ -81,8 +89,11 @@ impl Imports {
         let search = async {
             loop {
                 let seen = lock(&self.known).publications;
-                if let Some(target) = self.look_up(&[name], true).await?.pop().flatten() {
-                    return Ok(target);
+                match self.ask(&[name], true).await?.pop() {
+                    Some(Found::Target(target)) => return Ok(target),
+                    // The peer had it, and so will not announce its successor.
+                    Some(Found::Revoked) => continue,
+                    Some(Found::Nothing) | None => {}
                 }
                 let news = || session.unless_ended(|| (lock(&self.known).publications != seen).then_some(()));
                 session.context.until(|| format!("{} to publish {name:?}", session.name()), news).await?;
@@ -94,12 +105,12 @@ impl Imports {
     /// The targets of `names`. Only those not known yet are sent, but one round trip is always made: its answer
     /// follows every revocation that the peer sent before this call.
     pub async fn resolve(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
-        self.look_up(&[], false).await?;
+        self.look_up(&[]).await?;
         let mut targets = self.known_targets(names);
         let unknown: Vec<_> = (0..names.len()).filter(|&index| targets[index].is_none()).collect();
         for page in unknown.chunks(MAX_NAMES) {
             let page_names: Vec<_> = page.iter().map(|&index| names[index]).collect();
-            for (&index, target) in page.iter().zip(self.look_up(&page_names, false).await?) {
+            for (&index, target) in page.iter().zip(self.look_up(&page_names).await?) {
                 targets[index] = target;
             }
         }
@@ -116,8 +127,17 @@ impl Imports {
         names.iter().map(|&name| known.by_name.get(name).cloned()).collect()
     }
 
-    /// One round trip. If it is to `watch` and a name is missing, the peer tells us of its next publication.
-    pub async fn look_up(&self, names: &[&str], watch: bool) -> Result<Vec<Option<Arc<Target>>>> {
+    /// One round trip.
+    pub async fn look_up(&self, names: &[&str]) -> Result<Vec<Option<Arc<Target>>>> {
+        let target = |found| match found {
+            Found::Target(target) => Some(target),
+            Found::Revoked | Found::Nothing => None,
+        };
+        Ok(self.ask(names, false).await?.into_iter().map(target).collect())
+    }
+
+    /// If it is to `watch` and the peer lacks a name, the peer tells us of its next publication.
+    async fn ask(&self, names: &[&str], watch: bool) -> Result<Vec<Found>> {
         names.iter().try_for_each(|name| check_name(name))?;
         self.session.check()?;
         let number = lock(&self.known).lookups.begin();
@@ -135,8 +155,8 @@ impl Imports {
         let mut targets = Vec::with_capacity(names.len());
         for (name, found) in names.iter().zip(found) {
             targets.push(match found {
-                Some(description) => self.install(name, description).await?,
-                None => None,
+                Some(description) => self.install(name, description).await?.map_or(Found::Revoked, Found::Target),
+                None => Found::Nothing,
             });
         }
         Ok(targets)

@@ -128,7 +128,7 @@ pub(super) fn end(core: &Arc<Core>, job: &JobState, ending: Ending) {
     let unheard = core.jobs.end(job, ending);
     core.context.news().wake();
     if may_be_missed {
-        in_parallel(unheard, deadline, |state| block_on(state.imports.look_up(&[], false)).map(drop));
+        in_parallel(unheard, deadline, |state| block_on(state.imports.look_up(&[])).map(drop));
     }
 }
 

@@ -94,7 +94,7 @@ impl Peer {
 
     /// [`find`](Self::find) as a future.
     pub async fn find_async<T: Element>(&self, name: &str) -> Result<Option<RemoteSegment<T>>> {
-        self.handle.state.imports.look_up(&[name], false).await?.pop().flatten().map(RemoteSegment::new).transpose()
+        self.handle.state.imports.look_up(&[name]).await?.pop().flatten().map(RemoteSegment::new).transpose()
     }
 
     /// As [`find`](Self::find) for each name, with one round trip for every 2,048 that were not looked up before.

@@ -14,6 +14,7 @@ use crate::signals::{await_death, patient, signal};
 crate::contracts![
     @processes a_burst_of_look_ups_loses_no_peer(patient),
     a_look_up_that_nobody_polls_holds_up_no_other,
+    @processes a_look_up_whose_answer_is_revoked_before_it_is_polled_finds_the_next_segment(patient),
     a_burst_of_pushes_from_either_side_loses_no_peer,
     @processes copies_of_plain_memory_are_bounded(patient),
 ];
@@ -68,6 +69,28 @@ fn a_look_up_that_nobody_polls_holds_up_no_other(r: &mut Rank) -> Outcome {
             peer.names()?;
         }
         assert_eq!(run(peer.segment_async::<u8>("cache"))?.len(), 64);
+    }
+    Ok(())
+}
+
+fn a_look_up_whose_answer_is_revoked_before_it_is_polled_finds_the_next_segment(r: &mut Rank) -> Outcome {
+    let (name, peer) = (requests(r, 1)?.remove(0), r.peer.clone());
+    let mut look_up = Box::pin(peer.segment_async::<u8>(&name));
+    if r.rank == 0 {
+        signal(r, Signal::STOP);
+        assert!(Task::new().poll(look_up.as_mut()).is_pending());
+        signal(r, Signal::CONT);
+        // Look-ups are answered in order.
+        peer.find::<u8>("cache")?;
+    }
+    r.sync();
+    if r.rank == 1 {
+        r.node.pool().release(&name)?.wait()?;
+        r.node.pool().alloc::<u8>(&name, 7)?;
+    }
+    r.sync();
+    if r.rank == 0 {
+        assert_eq!(run(look_up)?.len(), 7);
     }
     Ok(())
 }
