@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
-use farwrite::{ErrorKind, Node, Options, Rails, Segment, Transport};
+use farwrite::{ErrorKind, Node, Options, Pool, Rails, Segment, Transport};
 
 use super::cut::cut_a_data_connection;
 use super::notices::Reader;
-use super::traffic::{self, DATA, DATA_LEN, Identity, LANE, MAX_NODES};
+use super::traffic::{self, DATA, DATA_LEN, Identity, MAX_NODES};
 use crate::holdings::{holdings, holdings_at_rest, is_within};
 use crate::support::{Line, Outcome, abort_on_panic, comes_true, config};
 
@@ -34,6 +34,17 @@ pub fn tolerate(outcome: Outcome) {
     }
 }
 
+/// A pool doubles its arenas, and keeps the newest for large segments and that for small ones. Those then have room for
+/// the whole run, so a further mapping is a leak.
+fn grow_arenas(pool: &Pool) -> Outcome {
+    for (len, count) in [(2 << 20, 9), (128 << 10, 17)] {
+        let names: Vec<_> = (0..count).map(|number| format!("filler {number}")).collect();
+        names.iter().try_for_each(|name| pool.alloc::<u8>(name, len).map(drop))?;
+        names.iter().try_for_each(|name| pool.release(name)?.wait())?;
+    }
+    Ok(())
+}
+
 impl Rank {
     fn start(transport: Transport, rails: Rails, identity: Identity) -> farwrite::Result<Self> {
         // An address of its own, so that a call to a rank that has died reaches no other program.
@@ -41,6 +52,9 @@ impl Rank {
         let mut config = config(transport);
         config.rails = Some(rails);
         let node = Node::listen_with(&format!("127.77.{high}.{}:0", low.max(1)), &config)?;
+        if identity.number == 0 {
+            grow_arenas(node.pool())?;
+        }
         node.pool().alloc_with::<u64>("tallies", MAX_NODES, Options::new().counters(MAX_NODES as u32))?;
         let (threads, releases, operations) = Default::default();
         let mut rank =
@@ -106,12 +120,7 @@ impl Rank {
 
     /// Memory is registered at its first use, which the few operations before the first census may not include.
     fn pin_all(&self) -> Outcome {
-        let pool = self.node.pool();
-        pool.alloc::<u64>("staging", LANE)?;
-        for name in [DATA[0], DATA[1], "staging"] {
-            pool.find::<u64>(name)?.unwrap().pin()?;
-        }
-        pool.release("staging")?.wait()
+        [DATA[0], DATA[1], "tallies"].iter().try_for_each(|name| self.node.pool().find::<u64>(name)?.unwrap().pin())
     }
 
     /// Waits for all that depended on peers that have gone, or on a node that has stopped.

@@ -16,7 +16,7 @@ pub const MAX_NODES: usize = 1 << 14;
 /// The names that are released and made again: one that shm peers map, and one that they cannot.
 pub const DATA: [&str; 2] = ["mapped", "adopted"];
 /// The words that one node may write. The largest writes are long enough to be striped.
-pub const LANE: usize = 20_000;
+const LANE: usize = 20_000;
 /// A segment's generation, and then the lanes.
 pub const DATA_LEN: usize = 1 + RANKS * LANES_PER_RANK * LANE;
 const REQUESTS: u64 = 0;
