@@ -107,10 +107,13 @@ pub fn fuzz_control(bytes: &[u8]) {
         receive::receive(core, &peer);
     }
     lifecycle::hung_up(&peer);
-    // The fence and the cut-off are with the worker by now, and it keeps their order.
-    let (done, wait) = mpsc::channel();
-    core.context.worker.run(move || done.send(()).unwrap_or_default());
-    wait.recv().expect("the worker lives");
+    // The worker keeps the order of its jobs. After a goodbye it is itself ending the session, and has yet to give
+    // itself the fence, so it takes two rounds to be sure.
+    for _ in 0..2 {
+        let (done, wait) = mpsc::channel();
+        core.context.worker.run(move || done.send(()).unwrap_or_default());
+        wait.recv().expect("the worker lives");
+    }
     assert!(core.peers().iter().all(|left| left.session.token != session.token), "the session was not cut off");
     segments.iter().for_each(Guarded::check);
 }

@@ -177,4 +177,6 @@ fn every_fuzz_target_survives_a_short_run_of_seeded_input() {
             target(&bytes);
         }
     }
+    // A goodbye, after which it is the worker that ends the session.
+    (0..400).for_each(|_| fuzz_control(&[0x23, 0xb0, 0x0b]));
 }
