@@ -33,7 +33,8 @@ fn all_to_all(job: &Job, value: i64, len: usize) -> Outcome {
     Ok(())
 }
 
-/// A pool keeps its newest arena for large segments and that for small ones, so the first census must include both.
+/// Makes what a node keeps after first use, so that the first census includes it: the node's connection to itself, and
+/// the pool's newest arenas for large segments and for small ones.
 fn warm_up(job: &Job) -> Outcome {
     all_to_all(job, 0, DENSE)?;
     let mut table = job.array_table::<i64>("warm", DENSE, TableOptions::new().mode(Mode::Sync))?;
