@@ -27,7 +27,8 @@ const HOSTS: &str = r#"
     export FARWRITE_SIZE=4 FARWRITE_RENDEZVOUS=192.0.2.10:7000 FARWRITE_SECRET=bench
     rank() {
         FARWRITE_LIVENESS=${liveness:-60} FARWRITE_RANK=$1 timeout 200 ip netns exec n$1 \
-            unshare --uts sh -c "hostname n$1; exec \"\$FARWRITE\" bench --json $ARGUMENTS"
+            unshare --uts sh -c "hostname n$1; ${at_each_host:-}
+            exec \"\$FARWRITE\" bench --json $ARGUMENTS"
     }
     for n in $ranks; do rank $n & done
     { rank 0 || echo $? >/run/status; } | { read -r row && printf '%s\n' "$row"; eval "$AFTER_A_ROW" >&2 & cat; wait; }
@@ -219,6 +220,27 @@ fn a_host_that_never_comes_is_named_and_the_others_are_measured() {
     let refused = on_four_hosts("ranks='1 3'", &format!("{ALL_PAIRS} --join-timeout 5")).exits(1);
     let rows = refused.says(&["FAILED: rank 2 never came"]).rows();
     assert!(rows.len() == 6 && failed(&rows).is_empty(), "{rows:#?}");
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy bench"]
+fn a_host_that_is_stuck_in_a_driver_is_named_and_the_others_are_measured() {
+    for (stuck, other_pair) in [(0, [2, 3]), (2, [0, 1])] {
+        // The thread that measures reads these counters, and a pipe with no writer never answers.
+        let hang = "mount -t tmpfs none /proc; mkdir -p /proc/self/net; mkfifo /proc/self/net/snmp";
+        let before = format!("export FARWRITE_TIMEOUT=8; at_each_host='[ $FARWRITE_RANK != {stuck} ] || ({hang})'");
+        let run = on_four_hosts(&before, "--all-pairs --size 8 --duration 0.05 --transport tcp").exits(1);
+        let rows = run.says(&[&format!("FAILED: rank {stuck} (n{stuck})"), "stuck for"]).rows();
+        assert!(rows.len() == 12 && failed(&rows).len() == 6 && !failed(&rows).contains(&other_pair), "{rows:#?}");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces: run ci/heavy bench"]
+fn a_fall_back_on_one_link_of_a_collective_fails_the_run() {
+    let only_two_try_verbs = "at_each_host='[ $FARWRITE_RANK -lt 2 ] || export FARWRITE_TRANSPORT=tcp'";
+    let run = on_four_hosts(only_two_try_verbs, "all-to-all --size 4K --duration 0.05 --device nothing0");
+    run.exits(1).says(&["FAILED:", "fell back from verbs", "between rank 0 and n1"]);
 }
 
 #[test]

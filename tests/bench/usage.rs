@@ -85,6 +85,13 @@ fn a_listener_fails_with_its_caller() {
 }
 
 #[test]
+fn a_listener_fails_with_a_caller_that_cannot_write_its_page() {
+    let (listener, address) = listening(&mut bench("--listen 127.0.0.1:0"));
+    run(&format!("write --size 8 --min-gb-per-s 100000 --report /dev/full --connect {address}")).exits(2);
+    Run::from(listener.wait_with_output().unwrap()).exits(1).says(&["FAILED: the caller", "cannot write /dev/full"]);
+}
+
+#[test]
 fn a_baseline_names_what_has_got_worse_and_what_it_lacks() {
     let old = tempfile::NamedTempFile::new().unwrap();
     let mut rows = run("write read --json --size 4K").exits(0).rows();
@@ -105,6 +112,15 @@ fn ranks_that_never_come_are_named_and_the_rest_are_measured() {
     let mut rows = Run::from(output).exits(1).says(&["FAILED: ranks 1, 4 never came"]).rows();
     assert_eq!(rows.pop().unwrap()["ranks"], 3);
     assert_eq!(links(&rows), [[0, 2], [0, 3], [2, 0], [2, 3], [3, 0], [3, 2]]);
+}
+
+#[test]
+fn a_rank_that_meets_the_others_and_never_reports_is_given_up_at_the_join_time_out() {
+    let rank = r#"[ $FARWRITE_RANK != 1 ] || { "$0" doctor >/dev/null 2>&1; exit 0; }
+        exec "$0" bench write --json --size 8 --duration 0.01 --join-timeout 8 --outage 100"#;
+    let output = Command::new(FARWRITE).args(["run", "-n", "3", "--", "sh", "-c", rank, FARWRITE]).output().unwrap();
+    let rows = Run::from(output).exits(1).says(&["FAILED: rank 1 came, and had not reported", "after 8s"]).rows();
+    assert_eq!(links(&rows), [[0, 2]]);
 }
 
 /// Starts a run of hours with a report, and has `end` end it once a row has come. Gives the report too.

@@ -57,6 +57,8 @@ pub enum Report {
     Done(u64, Outcome),
     /// This rank has had that signal.
     Interrupted(i32),
+    /// This rank can take no further part, for that reason.
+    Stuck(String),
 }
 
 impl Report {
@@ -66,7 +68,7 @@ impl Report {
             Self::Path(id, _) | Self::Arrived(id) | Self::Wrong(id, _) | Self::Interval(id, _) | Self::Done(id, _) => {
                 Some(*id)
             }
-            Self::Here | Self::Hello(_) | Self::Interrupted(_) => None,
+            Self::Here | Self::Hello(_) | Self::Interrupted(_) | Self::Stuck(_) => None,
         }
     }
 }

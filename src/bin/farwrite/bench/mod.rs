@@ -36,6 +36,8 @@ use crate::run::{unless_ignored, within_any};
 const CANNOT_RUN: u8 = 2;
 /// An operator wants a dead link named soon. A trainer's default is more patient.
 const LIVENESS: Duration = Duration::from_secs(10);
+/// A driver that takes longer is stuck, unless `FARWRITE_TIMEOUT` says otherwise. Starting CUDA can take a while.
+const PATIENCE: Duration = Duration::from_secs(120);
 /// How long a rank that has finished may take to leave in good order.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -97,6 +99,8 @@ fn join(args: &Args, launcher: &Launcher, config: &Config) -> Result<u8> {
         node: ranks.another_node(config),
         is_on_loopback: ranks.is_on_loopback,
         cpus: args.pin.clone(),
+        join_timeout: args.join_timeout,
+        patience: config.timeout.unwrap_or(PATIENCE),
     };
     let status = match output {
         Some(output) => lead::run(&ranks.node, &ranks.addresses, ranks.absent(), plan, seat, output, false),
@@ -130,8 +134,9 @@ fn call(args: &Args, address: &str, config: &Config) -> Result<u8> {
 
 fn seat_of_two(args: &Args, rank: usize, node: &Node, listener: &str) -> Seat {
     let is_on_loopback = listener.starts_with("127.") || listener.starts_with("[::1]");
+    let (join_timeout, patience) = (args.join_timeout, node.config().timeout.unwrap_or(PATIENCE));
     let node = Ok((node.clone(), post::address_of(node)));
-    Seat { rank, size: 2, local_rank: 0, node, is_on_loopback, cpus: args.pin.clone() }
+    Seat { rank, size: 2, local_rank: 0, node, is_on_loopback, cpus: args.pin.clone(), join_timeout, patience }
 }
 
 /// From its making on, a signal that would end the process only sets this.

@@ -13,7 +13,7 @@ use super::messages::{Account, Cause, Failure, Order, Outcome, Report, Role};
 use super::output::{Output, format};
 use super::plan::{Case, Plan};
 use super::row::Row;
-use super::traffic::SET_UP_BYTES_PER_SECOND;
+use super::traffic::set_up_time;
 use super::work::Seat;
 use flow::{End, Flow};
 use team::{News, Team};
@@ -45,7 +45,10 @@ pub fn run(
     let Leader { team, output, .. } = leader;
     // Printed first, because a launcher may end this rank as soon as another has exited.
     let ending = output.finish(&team.account);
-    let callers_failure = ending.as_ref().ok().and_then(|ending| ending.failure.clone());
+    let callers_failure = match &ending {
+        Ok(ending) => ending.failure.clone(),
+        Err(error) => Some(format!("it could not finish: {error}")),
+    };
     let account = is_listener.then(|| Account { callers_failure, ..team.account.clone() });
     team.dismiss(account);
     ending.map(|ending| ending.status)
@@ -278,8 +281,7 @@ impl Leader {
 
     /// A link may also stand still while a row is set up or ended, where its leader's clock does not look.
     fn note_pauses(&mut self, case: Case, flows: &BTreeMap<u64, Flow>, rows: &mut [Row]) {
-        let bytes = case.bytes * self.plan.queues * self.plan.blocks(case).unwrap_or(1);
-        let set_up = Duration::from_secs_f64(bytes as f64 / SET_UP_BYTES_PER_SECOND);
+        let set_up = set_up_time(&self.plan, case);
         let explained = |flow: &Flow| flow.connecting + flow.timings.map_or(flow.took, |timings| timings.busy);
         // Rows that compete wait for each other before they stream, and then stream until the last is done.
         let longest = flows.values().map(explained).max().filter(|_| self.plan.competes());

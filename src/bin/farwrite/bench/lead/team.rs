@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use farwrite::{Error, Node, Result};
@@ -10,11 +9,8 @@ use farwrite::{Error, Node, Result};
 use crate::bench::messages::{Account, Order, Report};
 use crate::bench::plan::Plan;
 use crate::bench::post::{self, Courier, Mailbox};
-use crate::bench::work::{Seat, Worker};
+use crate::bench::work::{Seat, WorkerThread};
 use crate::bench::{FAREWELL, Interruption};
-
-/// How long the ranks that have come may take to say that they are ready. Starting a CUDA driver can take a while.
-const HELLO: Duration = Duration::from_secs(120);
 
 enum Event {
     Arrived(Mailbox<Order>),
@@ -34,7 +30,10 @@ pub struct Team {
     /// Of the ranks that are still there.
     mailboxes: BTreeMap<usize, Mailbox<Order>>,
     interruption: Interruption,
-    own_worker: JoinHandle<()>,
+    own_worker: WorkerThread,
+    /// How long after the meeting a rank may take to report here, and to be ready.
+    to_report: Duration,
+    to_be_ready: Duration,
 }
 
 impl Team {
@@ -49,38 +48,39 @@ impl Team {
             let Some(&rank) = ranks.get(&peer.id()) else { return };
             let event = match report {
                 Ok(Report::Here) => Event::Arrived(courier.mailbox(peer)),
-                Ok(report) => Event::Report(report),
-                Err(reason) => {
+                Ok(Report::Stuck(reason)) | Err(reason) => {
                     // If it is still there, it must not wait for orders.
                     peer.abort();
                     Event::Gone(reason)
                 }
+                Ok(report) => Event::Report(report),
             };
             let _ = from_others.send((rank, event));
         })?;
 
-        let (to_self, orders) = mpsc::channel();
-        let mailbox: Mailbox<Order> = Arc::new(move |order| drop(to_self.send(order)));
+        let from_self = sender.clone();
         let reports = Arc::new(move |report| {
-            let event = if let Report::Here = report { Event::Arrived(mailbox.clone()) } else { Event::Report(report) };
-            let _ = sender.send((0, event));
+            let event = if let Report::Stuck(reason) = report { Event::Gone(reason) } else { Event::Report(report) };
+            let _ = from_self.send((0, event));
         });
-        let own_worker = post::spawn("bench-worker", move || {
-            let mut worker = Worker::new(seat, reports);
-            for order in orders.into_iter().take_while(|order| !matches!(order, Order::End(_))) {
-                worker.obey(order);
-            }
-            worker.close();
-        })?;
-        Ok(Self { account: Account::default(), events, mailboxes: BTreeMap::new(), interruption, own_worker })
+        let to_be_ready = seat.patience;
+        let to_report = seat.join_timeout.unwrap_or(to_be_ready);
+        let own_worker = WorkerThread::start(seat, reports)?;
+        let _ = sender.send((0, Event::Arrived(own_worker.mailbox.clone())));
+        let (account, mailboxes) = Default::default();
+        Ok(Self { account, events, mailboxes, interruption, own_worker, to_report, to_be_ready })
     }
 
     /// Gives the plan to each of the `expected` ranks, and waits until it is ready. Rank 0 itself must be.
     pub fn gather(&mut self, mut expected: BTreeSet<usize>, plan: &Plan) -> Result<()> {
         let began = Instant::now();
-        while !expected.is_empty() && began.elapsed() < HELLO && self.account.signal.is_none() {
-            let Some((rank, event)) = self.next_event() else { continue };
+        while !expected.is_empty() && self.account.signal.is_none() {
+            let Some((rank, event)) = self.next_event() else {
+                expected.retain(|&rank| self.may_yet_be_ready(rank, began.elapsed()));
+                continue;
+            };
             match event {
+                Event::Arrived(mailbox) if !expected.contains(&rank) => mailbox(Order::End(None)),
                 Event::Arrived(mailbox) => {
                     mailbox(Order::Plan(plan.clone()));
                     self.mailboxes.insert(rank, mailbox);
@@ -96,12 +96,20 @@ impl Team {
             }
             expected.remove(&rank);
         }
-        if self.account.signal.is_none() {
-            let silent = expected.into_iter().map(|rank| (rank, format!("came, and was not ready after {HELLO:?}")));
-            self.account.lost.extend(silent);
-        }
         self.account.mark_private_nics();
         Ok(())
+    }
+
+    /// Gives the rank up if it is too late.
+    fn may_yet_be_ready(&mut self, rank: usize, waited: Duration) -> bool {
+        let (limit, what) = match self.mailboxes.contains_key(&rank) {
+            true => (self.to_be_ready, "was not ready"),
+            false => (self.to_report, "had not reported to rank 0"),
+        };
+        if waited >= limit {
+            self.account.lost.insert(rank, format!("came, and {what} after {limit:?}"));
+        }
+        waited < limit
     }
 
     /// Waits a moment for one, and notes any signal.
@@ -142,7 +150,7 @@ impl Team {
 
     /// Ends the run at every rank, and gives them a moment to hear of that. `account` is for a listener.
     pub fn dismiss(mut self, account: Option<Account>) {
-        let own = self.mailboxes.remove(&0);
+        self.mailboxes.remove(&0);
         for mailbox in self.mailboxes.values() {
             mailbox(Order::End(account.clone().map(Box::new)));
         }
@@ -151,9 +159,6 @@ impl Team {
             self.news();
         }
         // Last, since the others' orders may pass through the node that it closes.
-        if let Some(own) = own {
-            own(Order::End(None));
-            let _ = self.own_worker.join();
-        }
+        self.own_worker.stop();
     }
 }

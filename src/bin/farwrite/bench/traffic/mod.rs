@@ -10,12 +10,14 @@ mod pair;
 mod slots;
 mod stamped;
 
+use std::time::Duration;
+
 use farwrite::{Group, Peer, Result};
 
 pub use check::{Checker, Wrong};
 pub use memory::{Allocator, prepare};
 pub use meter::{Meter, Timings};
-pub use pace::{Leader, SET_UP_BYTES_PER_SECOND};
+pub use pace::Leader;
 
 use super::plan::{Case, Op, Plan, Verify};
 
@@ -29,6 +31,12 @@ pub struct Work<'a> {
     pub checker: &'a Checker<'a>,
     /// At the rank that starts each exchange, and whose clock counts.
     pub leader: Option<Leader<'a>>,
+}
+
+/// The longest that a sound rank takes to set up the memory of a row.
+pub fn set_up_time(plan: &Plan, case: Case) -> Duration {
+    let bytes = case.bytes * plan.queues * plan.blocks(case).unwrap_or(1);
+    Duration::from_secs_f64(bytes as f64 / pace::SET_UP_BYTES_PER_SECOND)
 }
 
 /// `crowd` is how many rows the busier of the two ranks has at once.

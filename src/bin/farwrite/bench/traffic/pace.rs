@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use farwrite::{Error, GpuRoute, Result, within};
+use farwrite::{Deadline, Error, GpuRoute, Result, within};
 
 use super::Work;
 use super::meter::{Meter, Reading};
@@ -20,7 +20,7 @@ const SHORTEST_HALF: u64 = 4;
 /// A soak spends this part of its time on latency.
 const SOAK_LAPS_SHARE: u32 = 20;
 /// Memory is made, touched and registered at well over this rate.
-pub const SET_UP_BYTES_PER_SECOND: f64 = 20e6;
+pub(super) const SET_UP_BYTES_PER_SECOND: f64 = 20e6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Round {
@@ -153,6 +153,8 @@ struct Player<'a> {
 impl Player<'_> {
     /// Returns the time of the traffic, and that which the slowest rank spent on setting and checking bytes.
     fn play(&mut self, round: Round) -> Result<(Duration, Duration)> {
+        // A round may never wait, and must still notice a cancellation and show that its thread is alive.
+        Deadline::after(Duration::MAX).check(String::new)?;
         let mut excused = Duration::ZERO;
         if round.is_checked {
             excused += self.all_do(|traffic| traffic.prepare(round))?;

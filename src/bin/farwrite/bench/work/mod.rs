@@ -2,10 +2,12 @@
 
 mod nics;
 mod pin;
+mod pulse;
 mod task;
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use farwrite::{Error, Job, Node, Peer, Result, within};
@@ -24,6 +26,8 @@ use task::{Remote, Task};
 
 /// How long a rank that has had a signal waits for rank 0 to end the run.
 const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How often a worker that has no orders looks at its tasks.
+const TICK: Duration = Duration::from_secs(1);
 
 /// A rank's place in the run.
 pub struct Seat {
@@ -35,6 +39,9 @@ pub struct Seat {
     /// Whether all ranks are on this machine and listen on loopback.
     pub is_on_loopback: bool,
     pub cpus: Option<Vec<usize>>,
+    pub join_timeout: Option<Duration>,
+    /// How long a driver may take to return.
+    pub patience: Duration,
 }
 
 /// What a rank's tasks share.
@@ -60,7 +67,42 @@ impl Station {
     }
 }
 
-pub struct Worker {
+/// A worker has a thread of its own, so that a driver that never returns cannot keep its rank from ending.
+pub struct WorkerThread {
+    pub mailbox: Mailbox<Order>,
+    thread: JoinHandle<()>,
+}
+
+impl WorkerThread {
+    pub fn start(seat: Seat, reports: Mailbox<Report>) -> Result<Self> {
+        let (sender, orders) = mpsc::channel();
+        let thread = post::spawn("bench-worker", move || {
+            let mut worker = Worker::new(seat, reports);
+            loop {
+                match orders.recv_timeout(TICK) {
+                    Ok(Order::End(_)) | Err(mpsc::RecvTimeoutError::Disconnected) => return worker.close(),
+                    Ok(order) => worker.obey(order),
+                    Err(mpsc::RecvTimeoutError::Timeout) => worker.give_up_stuck_tasks(),
+                }
+            }
+        })?;
+        Ok(Self { mailbox: Arc::new(move |order| drop(sender.send(order))), thread })
+    }
+
+    pub fn stop(self) {
+        (self.mailbox)(Order::End(None));
+        wait_for(2 * FAREWELL, || self.thread.is_finished());
+    }
+}
+
+fn wait_for(limit: Duration, is_over: impl Fn() -> bool) {
+    let end = Instant::now() + limit;
+    while !is_over() && Instant::now() < end {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+struct Worker {
     seat: Seat,
     reports: Mailbox<Report>,
     /// Made when the plan has come.
@@ -71,13 +113,12 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(seat: Seat, reports: Mailbox<Report>) -> Self {
-        reports(Report::Here);
+    fn new(seat: Seat, reports: Mailbox<Report>) -> Self {
         let job = Err(Error::Protocol("rank 0 has named no group".into()));
         Self { seat, reports, station: None, job, tasks: HashMap::new() }
     }
 
-    pub fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Order) {
         match (order, &self.station) {
             (Order::Plan(plan), _) => {
                 let (station, member) = match Station::new(&self.seat, &plan, &self.reports) {
@@ -92,7 +133,8 @@ impl Worker {
             }
             (Order::Measure(id, case, role), Some(station)) => {
                 self.tasks.retain(|_, task| !task.is_finished());
-                match (Task { station: station.clone(), id, case, role, job: self.job.clone() }).start() {
+                let patience = self.seat.patience.saturating_add(traffic::set_up_time(&station.plan, case));
+                match (Task { station: station.clone(), id, case, role, job: self.job.clone() }).start(patience) {
                     Ok(remote) => drop(self.tasks.insert(id, remote)),
                     Err(error) => {
                         (self.reports)(Report::Done(id, Outcome { failure: Some(error.into()), ..Outcome::default() }));
@@ -113,13 +155,20 @@ impl Worker {
         }
     }
 
+    fn give_up_stuck_tasks(&mut self) {
+        self.tasks.retain(|_, task| {
+            let stuck = task.stuck_after(TICK);
+            if let Some(time) = stuck {
+                (self.reports)(Report::Stuck(format!("it has been stuck for {time:?}, probably in a driver")));
+            }
+            stuck.is_none()
+        });
+    }
+
     /// Ends what is under way, and takes leave of the other ranks, so that they log no loss.
-    pub fn close(self) {
+    fn close(self) {
         self.tasks.values().for_each(Remote::cancel);
-        let end = Instant::now() + FAREWELL / 2;
-        while self.tasks.values().any(|task| !task.is_finished()) && Instant::now() < end {
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        wait_for(FAREWELL / 2, || self.tasks.values().all(Remote::is_finished));
         let nodes = self.station.iter().flat_map(|station| station.nics.nodes().chain([&station.node]));
         within(FAREWELL, || nodes.for_each(Node::close));
     }
@@ -147,7 +196,8 @@ fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Outp
         }
     })?;
     let reports = Courier::start()?.mailbox(leader);
-    let (mut worker, mut interrupted_at) = (Worker::new(seat, reports.clone()), None);
+    let (worker, mut interrupted_at) = (WorkerThread::start(seat, reports.clone())?, None);
+    reports(Report::Here);
     let ending = loop {
         if let Some(signal) = interruption.signal() {
             let since = *interrupted_at.get_or_insert_with(|| {
@@ -166,9 +216,9 @@ fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Outp
                 if let Some(output) = output {
                     output.begin(&plan);
                 }
-                worker.obey(Order::Plan(plan));
+                (worker.mailbox)(Order::Plan(plan));
             }
-            (Ok(Ok(order)), _) => worker.obey(order),
+            (Ok(Ok(order)), _) => (worker.mailbox)(order),
             (Ok(Err(reason)), _) => break Err(Error::Unavailable(format!("lost rank 0: {reason}"))),
             (Err(mpsc::RecvTimeoutError::Disconnected), _) => break Err(Error::Aborted),
             (Err(mpsc::RecvTimeoutError::Timeout), _) => {}
@@ -179,6 +229,6 @@ fn follow(node: &Node, leader: Result<Peer>, seat: Seat, mut output: Option<Outp
         (Ok(None), Some(_)) => Err(Error::Unavailable("the other host could not run".into())),
         (ending, _) => ending.map(|_| 0),
     };
-    worker.close();
+    worker.stop();
     status
 }

@@ -1,21 +1,18 @@
 //! One rank's part in one row, from connecting to reporting.
 
-use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use farwrite::{Deadline, Job, Node, Peer, Result, interruptible};
+use farwrite::{Deadline, Job, Node, Peer, Result};
 
 use super::Station;
+use super::pulse::Pulse;
 use crate::bench::counters::Source;
-use crate::bench::messages::{Cause, Failure, Outcome, Report, Role, Sample};
+use crate::bench::messages::{Cause, Failure, Outcome, Path, Report, Role, Sample};
 use crate::bench::plan::Case;
 use crate::bench::post::spawn;
 use crate::bench::traffic::{self, Allocator, Checker, Leader, Meter, Work};
-
-thread_local!(static IS_CANCELLED: RefCell<Arc<AtomicBool>> = RefCell::default());
 
 pub struct Task {
     pub station: Arc<Station>,
@@ -29,7 +26,10 @@ pub struct Task {
 pub struct Remote {
     thread: JoinHandle<()>,
     start: mpsc::Sender<()>,
-    is_cancelled: Arc<AtomicBool>,
+    pulse: Arc<Pulse>,
+    /// How long it has had no pulse, and may have none. Ticks are counted, so a process that was stopped is not stuck.
+    silence: Duration,
+    patience: Duration,
 }
 
 impl Remote {
@@ -38,28 +38,34 @@ impl Remote {
     }
 
     pub fn cancel(&self) {
-        self.is_cancelled.store(true, Relaxed);
+        self.pulse.cancel();
     }
 
     pub fn is_finished(&self) -> bool {
         self.thread.is_finished()
     }
+
+    /// Notes that a `tick` has passed. If the task is stuck, it says for how long.
+    pub fn stuck_after(&mut self, tick: Duration) -> Option<Duration> {
+        let is_alive = self.pulse.has_beaten() || self.is_finished();
+        self.silence = if is_alive { Duration::ZERO } else { self.silence + tick };
+        Some(self.silence).filter(|&silence| silence > self.patience)
+    }
 }
 
 impl Task {
-    pub fn start(self) -> Result<Remote> {
-        let ((start, starts), is_cancelled) = (mpsc::channel(), Arc::<AtomicBool>::default());
-        let flag = is_cancelled.clone();
+    pub fn start(self, patience: Duration) -> Result<Remote> {
+        let ((start, starts), pulse) = (mpsc::channel(), Arc::<Pulse>::default());
+        let own_pulse = pulse.clone();
         let thread = spawn("bench-row", move || {
-            IS_CANCELLED.set(flag);
-            let run = || interruptible(|| IS_CANCELLED.with_borrow(|flag| flag.load(Relaxed)), || self.run(&starts));
+            let run = || own_pulse.run(|| self.run(&starts));
             // Rank 0 waits for an outcome, whatever happens here.
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run))
                 .unwrap_or_else(|_| Err(Failure { text: "its thread panicked".into(), cause: Cause::Local }));
             let outcome = outcome.unwrap_or_else(|failure| Outcome { failure: Some(failure), ..Outcome::default() });
             self.report(Report::Done(self.id, outcome));
         })?;
-        Ok(Remote { thread, start, is_cancelled })
+        Ok(Remote { thread, start, pulse, silence: Duration::ZERO, patience })
     }
 
     fn report(&self, report: Report) {
@@ -135,13 +141,24 @@ impl Task {
         drop(soak);
         let _ = sampler.map(JoinHandle::join);
 
-        self.report(Report::Path(*id, station.nics.path_to(&peer, &rails_before)));
+        let path = station.nics.path_to(&peer, &rails_before);
+        let fallback = path.fallback.or_else(|| self.fallback_of_any_link());
+        self.report(Report::Path(*id, Path { fallback, ..path }));
         Ok(Outcome {
             timings: leads.then(|| meter.whole()),
             counters: source.zip(counters_before).and_then(|(source, before)| source.read().since(&before)),
             connecting,
             wrong_messages: checker.wrong_messages(),
             failure: ended.err().map(Failure::from),
+        })
+    }
+
+    /// A collective uses more links than the one that stands for its row.
+    fn fallback_of_any_link(&self) -> Option<String> {
+        let Role::Collective = self.role else { return None };
+        self.station.node.peers().iter().find_map(|peer| {
+            let reason = peer.fallback_reason()?;
+            Some(format!("between rank {} and {}: {reason}", self.station.rank, peer.host()))
         })
     }
 
