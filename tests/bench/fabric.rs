@@ -228,9 +228,11 @@ fn a_host_that_is_stuck_in_a_driver_is_named_and_the_others_are_measured() {
     for (stuck, other_pair) in [(0, [2, 3]), (2, [0, 1])] {
         // The thread that measures reads these counters, and a pipe with no writer never answers.
         let hang = "mount -t tmpfs none /proc; mkdir -p /proc/self/net; mkfifo /proc/self/net/snmp";
-        let before = format!("export FARWRITE_TIMEOUT=8; at_each_host='[ $FARWRITE_RANK != {stuck} ] || ({hang})'");
+        let before = format!("at_each_host='[ $FARWRITE_RANK != {stuck} ] || ({hang})'");
+        let before = format!("{before}; export FARWRITE_TIMEOUT=8; liveness=6");
         let run = on_four_hosts(&before, "--all-pairs --size 8 --duration 0.05 --transport tcp").exits(1);
-        let rows = run.says(&[&format!("FAILED: rank {stuck} (n{stuck})"), "stuck for"]).rows();
+        let run = run.says(&[&format!("rank {stuck} gives up")]);
+        let rows = run.says(&[&format!("FAILED: rank {stuck} (n{stuck})"), "stuck for 15s"]).rows();
         assert!(rows.len() == 12 && failed(&rows).len() == 6 && !failed(&rows).contains(&other_pair), "{rows:#?}");
     }
 }

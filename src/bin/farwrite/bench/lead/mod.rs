@@ -1,6 +1,7 @@
 //! Rank 0's part. It takes the ranks through the plan a step at a time, and makes rows of what they report.
 
 mod flow;
+mod roll_call;
 mod schedule;
 mod team;
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use farwrite::{Error, Node, Result};
 
+use super::roll_call::RollCall;
 use crate::bench::messages::{Account, Order, Report};
 use crate::bench::plan::Plan;
 use crate::bench::post::{self, Courier, Mailbox};
@@ -31,9 +32,7 @@ pub struct Team {
     mailboxes: BTreeMap<usize, Mailbox<Order>>,
     interruption: Interruption,
     own_worker: WorkerThread,
-    /// How long after the meeting a rank may take to report here, and to be ready.
-    to_report: Duration,
-    to_be_ready: Duration,
+    roll_call: RollCall,
 }
 
 impl Team {
@@ -63,12 +62,11 @@ impl Team {
             let event = if let Report::Stuck(reason) = report { Event::Gone(reason) } else { Event::Report(report) };
             let _ = from_self.send((0, event));
         });
-        let to_be_ready = seat.patience;
-        let to_report = seat.join_timeout.unwrap_or(to_be_ready);
+        let roll_call = RollCall::new(seat.join_timeout, seat.patience);
         let own_worker = WorkerThread::start(seat, reports)?;
         let _ = sender.send((0, Event::Arrived(own_worker.mailbox.clone())));
         let (account, mailboxes) = Default::default();
-        Ok(Self { account, events, mailboxes, interruption, own_worker, to_report, to_be_ready })
+        Ok(Self { account, events, mailboxes, interruption, own_worker, roll_call })
     }
 
     /// Gives the plan to each of the `expected` ranks, and waits until it is ready. Rank 0 itself must be.
@@ -76,7 +74,9 @@ impl Team {
         let began = Instant::now();
         while !expected.is_empty() && self.account.signal.is_none() {
             let Some((rank, event)) = self.next_event() else {
-                expected.retain(|&rank| self.may_yet_be_ready(rank, began.elapsed()));
+                let late = |&rank| Some((rank, self.roll_call.lateness(rank, began.elapsed())?));
+                self.account.lost.extend(expected.iter().filter_map(late));
+                expected.retain(|rank| !self.account.lost.contains_key(rank));
                 continue;
             };
             match event {
@@ -84,6 +84,7 @@ impl Team {
                 Event::Arrived(mailbox) => {
                     mailbox(Order::Plan(plan.clone()));
                     self.mailboxes.insert(rank, mailbox);
+                    self.roll_call.note_report(rank, began.elapsed());
                     continue;
                 }
                 Event::Report(Report::Hello(Ok(member))) => drop(self.account.members.insert(rank, member)),
@@ -98,18 +99,6 @@ impl Team {
         }
         self.account.mark_private_nics();
         Ok(())
-    }
-
-    /// Gives the rank up if it is too late.
-    fn may_yet_be_ready(&mut self, rank: usize, waited: Duration) -> bool {
-        let (limit, what) = match self.mailboxes.contains_key(&rank) {
-            true => (self.to_be_ready, "was not ready"),
-            false => (self.to_report, "had not reported to rank 0"),
-        };
-        if waited >= limit {
-            self.account.lost.insert(rank, format!("came, and {what} after {limit:?}"));
-        }
-        waited < limit
     }
 
     /// Waits a moment for one, and notes any signal.

@@ -132,7 +132,10 @@ impl Worker {
             }
             (Order::Measure(id, case, role), Some(station)) => {
                 self.tasks.retain(|_, task| !task.is_finished());
-                let patience = self.seat.patience.saturating_add(traffic::set_up_time(&station.plan, case));
+                // A queue that is dropped may wait for the liveness limit with no pulse.
+                let excuses =
+                    [traffic::set_up_time(&station.plan, case), station.node.config().liveness.unwrap_or_default()];
+                let patience = excuses.into_iter().fold(self.seat.patience, Duration::saturating_add);
                 match (Task { station: station.clone(), id, case, role, job: self.job.clone() }).start(patience) {
                     Ok(remote) => drop(self.tasks.insert(id, remote)),
                     Err(error) => {
@@ -158,7 +161,9 @@ impl Worker {
         self.tasks.retain(|_, task| {
             let stuck = task.stuck_after(TICK);
             if let Some(time) = stuck {
-                (self.reports)(Report::Stuck(format!("it has been stuck for {time:?}, probably in a driver")));
+                let reason = format!("it has been stuck for {time:?}, probably in a driver");
+                eprintln!("farwrite bench: rank {} gives up: {reason}", self.seat.rank);
+                (self.reports)(Report::Stuck(reason));
             }
             stuck.is_none()
         });
