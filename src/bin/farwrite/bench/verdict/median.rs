@@ -45,5 +45,6 @@ fn among_the_faster_half<'a, E: Ord>(links: &[(&'a Row, f64)], ends_of: impl Fn(
     let middle = median(sums.values().map(|(sum, count)| sum / count))?;
     sums.retain(|_, (sum, count)| *sum / *count >= middle);
     let is_among = |row| ends_of(row).iter().all(|end| sums.contains_key(end));
-    median(links.iter().filter(|&&(row, _)| is_among(row)).map(|&(_, speed)| speed))
+    // The lower median, so that of just two links one that is fast by itself sets no standard.
+    median(links.iter().filter(|&&(row, _)| is_among(row)).map(|&(_, speed)| -speed)).map(|negated| -negated)
 }

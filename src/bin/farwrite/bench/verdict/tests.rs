@@ -56,6 +56,14 @@ fn slow_hosts_that_have_most_of_the_links_are_outliers_all_the_same() {
 }
 
 #[test]
+fn one_fast_link_does_not_fail_the_others() {
+    for ranks in 3..=6 {
+        let rows = Row::all_pairs(ranks, |src, dst| if (src, dst) == (2, 1) { 5.0 } else { 4.0 });
+        assert_eq!(judge(rows, min_percent(85.0)).title(), "PASSED", "{ranks} ranks");
+    }
+}
+
+#[test]
 fn a_leader_that_has_lost_all_others_is_named_before_them() {
     let members = (0..3).map(|rank| (rank, Member::default())).collect();
     let account = Account { members, lost: [1, 2].map(|rank| (rank, "was lost".into())).into(), ..Account::default() };
